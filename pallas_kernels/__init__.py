@@ -1,0 +1,11 @@
+"""Operations on arrays, each with a plain-JAX reference and a Pallas kernel for Hopper GPUs.
+
+The kernels are imported only when they are asked for, since they need a newer JAX than the references do.
+"""
+
+from pallas_kernels.decode_attention import decode_attention
+from pallas_kernels.key_values import KeyValues
+from pallas_kernels.kv_write import write_kv
+from pallas_kernels.prefill_attention import prefill_attention
+
+__all__ = ["KeyValues", "decode_attention", "prefill_attention", "write_kv"]

@@ -1,0 +1,35 @@
+"""Attention of one query token to a cache."""
+
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from pallas_kernels import operands
+from pallas_kernels.decode_attention import reference
+from pallas_kernels.key_values import KeyValues
+
+
+def decode_attention(
+    q: Float[Array, "batch q_heads head_dim"],
+    kv: KeyValues,
+    lengths: ArrayLike,
+    *,
+    layer: ArrayLike | None = None,
+    mask: Bool[Array, "batch capacity"] | None = None,
+    implementation: operands.Implementation = "xla",
+) -> Float[Array, "batch q_heads head_dim"]:
+    """`softmax(q @ keys.T / sqrt(head_dim)) @ values` over each row's first `lengths` slots, in q's type.
+
+    `mask` leaves out further slots. What a slot that is left out holds, NaN included, never reaches the output,
+    and a row with nothing to attend to gives zeros.
+    """
+    stack, layer = operands.as_stack(kv, layer)
+    if q.ndim != 3:
+        raise ValueError(f"q must be [batch, q_heads, head_dim], got shape {q.shape}")
+    operands.check_queries(q, stack)
+    lengths = operands.per_row("lengths", lengths, len(q))
+    if mask is not None:
+        operands.check_shape("mask", mask, (len(q), stack.capacity))
+    if operands.wants_kernel(implementation):
+        from pallas_kernels.decode_attention import hopper
+
+        return hopper.decode_attention(q, stack, layer, lengths, mask)
+    return reference.decode_attention(q, stack, layer, lengths, mask)
