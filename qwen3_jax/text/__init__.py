@@ -1,0 +1,1 @@
+"""Strings in, strings out: the floor that does I/O and checks input."""
