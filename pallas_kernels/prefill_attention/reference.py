@@ -1,0 +1,50 @@
+"""Prefill attention in plain JAX: the kernel's reference, and the implementation on every other device."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int32
+
+from pallas_kernels.key_values import KeyValues
+from pallas_kernels.online_softmax import attend_in_tiles
+
+# Scores exist for one square of this many tokens and slots at a time.
+_CPU_TILE = 128
+_ACCELERATOR_TILE = 1024
+
+
+def prefill_attention(
+    q: Float[Array, "batch time q_heads head_dim"],
+    stack: KeyValues,
+    layer: Int32[Array, ""],
+    offsets: Int32[Array, " batch"],
+    counts: Int32[Array, " batch"],
+    *,
+    window: ArrayLike | None = None,
+    keep_first: int = 0,
+) -> Float[Array, "batch time q_heads head_dim"]:
+    """With a `window`, a token attends only to that many slots up to its own, and to the first `keep_first`."""
+    batch, time, q_heads, head_dim = q.shape
+    kv_heads = stack.keys.shape[2]
+    tile = _CPU_TILE if jax.default_backend() == "cpu" else _ACCELERATOR_TILE
+    block = min(tile, time)
+    blocks = -(-time // block)
+
+    def attend_block(first: Array, queries: Array) -> Array:
+        tokens = first + jnp.tile(jnp.arange(block), q_heads // kv_heads)
+        real = tokens < jnp.minimum(counts, time)[:, None]
+        own_slots = jnp.where(real, offsets[:, None] + tokens, -1)[..., None]
+
+        def visible(slots: Array) -> Array:
+            causal = slots <= own_slots
+            return causal if window is None else causal & ((own_slots - slots < window) | (slots < keep_first))
+
+        start = 0 if window is None or keep_first else offsets.min() + first + 1 - window
+        groups = queries.reshape(batch, kv_heads, -1, head_dim)
+        out = attend_in_tiles(groups, stack, layer, visible, tile=tile, start=start, stop=own_slots.max() + 1)
+        return jnp.where(real[:, None, :, None], out, 0).astype(q.dtype).reshape(queries.shape)
+
+    padded = jnp.pad(q, ((0, 0), (0, blocks * block - time), (0, 0), (0, 0)))
+    by_block = padded.reshape(batch, blocks, block, q_heads, head_dim).transpose(1, 0, 3, 2, 4)
+    out = lax.map(lambda inputs: attend_block(*inputs), (jnp.arange(blocks) * block, by_block))
+    return out.transpose(1, 0, 3, 2, 4).reshape(padded.shape)[:, :time]

@@ -1,0 +1,32 @@
+"""The types that weights and caches are stored in."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from qwen3_jax.errors import Qwen3Error
+
+_FLOATS = ("bfloat16", "float16", "float32")
+
+
+def resolve_dtype(dtype: DTypeLike) -> np.dtype:
+    """ "auto" is float32 on a CPU, and bfloat16 elsewhere."""
+    if isinstance(dtype, str) and dtype == "auto":
+        dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    return _one_of("dtype", dtype, _FLOATS)
+
+
+def resolve_kv_dtype(kv_dtype: DTypeLike | None, model_dtype: DTypeLike) -> np.dtype:
+    if kv_dtype is None or (isinstance(kv_dtype, str) and kv_dtype == "auto"):
+        return resolve_dtype(model_dtype)
+    return _one_of("kv_dtype", kv_dtype, (*_FLOATS, "int8"))
+
+
+def _one_of(name: str, dtype: DTypeLike, choices: tuple[str, ...]) -> np.dtype:
+    try:
+        if (found := jnp.dtype(dtype)).name in choices:
+            return found
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise Qwen3Error(f"{name} must be auto, {', '.join(choices[:-1])} or {choices[-1]}, got {dtype!r}")

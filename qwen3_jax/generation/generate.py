@@ -1,0 +1,74 @@
+"""From a prompt's tokens to new ones."""
+
+from collections.abc import Sequence
+
+from jax.typing import DTypeLike
+from jaxtyping import ArrayLike
+
+from qwen3_jax.cache import Cache
+from qwen3_jax.generation import loop
+from qwen3_jax.generation.chunks import Progress
+from qwen3_jax.generation.results import Generation
+from qwen3_jax.model import Decoder
+from qwen3_jax.sampling import Sampling
+
+
+def generate(
+    model: Decoder,
+    tokens: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    max_new_tokens: int = 128,
+    sampling: Sampling | None = None,
+    key: ArrayLike | None = None,
+    eos_token_ids: int | Sequence[int] | ArrayLike = (),
+    kv_dtype: DTypeLike | None = None,
+    capacity: int | None = None,
+    window: int | None = None,
+    keep_first: int = 0,
+    cache: Cache | None = None,
+    donate: bool = False,
+    backend: str = "auto",
+    n: int = 1,
+    logprobs: int | None = None,
+    logits_fn: loop.LogitsFn | None = None,
+    record: str | Sequence[str] = (),
+    progress: Progress | None = None,
+) -> Generation:
+    """Continues `[batch, time]` tokens, padded on the right, with the whole loop on the device. Works inside `jax.jit`.
+
+    Args:
+        lengths: Each row's count of real tokens.
+        sampling: Greedy by default. A temperature above 0 needs a `key`.
+        eos_token_ids: A row ends with any of these, and the loop stops once every row has ended.
+        kv_dtype, capacity, window, keep_first: For the new cache, as in `Decoder.init_cache`.
+        cache: One to go on from instead. It stays valid unless `donate`, which saves its copy.
+        n: Samples for each prompt, from one prefill. Those of prompt `i` are the rows from `i * n` on.
+        logprobs: Notes each token's log-probability, and this many likeliest tokens (it may be 0) with theirs.
+        logits_fn: `logits_fn(logits, tokens, step)` runs in the loop, after the penalties and before the temperature.
+        record: Names of activations to keep, as in `Decoder.activations`.
+        progress: `progress(done, total)` is called after each chunk of the prompt, unless under a trace.
+    """
+    run = loop.start(
+        model,
+        tokens,
+        lengths,
+        max_new_tokens=max_new_tokens,
+        sampling=sampling,
+        key=key,
+        eos_token_ids=eos_token_ids,
+        kv_dtype=kv_dtype,
+        capacity=capacity,
+        window=window,
+        keep_first=keep_first,
+        cache=cache,
+        donate=donate,
+        backend=backend,
+        n=n,
+        logprobs=logprobs,
+        logits_fn=logits_fn,
+        record=record,
+        progress=progress,
+    )
+    run = loop.advance(model, run, max_new_tokens)
+    return Generation(**vars(run.output), cache=run.cache, backend=run.choice.name)

@@ -1,0 +1,91 @@
+"""Log-probabilities of given tokens."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float32, Int32
+
+from qwen3_jax import inputs
+from qwen3_jax.backend import Choice
+from qwen3_jax.cache import Cache
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.generation import steps
+from qwen3_jax.generation.chunks import Progress, read_in_chunks
+from qwen3_jax.generation.results import Scores
+from qwen3_jax.generation.room import writable_cache
+from qwen3_jax.inputs import Ints
+from qwen3_jax.model import Decoder
+from qwen3_jax.top_k import top_k
+
+Logprobs = tuple[Float32[Array, " rows"], Int32[Array, "rows alternatives"], Float32[Array, "rows alternatives"]]
+
+_LOGIT_ROWS = 256
+
+
+def score(
+    model: Decoder,
+    tokens: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    logprobs: int = 0,
+    cache: Cache | None = None,
+    kv_dtype: DTypeLike | None = None,
+    capacity: int | None = None,
+    window: int | None = None,
+    keep_first: int = 0,
+    backend: str = "auto",
+    donate: bool = False,
+    progress: Progress | None = None,
+) -> Scores:
+    """The log-probability of each token after the first, and the `logprobs` likeliest tokens in its place.
+
+    The text is read through a cache, as `generate` would read it, and logits exist for only a few tokens at a time.
+    The other arguments are those of `generate`.
+    """
+    tokens, lengths = inputs.prompt(tokens, lengths, model.config.vocab_size)
+    if tokens.shape[1] < 2:
+        raise Qwen3Error("tokens must be at least 2 wide, as the first token is only context and gets no score")
+    alternatives = inputs.whole_number("logprobs", logprobs, least=0, most=model.config.vocab_size)
+    choice = steps.choose(backend, model, len(tokens))
+    shape = {"kv_dtype": kv_dtype, "capacity": capacity, "window": window, "keep_first": keep_first}
+    cache = writable_cache(model, cache, tokens, lengths, 0, donate=donate, **shape)
+
+    def read(cache: Cache, chunks: list[Ints], counts: Ints) -> tuple[Cache, Logprobs]:
+        return _score_chunk(model, choice, alternatives, *chunks, counts, cache)
+
+    columns = [tokens[:, :-1], tokens[:, 1:]]
+    cache, (chosen, top_tokens, top_logprobs) = read_in_chunks(read, cache, columns, lengths - 1, progress=progress)
+    return Scores(logprobs=chosen, top_tokens=top_tokens, top_logprobs=top_logprobs, cache=cache)
+
+
+def logprobs_of(tokens: Int32[Array, " rows"], logits: Float32[Array, "rows vocab"], alternatives: int) -> Logprobs:
+    """The log-probability of each row's token, then the likeliest tokens and theirs."""
+    log_total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1, mode="clip") - log_total
+    chosen = jnp.where((tokens >= 0) & (tokens < logits.shape[-1]), chosen[:, 0], jnp.nan)
+    top_logits, top_tokens = top_k(logits, alternatives)
+    return chosen, top_tokens, top_logits - log_total
+
+
+@jax.jit(static_argnames=("choice", "alternatives"), donate_argnames="cache")
+def _score_chunk(
+    model: Decoder, choice: Choice, alternatives: int, tokens: Array, targets: Array, counts: Array, cache: Cache
+) -> tuple[Cache, Logprobs]:
+    batch, time = tokens.shape
+    x, cache = steps.read_chunk(model, choice, tokens, counts, cache)
+    rows = min(_LOGIT_ROWS, batch * time)
+
+    def in_blocks(array: Array) -> Array:
+        flat = array.reshape(batch * time, -1)
+        return jnp.pad(flat, ((0, -len(flat) % rows), (0, 0))).reshape(-1, rows, flat.shape[-1])
+
+    def by_token(blocks: Array) -> Array:
+        array = jnp.concatenate(blocks)[: batch * time].reshape(batch, time, *blocks.shape[2:])
+        real = jnp.arange(time) < counts[:, None]
+        return jnp.where(real if array.ndim == 2 else real[..., None], array, 0)
+
+    def score_block(block: tuple[Array, Array]) -> Logprobs:
+        return logprobs_of(block[0][:, 0], model.unembed(block[1]), alternatives)
+
+    return cache, jax.tree.map(by_token, lax.map(score_block, (in_blocks(targets), in_blocks(x))))

@@ -1,0 +1,74 @@
+"""The two ways in which tokens pass through the model into a cache. Every function of this package is made of them."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float32, Int32
+
+from qwen3_jax.backend import Choice, choose_backend
+from qwen3_jax.cache import Cache
+from qwen3_jax.model import Decoder
+from qwen3_jax.model.activations import Activations
+from qwen3_jax.model.rope import rotation_at
+from qwen3_jax.model.spans import Chunk, Step
+
+
+def choose(backend: str, model: Decoder, batch: int, record: tuple[str, ...] = ()) -> Choice:
+    needs_module = None
+    if model.edits or record:
+        needs_module = "reading or editing activations"
+    elif model.config.sliding_window is not None:
+        needs_module = "the config's sliding_window"
+    return choose_backend(backend, model, batch, needs_module=needs_module)
+
+
+def token_limit(model: Decoder, cache: Cache) -> int:
+    """How many tokens a row of this cache can read."""
+    return min(cache.capacity, model.config.max_context) if cache.window is None else np.iinfo(np.int32).max
+
+
+def read_chunk(
+    model: Decoder, choice: Choice, tokens: Int32[Array, "batch time"], counts: Int32[Array, " batch"], cache: Cache
+) -> tuple[Float32[Array, "batch time hidden"], Cache]:
+    """Appends each row's first `counts` tokens. Those that do not fit are dropped, and give NaN."""
+    starts, index = cache.lengths, jnp.arange(tokens.shape[1])
+    room = (token_limit(model, cache) - starts).clip(0)
+    counts = jnp.minimum(counts, room)
+    span = Chunk(
+        starts[:, None] + index,
+        starts,
+        counts,
+        cache.key_balance,
+        cache.ring,
+        choice.attention,
+        choice.prefill_attention,
+    )
+    x, kv, _ = model.run_layers(model.embed(tokens), span, cache.kv)
+    x = jnp.where((index < room[:, None])[..., None], x, jnp.nan)
+    return x, dataclasses.replace(cache, kv=kv, lengths=starts + counts)
+
+
+def decode(
+    model: Decoder,
+    choice: Choice,
+    token: Int32[Array, " batch"],
+    active: Bool[Array, " batch"],
+    cache: Cache,
+    record: tuple[str, ...] = (),
+) -> tuple[Float32[Array, "batch vocab"], Cache, Activations]:
+    """Appends a token to each active row, which must have room. The other rows stay, and their logits mean nothing."""
+    positions = cache.lengths
+    slots = jnp.where(active, cache.ring.slot(positions) if cache.ring else positions, cache.capacity)
+    lengths = jnp.minimum(positions + 1, cache.capacity)
+    recorded: Activations = {}
+    if choice.fused:
+        from qwen3_jax import kernel_steps
+
+        cos, sin = rotation_at(positions, model.config)
+        logits, kv = kernel_steps.decode(model, choice, token, cache.kv, slots, lengths, cos, sin, cache.key_balance)
+    else:
+        span = Step(positions[:, None], slots, lengths, cache.key_balance, cache.ring, choice.attention)
+        x, kv, recorded = model.run_layers(model.embed(token[:, None]), span, cache.kv, record=record)
+        logits = model.unembed(x[:, 0])
+    return logits, dataclasses.replace(cache, kv=kv, lengths=positions + active), recorded

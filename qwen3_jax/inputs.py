@@ -1,0 +1,110 @@
+"""Checks on the arguments of the token-level functions.
+
+Values that are known are checked, and come back as NumPy arrays so that working on them compiles nothing.
+Traced values cannot raise, so a fault in them is turned into NaN logits.
+"""
+
+import numbers
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int32
+
+from qwen3_jax.errors import Qwen3Error
+
+Ints = Any
+"""An int32 array: NumPy's if its values are known, and otherwise JAX's."""
+
+BAD_TOKEN = -1
+
+
+def traced(*trees: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*arrays: object) -> ModuleType:
+    return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
+
+
+def on_host(array: Any) -> Any:
+    """`array` in NumPy, unless it is traced or partly on other hosts."""
+    if traced(array) or (
+        isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated)
+    ):
+        return jnp.asarray(array)
+    return np.asarray(array)
+
+
+def known(*arrays: object) -> bool:
+    """Whether these results of `on_host` can be looked at."""
+    return namespace(*arrays) is np
+
+
+def whole_number(name: str, value: object, *, least: int = 1, most: int | None = None) -> int:
+    if traced(value):
+        raise Qwen3Error(f"{name} must be known when the program is traced; make it a static argument of your jit")
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise Qwen3Error(f"{name} must be a whole number from {least} up, got {value!r}")
+    if most is not None and int(value) > most:
+        raise Qwen3Error(f"{name} must be at most {most}, got {value}")
+    return int(value)
+
+
+def integers(name: str, values: object) -> Ints:
+    """An integer array of any width, so that a value too large for int32 can still be refused."""
+    try:
+        array = on_host(values)
+    except ValueError:
+        raise Qwen3Error(f"the rows of {name} differ in length; pad them on the right and pass lengths") from None
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise Qwen3Error(f"{name} must be integers, got {array.dtype}")
+    return array
+
+
+def token_ids(name: str, tokens: object, vocab_size: int) -> Ints:
+    tokens = integers(name, tokens)
+    if known(tokens) and (outside := np.argwhere((tokens < 0) | (tokens >= vocab_size))).shape[0]:
+        place = tuple(outside[0].tolist())
+        raise Qwen3Error(
+            f"{name}{list(place) or ''} is {tokens[place]}, which is outside the vocabulary: "
+            f"token ids run from 0 to {vocab_size - 1}"
+        )
+    return tokens.astype(np.int32)
+
+
+def row_lengths(lengths: object, batch: int, time: int) -> Ints:
+    if lengths is None:
+        return np.full(batch, time, np.int32)
+    counts = integers("lengths", lengths)
+    if counts.shape != (batch,):
+        raise Qwen3Error(f"lengths must have shape ({batch},), one for each row, got {counts.shape}")
+    if known(counts) and ((counts < 1) | (counts > time)).any():
+        raise Qwen3Error(f"lengths must lie in 1..{time}, the width of tokens, got {counts.tolist()}")
+    return counts.astype(np.int32)
+
+
+def per_token(name: str, values: object, batch: int, time: int) -> Ints:
+    array = integers(name, values)
+    if array.shape not in ((batch, time), (1, time), (time,)):
+        raise Qwen3Error(f"{name} must have shape ({batch}, {time}), as the tokens do, got {array.shape}")
+    return namespace(array).broadcast_to(array.astype(np.int32), (batch, time))
+
+
+def prompt(tokens: object, lengths: object, vocab_size: int) -> tuple[Int32[Any, "batch time"], Int32[Any, " batch"]]:
+    """Checked tokens, with 0 for their padding, and lengths. A row whose traced length is wrong gets bad tokens."""
+    ids = integers("tokens", tokens)
+    if ids.size == 0:
+        raise Qwen3Error(f"the prompt is empty (tokens has shape {ids.shape}); give each row at least one token")
+    if ids.ndim != 2:
+        raise Qwen3Error(f"tokens must be [batch, time], got shape {ids.shape}; a single prompt is [[1, 2, 3]]")
+    batch, time = ids.shape
+    counts = row_lengths(lengths, batch, time)
+    xp = namespace(ids, counts)
+    ids = token_ids("tokens", xp.where(np.arange(time) < counts[:, None], ids, 0), vocab_size)
+    if known(counts):
+        return ids, counts
+    valid = (counts >= 1) & (counts <= time)
+    return jnp.where(valid[:, None], ids, BAD_TOKEN), jnp.clip(counts, 1, time)

@@ -1,0 +1,60 @@
+"""Reading and changing what flows through a layer."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from qwen3_jax.errors import Qwen3Error
+
+SITES = ("attention_weights", "attention", "mlp", "residual")
+
+Edit = Callable[[Array, Int32[Array, ""], Int32[Array, "batch time"]], Array]
+"""`edit(value, layer, positions)` gives the value to go on with."""
+
+Activations = dict[str, Array]
+
+
+@dataclasses.dataclass
+class Tap:
+    """What a layer passes each activation through. With nothing to record or edit, it adds nothing to the program."""
+
+    layer: Int32[Array, ""]
+    positions: Int32[Array, "batch time"]
+    edits: Mapping[str, tuple[Edit, ...]]
+    record: tuple[str, ...]
+    recorded: Activations = dataclasses.field(default_factory=dict)
+
+    def wants(self, site: str) -> bool:
+        return site in self.record or site in self.edits
+
+    def __call__(self, site: str, value: Array) -> Array:
+        for edit in self.edits.get(site, ()):
+            value = same_shape(f"the edit of {site}", edit(value, self.layer, self.positions), value)
+        if site in self.record:
+            self.recorded[site] = value
+        return value
+
+
+def checked_sites(sites: str | Iterable[str]) -> tuple[str, ...]:
+    sites = (sites,) if isinstance(sites, str) else tuple(sites)
+    for site in sites:
+        if site not in SITES:
+            raise Qwen3Error(f"there is no activation named {site!r}; the names are {', '.join(SITES)}")
+    return sites
+
+
+def as_pytree(name: str, function: Callable[..., Array]) -> jax.tree_util.Partial:
+    """A user's function as an argument of `jit`. Arrays that a `Partial` binds are traced, so they may change freely."""
+    if not callable(function):
+        raise Qwen3Error(f"{name} must be a function, got {function!r}")
+    return function if isinstance(function, jax.tree_util.Partial) else jax.tree_util.Partial(function)
+
+
+def same_shape(name: str, returned: Array, given: Array) -> Array:
+    """What a user's function returned, checked against what it was given."""
+    if (found := getattr(returned, "shape", type(returned).__name__)) != given.shape:
+        raise Qwen3Error(f"{name} must return an array of shape {given.shape}, got {found}")
+    return jnp.asarray(returned, given.dtype)

@@ -1,0 +1,181 @@
+"""The model: embed, a scan over the layers, unembed."""
+
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float32
+
+from pallas_kernels import KeyValues
+from qwen3_jax import inputs
+from qwen3_jax.cache import Cache, new_cache
+from qwen3_jax.config import ModelConfig
+from qwen3_jax.model.activations import Activations, Edit, Tap, as_pytree, checked_sites
+from qwen3_jax.model.attention import Attention
+from qwen3_jax.model.linear import project
+from qwen3_jax.model.mlp import MLP
+from qwen3_jax.model.norm import RMSNorm
+from qwen3_jax.model.params import Params, check_params
+from qwen3_jax.model.rope import Rotation, rotation_at
+from qwen3_jax.model.spans import Span, Whole
+
+Residual = Float32[Array, "batch time hidden"]
+
+
+class Layer(nnx.Module):
+    """Every layer at once: each parameter has a leading layer axis, which the scan takes off."""
+
+    def __init__(self, config: ModelConfig, params: Params):
+        self.attention_norm = RMSNorm(**params["attention_norm"], eps=config.norm_eps)
+        self.attention = Attention(config, params["attention"])
+        self.mlp_norm = RMSNorm(**params["mlp_norm"], eps=config.norm_eps)
+        self.mlp = MLP(params["mlp"])
+
+    def __call__(
+        self, x: Residual, rotate: Rotation, span: Span, kv: KeyValues | None, tap: Tap
+    ) -> tuple[Residual, KeyValues | None]:
+        attended, kv = self.attention(self.attention_norm(x), rotate, span, kv, tap)
+        x += tap("attention", attended)
+        x += tap("mlp", self.mlp(self.mlp_norm(x)))
+        return tap("residual", x), kv
+
+
+class Decoder(nnx.Module):
+    """A decoder-only transformer, and a pytree of its parameters: pass it to `jax.jit` or `jax.grad` as an argument."""
+
+    def __call__(
+        self,
+        tokens: ArrayLike,
+        *,
+        lengths: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        remat: bool = False,
+    ) -> Float32[Array, "batch time vocab"]:
+        """Logits for every position. The keywords are those of `hidden`."""
+        tokens, lengths = inputs.prompt(tokens, lengths, self.config.vocab_size)
+        x = self.embed(tokens)
+        x = self.hidden(x, lengths=lengths, positions=positions, segment_ids=segment_ids, remat=remat)
+        return self.unembed(x)
+
+    def embed(self, tokens: ArrayLike) -> Float32[Array, "*tokens hidden"]:
+        """A traced id outside the vocabulary cannot raise, so it gives NaN."""
+        rows = self.embedding[...].at[inputs.token_ids("tokens", tokens, self.config.vocab_size)]
+        return rows.get(mode="fill", fill_value=np.nan, wrap_negative_indices=False).astype(jnp.float32)
+
+    def run_layers(
+        self, x: Residual, span: Span, kv: KeyValues | None = None, *, record: tuple[str, ...] = (), remat: bool = False
+    ) -> tuple[Residual, KeyValues | None, Activations]:
+        """What the forward pass, prefill and decoding share. The cache is in the carry, so that it changes in place."""
+        rotate = rotation_at(span.positions, self.config)
+
+        def step(carry: tuple, scanned: tuple[Layer, Array]) -> tuple[tuple, Activations]:
+            (x, kv), (layer, index) = carry, scanned
+            tap = Tap(index, span.positions, self.edits, record)
+            return layer(x, rotate, span, kv, tap), tap.recorded
+
+        layers = (self.layers, jnp.arange(self.config.num_layers))
+        (x, kv), recorded = lax.scan(jax.checkpoint(step, prevent_cse=False) if remat else step, (x, kv), layers)
+        return x, kv, recorded
+
+    def unembed(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocab"]:
+        """The final norm and the head."""
+        head = self.embedding if self.head is None else self.head
+        return project(self.final_norm(jnp.asarray(x, jnp.float32)), head[...])
+
+    def __init__(self, config: ModelConfig, params: Params, mesh: Mesh | None = None):
+        """`params` are nested dicts as in `param_shapes(config)`. They are used as they are, not copied."""
+        check_params(config, params)
+        params = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, params)
+        self.config = config
+        self.mesh = mesh
+        self.embedding = nnx.Param(params["embedding"])
+        self.layers = Layer(config, params["layers"])
+        self.final_norm = RMSNorm(**params["final_norm"], eps=config.norm_eps)
+        self.head = None if config.tied_head else nnx.Param(params["head"])
+        self.edits: dict[str, tuple[Edit, ...]] = nnx.data({})
+
+    @property
+    def params(self) -> Params:
+        """The parameters as nested plain dicts; `Decoder(model.config, params)` is the way back."""
+        return nnx.to_pure_dict(nnx.state(self, nnx.Param))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.embedding.dtype
+
+    def hidden(
+        self,
+        x: Residual,
+        *,
+        lengths: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        remat: bool = False,
+    ) -> Residual:
+        """The residual stream after the last layer, from the one before the first.
+
+        Tokens from a row's `lengths` on are padding. A token attends only to those with its own `segment_ids`, and
+        `positions` count from each segment's start unless given. With `remat`, a gradient computes each layer's
+        activations again instead of keeping them.
+        """
+        span = Whole.over(x, self.config, lengths, positions, segment_ids)
+        return _run_whole(self, x, span, record=(), remat=remat)[0]
+
+    def activations(
+        self,
+        tokens: ArrayLike,
+        names: str | Iterable[str] = "residual",
+        *,
+        lengths: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+    ) -> Activations:
+        """The named activations of a forward pass, after any edits, each stacked by layer.
+
+        "attention" and "mlp" are what those blocks add to the residual stream, and "residual" is the stream after the
+        layer: `[layers, batch, time, hidden]`. "attention_weights" is `[layers, batch, heads, time, time]`.
+        """
+        tokens, lengths = inputs.prompt(tokens, lengths, self.config.vocab_size)
+        x = self.embed(tokens)
+        span = Whole.over(x, self.config, lengths, positions, segment_ids)
+        return _run_whole(self, x, span, record=checked_sites(names), remat=False)[1]
+
+    def edit(self, **edits: Edit) -> "Decoder":
+        """A model with the same weights, in which each named activation is replaced by `edit(value, layer, positions)`.
+
+        The names are those of `activations`. Edits that this model already has come first.
+        """
+        edited = Decoder(self.config, self.params, self.mesh)
+        added = {site: (as_pytree(site, edits[site]),) for site in checked_sites(edits)}
+        edited.edits = nnx.data({site: self.edits.get(site, ()) + added.get(site, ()) for site in self.edits | added})
+        return edited
+
+    def init_cache(
+        self,
+        batch: int = 1,
+        capacity: int | None = None,
+        kv_dtype: DTypeLike | None = None,
+        *,
+        window: int | None = None,
+        keep_first: int = 0,
+    ) -> Cache:
+        """An empty cache for `capacity` tokens a row, in the model's type unless `kv_dtype` (such as "int8") is given.
+
+        With `window` in place of `capacity` it never fills: it keeps the last `window` tokens and the first `keep_first`.
+        """
+        return new_cache(self, batch, capacity, kv_dtype, window, keep_first)
+
+
+@jax.jit(static_argnames=("record", "remat"))
+def _run_whole(
+    model: Decoder, x: Residual, span: Whole, *, record: tuple[str, ...], remat: bool
+) -> tuple[Residual, Activations]:
+    x = jnp.where(span.real[..., None], x.astype(jnp.float32), 0)
+    x, _, recorded = model.run_layers(x, span, record=record, remat=remat)
+    return x, recorded

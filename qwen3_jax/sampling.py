@@ -1,0 +1,151 @@
+"""From logits to a token."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float32, Int32, PRNGKeyArray
+
+from qwen3_jax import inputs
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.top_k import argmax, top_k
+
+Logits = Float32[Array, "batch vocab"]
+
+# A top_k below this is served from this many candidates; anything else takes an exact path over the whole vocabulary.
+_CANDIDATES = 64
+_FLOAT32 = np.finfo(np.float32)
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "temperature": ("a number from 0 (greedy) up", lambda value: 0 <= value <= float(_FLOAT32.max)),
+    "top_k": ("a whole number from 0 (off) up", lambda value: 0 <= value < math.inf and value == int(value)),
+    "top_p": ("a number from 0 to 1 (off)", lambda value: 0 <= value <= 1),
+    "min_p": ("a number from 0 (off) to 1", lambda value: 0 <= value <= 1),
+    "repetition_penalty": (
+        "a number above 0 (1 is off)",
+        lambda value: float(_FLOAT32.tiny) <= value <= float(_FLOAT32.max),
+    ),
+    "presence_penalty": ("a finite number (0 is off)", lambda value: abs(value) <= float(_FLOAT32.max)),
+}
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to choose a token, with the names and meanings of `transformers`. The default is greedy.
+
+    The penalties come first, then the temperature and the filters in the order below.
+    A pytree whose leaves have fixed types, so that another value compiles nothing.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    """Keeps the k likeliest tokens, and any that tie with the last of them."""
+    top_p: float = 1.0
+    """Keeps the fewest likeliest tokens whose probabilities add up to this."""
+    min_p: float = 0.0
+    """Keeps the tokens that are at least this fraction as likely as the likeliest."""
+    repetition_penalty: float = 1.0
+    """Divides the logit of each token in the prompt or the output by this, or multiplies it if it is negative."""
+    presence_penalty: float = 0.0
+    """Is subtracted from the logit of each token in the output."""
+
+    def __post_init__(self) -> None:
+        for name, (wanted, allowed) in _RANGES.items():
+            value, dtype = getattr(self, name), np.int32 if name == "top_k" else np.float32
+            if inputs.traced(value) and jnp.shape(value) == ():
+                object.__setattr__(self, name, jnp.asarray(value, dtype))
+                continue
+            if isinstance(value, np.ndarray | jax.Array) and value.shape == ():
+                value = value.item()
+            if not isinstance(value, numbers.Real) or isinstance(value, bool) or not allowed(float(value)):
+                raise Qwen3Error(f"{name} must be {wanted}, got {value!r}")
+            object.__setattr__(self, name, dtype(min(float(value), 2**31 - 1) if name == "top_k" else float(value)))
+
+    def tree_flatten(self) -> tuple[list[Any], None]:
+        return [getattr(self, name) for name in _RANGES], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: list[Any]) -> Self:
+        # JAX also builds pytrees from placeholders, which would not pass the checks.
+        sampling = object.__new__(cls)
+        vars(sampling).update(zip(_RANGES, leaves, strict=True))
+        return sampling
+
+
+def penalize(
+    logits: Logits, sampling: Sampling, seen: Bool[Array, "batch vocab"], generated: Bool[Array, "batch vocab"]
+) -> Logits:
+    """Elementwise, so that it fuses into whichever pass reads the logits first."""
+    repeated = jnp.where(logits < 0, logits * sampling.repetition_penalty, logits / sampling.repetition_penalty)
+    return jnp.where(seen, repeated, logits) - jnp.where(generated, sampling.presence_penalty, 0)
+
+
+def sample(
+    logits: Logits, sampling: Sampling, key: PRNGKeyArray | None
+) -> tuple[Int32[Array, " batch"], Bool[Array, " batch"]]:
+    """A token for each row, and whether it means anything: it does not if a logit is NaN, or all are -inf.
+
+    Without a key, the program holds nothing but the greedy choice.
+    """
+    peak, best = argmax(logits)
+    return best if key is None else _random_token(logits, best, sampling, key), peak > -jnp.inf
+
+
+def _random_token(logits: Logits, best: Array, sampling: Sampling, key: PRNGKeyArray) -> Int32[Array, " batch"]:
+    def among(values: Array, ids: Array) -> Array:
+        return _draw(jnp.where(kept(values, sampling), _scaled(values, values[:, :1], sampling), -jnp.inf), ids, key)
+
+    def unsorted() -> Array:
+        scaled = _scaled(logits, logits.max(-1, keepdims=True), sampling)
+        return _draw(jnp.where(jnp.exp(scaled) >= sampling.min_p, scaled, -jnp.inf), None, key)
+
+    vocab = logits.shape[-1]
+    # Found before the branch, as a GPU waits for the host at each one, and only they show whether a tie runs past them.
+    values, ids = top_k(logits, min(_CANDIDATES, vocab))
+    last = values[:, -1]
+    all_in_hand = ((last < _kth(values, sampling.top_k)) | (last == -jnp.inf)).all()
+    needs_no_order = ((sampling.top_k == 0) | (sampling.top_k >= vocab)) & (sampling.top_p >= 1)
+    greedy = sampling.temperature < _FLOAT32.tiny
+    path = jnp.where(greedy, 0, jnp.where(all_in_hand, 1, jnp.where(needs_no_order, 2, 3)))
+    return lax.switch(
+        path, [lambda: best, lambda: among(values, ids), unsorted, lambda: among(*lax.top_k(logits, vocab))]
+    )
+
+
+def kept(values: Float32[Array, "batch candidates"], sampling: Sampling) -> Bool[Array, "batch candidates"]:
+    """Which of these logits, in falling order, pass the filters. They must include all that pass `top_k`."""
+    in_top_k = values >= _kth(values, sampling.top_k)
+    weights = jnp.where(in_top_k, jnp.exp(_scaled(values, values[:, :1], sampling)), 0)
+    tails = _tail_sums(weights)
+    in_top_p = (tails > (1 - sampling.top_p) * tails[:, :1]) | (sampling.top_p >= 1)
+    return (in_top_k & in_top_p & (weights >= sampling.min_p)) | (jnp.arange(values.shape[-1]) == 0)
+
+
+def _kth(values: Array, k: Any) -> Float32[Array, "batch 1"]:
+    """The k-th of these falling values; -inf if `top_k` is off or reaches past them."""
+    kth = lax.dynamic_slice_in_dim(values, k - 1, 1, axis=1, allow_negative_indices=False)
+    return jnp.where((k >= 1) & (k <= values.shape[-1]), kth, -jnp.inf)
+
+
+def _scaled(logits: Array, peak: Array, sampling: Sampling) -> Array:
+    # Taking off the peak first keeps a tiny temperature from overflowing.
+    return jnp.where(logits == peak, 0, (logits - peak) / sampling.temperature)
+
+
+def _tail_sums(weights: Array) -> Array:
+    """Each weight plus all that follow it."""
+    width = weights.shape[-1]
+    if width > _CANDIDATES:
+        return lax.cumsum(weights, axis=1, reverse=True)
+    return jnp.where(jnp.arange(width) >= jnp.arange(width)[:, None], weights[:, None], 0).sum(-1)
+
+
+def _draw(scaled: Array, ids: Array | None, key: PRNGKeyArray) -> Int32[Array, " batch"]:
+    drawn = jax.random.categorical(key, scaled).astype(jnp.int32)
+    return drawn if ids is None else jnp.take_along_axis(ids, drawn[:, None], axis=1)[:, 0]

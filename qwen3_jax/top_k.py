@@ -1,0 +1,61 @@
+"""The few largest of a vocabulary's logits, without sorting it."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float32, Int32
+
+Top = tuple[Float32[Array, "batch k"], Int32[Array, "batch k"]]
+
+_BLOCK = 64
+_MAX_COMPARISONS = 2**28
+
+
+def argmax(x: Float32[Array, "batch width"]) -> tuple[Float32[Array, " batch"], Int32[Array, " batch"]]:
+    """Each row's largest value and its first place, in one pass. NaN counts as the largest."""
+
+    def larger(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        (a, a_place), (b, b_place) = left, right
+        a_wins = (a > b) | (a != a) | ((a == b) & (a_place < b_place))
+        return lax.select(a_wins, a, b), lax.select(a_wins, a_place, b_place)
+
+    places = lax.broadcasted_iota(jnp.int32, x.shape, 1)
+    return lax.reduce((x, places), (np.float32(-np.inf), np.int32(0)), larger, (1,))
+
+
+def top_k(x: Float32[Array, "batch width"], k: int) -> Top:
+    """As `lax.top_k`, but for the order of ties. On a GPU that one sorts the whole row, at many times the cost."""
+    if not 0 < k * _BLOCK < x.shape[-1]:
+        return _plain(x, k)
+    return lax.platform_dependent(x, cuda=functools.partial(by_blocks, k=k), default=functools.partial(_plain, k=k))
+
+
+def by_blocks(x: Float32[Array, "batch width"], k: int) -> Top:
+    """The k largest values all lie in the k blocks with the largest maxima."""
+    batch, width = x.shape
+    blocks = jnp.pad(x, ((0, 0), (0, -width % _BLOCK)), constant_values=-jnp.inf).reshape(batch, -1, _BLOCK)
+    _, best_blocks = _by_counting(blocks.max(-1), k)
+    values, places = _by_counting(_take(blocks, best_blocks[..., None]).reshape(batch, -1), k)
+    return values, jnp.minimum(_take(best_blocks, places // _BLOCK) * _BLOCK + places % _BLOCK, width - 1)
+
+
+def _by_counting(x: Array, k: int) -> Top:
+    """Ranks each value by counting those ahead of it: more work than a sort, but two launches and fully parallel."""
+    if x.size * x.shape[-1] > _MAX_COMPARISONS:
+        return _plain(x, k)
+    index = jnp.arange(x.shape[-1], dtype=jnp.int32)
+    own, other = x[:, :, None], x[:, None, :]
+    ranks = ((other > own) | ((other == own) & (index < index[:, None]))).sum(-1, dtype=jnp.int32)
+    places = jnp.where(ranks[:, None, :] == jnp.arange(k)[:, None], index, 0).max(-1)
+    return _take(x, places), places
+
+
+def _plain(x: Array, k: int) -> Top:
+    values, places = lax.top_k(x, k)
+    return values, places
+
+
+def _take(x: Array, places: Array) -> Array:
+    return jnp.take_along_axis(x, places, axis=1, mode="promise_in_bounds")
