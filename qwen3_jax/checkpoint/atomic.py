@@ -1,0 +1,86 @@
+"""Replacing a folder all at once, so that a crash at any moment leaves the old one or the new one."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from qwen3_jax.errors import Qwen3Error
+
+_AT_FDCWD = -100
+_EXCHANGE = 2  # Linux's RENAME_EXCHANGE, and macOS's RENAME_SWAP.
+
+
+def staging_folder(destination: Path) -> Path:
+    """Beside the destination, since a rename cannot cross file systems. The next run clears what a killed one left."""
+    return destination.with_name(f".{destination.name}.unfinished") / "new"
+
+
+@contextlib.contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """An empty folder to fill and then `commit`. Whatever is left of it is removed on the way out."""
+    new = staging_folder(destination)
+    work = new.parent
+    work.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(work / "lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise Qwen3Error(f"another process is writing {destination}. Wait for it, or choose another folder") from None
+    with lock:
+        try:
+            _tidy(destination)
+            new.mkdir()
+            yield new
+        finally:
+            _tidy(destination)
+            with contextlib.suppress(OSError):
+                (work / "lock").unlink()
+                work.rmdir()
+
+
+def commit(destination: Path) -> None:
+    new = staging_folder(destination)
+    for path in [*new.rglob("*"), new]:
+        _flush(path)
+    if not destination.exists():
+        new.rename(destination)
+    elif not _exchange(new, destination):
+        # Between these two renames the old folder is whole but out of place; `_tidy` puts it back.
+        destination.rename(new.with_name("old"))
+        new.rename(destination)
+    _flush(destination.parent)
+
+
+def _tidy(destination: Path) -> None:
+    new = staging_folder(destination)
+    old = new.with_name("old")
+    if old.exists() and new.exists() and not destination.exists():
+        old.rename(destination)
+    for folder in (old, new):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swaps two folders in one step, where the system and the file system can."""
+    if sys.platform == "win32":
+        return False
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "renameat2"):
+        return libc.renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _EXCHANGE) == 0
+    return hasattr(libc, "renamex_np") and libc.renamex_np(bytes(first), bytes(second), _EXCHANGE) == 0
+
+
+def _flush(path: Path) -> None:
+    """Without this, a power cut could leave the new name on files whose contents never reached the disk."""
+    if sys.platform == "win32":  # It flushes only through a handle that can write, and no folder.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,62 @@
+"""Which folders a checkpoint may be written to."""
+
+import os
+import re
+from pathlib import Path
+
+from qwen3_jax.checkpoint import layout
+from qwen3_jax.errors import Qwen3Error
+
+_WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_SMALL_FILES = {layout.CONFIG, layout.MANIFEST, layout.SHARD_INDEX, *layout.COMPANIONS}
+_ORBAX_ENTRIES = {layout.ORBAX_TREE, "_CHECKPOINT_METADATA", "commit_success.txt", "orbax.checkpoint"}
+# File browsers leave these behind.
+_LITTER = {".DS_Store", "Thumbs.db"}
+
+
+def resolve_destination(destination: str | os.PathLike[str]) -> Path:
+    if not isinstance(destination, str | os.PathLike) or not os.fspath(destination):
+        raise Qwen3Error(f"the destination must be the path of a folder, got {destination!r}")
+    if "://" in os.fspath(destination):
+        raise Qwen3Error(f"the destination must be a local folder, got {destination}. Write it locally, then upload it")
+    return Path(os.path.realpath(os.path.expanduser(destination)))
+
+
+def check_destination(destination: Path, source: Path | None, overwrite: bool) -> None:
+    """Only a folder that is absent, empty, or (with `overwrite`) a checkpoint and nothing else, may be replaced."""
+    if not os.path.lexists(destination):
+        return
+    if not destination.is_dir():
+        raise Qwen3Error(f"the destination {destination} exists and is not a folder. Choose another path")
+    if source is not None and _holds(destination, source):
+        raise Qwen3Error(f"the destination {destination} is or holds the source, {source}. Choose another folder")
+    if os.path.ismount(destination) or destination.samefile(os.curdir):
+        kind = "a mount point" if os.path.ismount(destination) else "the working directory"
+        raise Qwen3Error(f"the destination {destination} is {kind}, which cannot be replaced. Name a folder inside it")
+    names = set(os.listdir(destination)) - _LITTER
+    if not names:
+        return
+    if others := _other_things(destination, names):
+        raise Qwen3Error(
+            f"the destination {destination} exists and holds other things than a checkpoint "
+            f"({', '.join(others[:3])}), so it is never overwritten. Choose another folder"
+        )
+    if not overwrite:
+        raise Qwen3Error(f"the destination {destination} exists. To replace it, pass --overwrite (overwrite=True)")
+
+
+def _holds(destination: Path, source: Path) -> bool:
+    """A source's files may be links into another folder."""
+    places = [source, *(path.resolve() for path in source.glob("*"))]
+    return any(folder.exists() and folder.samefile(destination) for path in places for folder in (path, *path.parents))
+
+
+def _other_things(folder: Path, names: set[str]) -> list[str]:
+    weights = {name for name in names if _WEIGHTS_FILE.fullmatch(name)} | (names & {layout.MANIFEST})
+    if not weights:
+        return sorted(names)
+    others = {name for name in names if name not in _SMALL_FILES | weights or (folder / name).is_dir()}
+    if layout.MANIFEST in names and (orbax := folder / layout.ORBAX_WEIGHTS).is_dir():
+        others.remove(orbax.name)
+        others |= {f"{orbax.name}/{name}" for name in set(os.listdir(orbax)) - _ORBAX_ENTRIES - _LITTER}
+    return sorted(others)

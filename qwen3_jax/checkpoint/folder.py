@@ -1,0 +1,52 @@
+"""A checkpoint that has been found, in either format: first its config, then its weights."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from qwen3_jax.checkpoint import hub, layout, shards
+from qwen3_jax.checkpoint.manifest import Manifest, read_manifest
+from qwen3_jax.checkpoint.placement import Reader
+from qwen3_jax.checkpoint.safetensors_reader import SafetensorsReader
+from qwen3_jax.checkpoint.source import Source, find
+from qwen3_jax.config import ModelConfig, fp8_block_shape, read_config
+from qwen3_jax.files import read_json_object
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    hub_id: str | None
+    config: ModelConfig
+    config_fields: dict[str, Any]
+    manifest: Manifest | None
+
+    def open_weights(self, progress: bool) -> Reader:
+        """Downloads what a hub snapshot still lacks, and checks the weights against the config without reading them."""
+        try:
+            return self._reader()
+        except shards.MissingWeights:
+            if self.hub_id is None:
+                raise
+        commit = self.folder.name
+        if self.manifest:
+            files = [f"{layout.ORBAX_WEIGHTS}/*"]
+        else:
+            files = shards.choose_shards(self.folder, hub.file_names(self.hub_id, commit))
+        hub.download_files(self.hub_id, commit, files, progress)
+        return self._reader()
+
+    def _reader(self) -> Reader:
+        if self.manifest is None:
+            return SafetensorsReader(self.folder, self.config, fp8_block_shape(self.config_fields))
+        from qwen3_jax.checkpoint.orbax_reader import OrbaxReader  # Spares other loads the import of TensorStore.
+
+        return OrbaxReader(self.folder, self.config, self.manifest)
+
+
+def open_checkpoint(source: Source, revision: str | None) -> Checkpoint:
+    location = find(source, revision)
+    # First, as a newer format may have a config that this release cannot read.
+    manifest = read_manifest(location.folder)
+    path = location.folder / layout.CONFIG
+    return Checkpoint(location.folder, location.hub_id, read_config(path), read_json_object(path), manifest)

@@ -1,0 +1,33 @@
+"""Kinds of weights that are not read, known by their file names."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatch
+
+from qwen3_jax.errors import Qwen3Error
+
+_KINDS = [
+    (
+        ("adapter_config.json", "adapter_model.*"),
+        "a PEFT (LoRA) adapter, not a whole model. Merge it into its base model with PEFT's merge_and_unload(), "
+        "save that with save_pretrained(), and load the result",
+    ),
+    (
+        ("*.gguf",),
+        "GGUF weights, which are not read. Use the safetensors checkpoint that they were made from, "
+        "such as Qwen/Qwen3-0.6B for Qwen/Qwen3-0.6B-GGUF",
+    ),
+    (
+        ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl"),
+        "pickled weights, which are not read because unpickling can run code. Use a safetensors copy; "
+        "if you trust the file, transformers' from_pretrained() and save_pretrained() make one",
+    ),
+]
+
+
+def refuse(place: str, file_names: Iterable[str]) -> None:
+    """For a place with no usable weights: raises if the files there tell what it holds instead."""
+    names = sorted(file_names)
+    for patterns, explanation in _KINDS:
+        for name in names:
+            if any(fnmatch(name.lower(), pattern) for pattern in patterns):
+                raise Qwen3Error(f"{place}: {name} holds {explanation}")

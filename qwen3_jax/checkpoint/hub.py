@@ -1,0 +1,82 @@
+"""Downloads from the Hugging Face hub, with errors that say which thing went wrong."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from tqdm import tqdm
+
+from qwen3_jax.checkpoint import layout
+from qwen3_jax.errors import Qwen3Error
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
+def download_small_files(hub_id: str, revision: str | None) -> Path:
+    """The snapshot's folder, whose name is the commit. With no connection, a cached one will do."""
+    patterns = [layout.CONFIG, layout.MANIFEST, layout.SHARD_INDEX, *layout.COMPANIONS]
+    with _explained(hub_id, revision):
+        folder = huggingface_hub.snapshot_download(
+            hub_id, revision=revision, allow_patterns=patterns, tqdm_class=_NoBar
+        )
+    return Path(folder)
+
+
+def download_files(hub_id: str, commit: str, names: list[str], progress: bool) -> None:
+    with _explained(hub_id, commit):
+        huggingface_hub.snapshot_download(
+            hub_id, revision=commit, allow_patterns=names, tqdm_class=None if progress else _NoBar
+        )
+
+
+def file_names(hub_id: str, commit: str) -> list[str]:
+    with _explained(hub_id, commit):
+        return huggingface_hub.list_repo_files(hub_id, revision=commit)
+
+
+@contextlib.contextmanager
+def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise Qwen3Error(
+            f"{hub_id} is gated. Accept its terms on its page on the hub, then run `hf auth login` or set HF_TOKEN"
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise Qwen3Error(
+            f"the hub knows no model {hub_id}, and there is no such folder. Check the spelling; "
+            "for a private model, run `hf auth login` or set HF_TOKEN"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise Qwen3Error(f"{hub_id} has no revision {revision!r}. Name one of its branches, tags or commits") from error
+    except errors.HFValidationError as error:
+        raise Qwen3Error(f"{hub_id} is neither a folder nor a valid hub id: {error}") from error
+    except Exception as error:
+        # The library reports a cache miss, with the reason for it as the cause.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+        if (explanation := _failed_download(hub_id, cause)) is None:
+            raise
+        raise Qwen3Error(explanation) from error
+
+
+def _failed_download(hub_id: str, cause: BaseException) -> str | None:
+    if isinstance(cause, errors.OfflineModeIsEnabled):
+        return f"{hub_id} is not in the cache, or not all of it, and HF_HUB_OFFLINE is set. Unset it, or name a folder"
+    if isinstance(cause, errors.HfHubHTTPError):
+        status = cause.response.status_code
+        if status in (401, 403):
+            return f"the hub refused access to {hub_id} (HTTP {status}). Check your token (HF_TOKEN) and any proxy"
+        return f"the hub answered HTTP {status} for {hub_id}, which is not in the cache. Try again later"
+    # The errors of the library's HTTP client, whose package differs between its versions, share this base.
+    if isinstance(cause, (errors.HTTPError, ConnectionError, TimeoutError)):  # type: ignore[attr-defined]
+        return (
+            f"the hub cannot be reached ({type(cause).__name__}: {cause}), and {hub_id} is not in the cache. "
+            "Check the connection, or name a local folder"
+        )
+    return f"downloading {hub_id} failed: {cause}" if isinstance(cause, OSError) else None

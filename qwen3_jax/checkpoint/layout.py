@@ -1,0 +1,26 @@
+"""The names of the files in a checkpoint's folder."""
+
+CONFIG = "config.json"
+
+COMPANIONS = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+"""What the text side needs. A conversion copies these as they are."""
+
+SINGLE_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+
+MANIFEST = "qwen3_jax.json"
+"""Marks an Orbax folder, and holds its format version."""
+ORBAX_WEIGHTS = "weights"
+"""A plain Orbax checkpoint of one pytree."""
+ORBAX_TREE = "state"

@@ -1,0 +1,60 @@
+"""Files in, a `Decoder` out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from qwen3_jax import sharding
+from qwen3_jax.checkpoint import names, placement
+from qwen3_jax.checkpoint.folder import open_checkpoint
+from qwen3_jax.checkpoint.source import Source
+from qwen3_jax.config import ModelConfig, RopeScaling
+from qwen3_jax.dtypes import resolve_dtype
+from qwen3_jax.memory import require_memory
+from qwen3_jax.model import Decoder
+from qwen3_jax.model.params import shapes_by_path
+from qwen3_jax.progress import progress_bar
+
+
+def load_model(
+    source: Source,
+    dtype: DTypeLike = "auto",
+    *,
+    revision: str | None = None,
+    rope_scaling: RopeScaling | Mapping[str, Any] | None = None,
+    mesh: Mesh | None = None,
+    progress: bool = True,
+) -> Decoder:
+    """The model in a Hugging Face folder, an Orbax folder or a hub repository. It needs no tokenizer.
+
+    `rope_scaling` replaces the checkpoint's, and is spelt as in `config.json`. With a `mesh`, whose axes are "data"
+    and "model", the weights are sharded over "model", and only the parts for this process's devices are read.
+    """
+    dtype = resolve_dtype(dtype)
+    checkpoint = open_checkpoint(source, revision)
+
+    def scaled(config: ModelConfig) -> ModelConfig:
+        return config if rope_scaling is None else config.with_rope_scaling(rope_scaling)
+
+    # Every refusal that the config allows comes before the download.
+    expected = _abstract_params(scaled(checkpoint.config), dtype, mesh)
+    require_memory(f"the model in {dtype}", sum(map(placement.shard_bytes, expected.values())))
+
+    reader = checkpoint.open_weights(progress)
+    wanted = _abstract_params(reader.config, dtype, mesh)
+    total = sum(map(placement.bytes_to_read, wanted.values()))
+    with progress_bar("Loading weights", total, enabled=progress) as bar:
+        params = placement.read_to_devices(reader, wanted, bar.update)
+    return Decoder(scaled(reader.config), names.nest(params), mesh)
+
+
+def _abstract_params(config: ModelConfig, dtype: np.dtype, mesh: Mesh | None) -> dict[str, jax.ShapeDtypeStruct]:
+    sharding.check_mesh(mesh, config)
+    return {
+        path: jax.ShapeDtypeStruct(shape, dtype, sharding=sharding.param_sharding(mesh, path, shape))
+        for path, shape in shapes_by_path(config).items()
+    }

@@ -1,0 +1,103 @@
+"""An Orbax folder's arrays, read with TensorStore, the library that Orbax stores them with.
+
+Orbax's own `load` holds each array twice on the host and reports no progress.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import tensorstore as ts
+
+from qwen3_jax.checkpoint import layout, placement
+from qwen3_jax.checkpoint.manifest import Manifest
+from qwen3_jax.checkpoint.shards import MissingWeights
+from qwen3_jax.config import ModelConfig
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.files import refuse_lfs_pointer
+from qwen3_jax.model.params import shapes_by_path
+
+
+class OrbaxReader:
+    """Making one checks the sizes of the files and the shapes of the arrays."""
+
+    def __init__(self, folder: Path, config: ModelConfig, manifest: Manifest) -> None:
+        _check_files(folder, manifest)
+        self.config = config
+        self.repeats_tied_head = manifest.repeats_tied_head
+        self._folder = folder
+        with self._explained("the list of arrays"):
+            base = {"driver": "file", "path": f"{folder / layout.ORBAX_WEIGHTS / layout.ORBAX_TREE}/"}
+            store = ts.KvStore.open({"driver": "ocdbt", "base": base}).result()
+            keys = [key.decode() for key in store.list().result() if key.endswith(b"/zarr.json")]
+        stored = {key.removesuffix("/zarr.json").replace(".", "/") for key in keys}
+        shapes = shapes_by_path(config)
+        advice = "Check that the config and the weights belong together"
+        if missing := shapes.keys() - stored:
+            raise Qwen3Error(f"{folder} lacks the array {min(missing)}, which config.json calls for. {advice}")
+        if unused := stored - shapes.keys():
+            raise Qwen3Error(f"{folder} has the array {min(unused)}, for which config.json has no place. {advice}")
+        self._arrays = {path: self._open(store, path) for path in shapes}
+        for path, array in self._arrays.items():
+            if array.shape != shapes[path]:
+                raise Qwen3Error(
+                    f"{folder}: the array {path} has the shape {list(array.shape)}, "
+                    f"but config.json calls for {list(shapes[path])}. {advice}"
+                )
+
+    def stored_dtypes(self) -> dict[str, np.dtype]:
+        return {path: array.dtype.numpy_dtype for path, array in self._arrays.items()}
+
+    def reads(self, path: str, region: placement.Region, out: np.ndarray) -> Iterator[placement.Read]:
+        """One read for each stored chunk that the region touches."""
+        chunk_shape = self._arrays[path].chunk_layout.read_chunk.shape
+        assert chunk_shape is not None
+        for block in itertools.product(*map(_cut_at_multiples, region, chunk_shape)):
+            within = [
+                slice(cut.start - part.start, cut.stop - part.start) for cut, part in zip(block, region, strict=True)
+            ]
+            yield functools.partial(self._read_block, path, block, out[*within])
+
+    def _read_block(self, path: str, block: placement.Region, out: np.ndarray) -> int:
+        stored = self._arrays[path][block].translate_to[0]
+        with self._explained(f"the array {path}"):
+            if stored.dtype.numpy_dtype == out.dtype:
+                ts.array(out, copy=False, write=True).write(stored).result()
+            else:
+                placement.cast_into(out, stored.read().result(), f"{self._folder}: the array {path}")
+        return out.nbytes
+
+    def _open(self, store: ts.KvStore, path: str) -> ts.TensorStore:
+        # By default a chunk that is missing would be read as zeros.
+        spec = {"driver": "zarr3", "fill_missing_data_reads": False}
+        with self._explained(f"the array {path}"):
+            return ts.open(spec, kvstore=store / f"{path.replace('/', '.')}/", read=True).result()
+
+    @contextlib.contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:  # How TensorStore reports every failure.
+            reason = str(error).split(" [")[0]
+            raise Qwen3Error(f"{self._folder} is damaged: {what} cannot be read ({reason}). Copy it again") from error
+
+
+def _check_files(folder: Path, manifest: Manifest) -> None:
+    for name, size in manifest.weight_files.items():
+        if not (path := folder / name).is_file():
+            raise MissingWeights(f"{folder} is incomplete: {name} is missing. Copy or convert it again")
+        # Orbax's own notes are text, whose line ends a copy may change; they are not read here.
+        if (found := path.stat().st_size) != size and (path.parent.name == "d" or path.suffix == ".ocdbt"):
+            refuse_lfs_pointer(path)
+            raise Qwen3Error(
+                f"{path} is {'truncated' if found < size else 'damaged'}: it has {found:,} bytes, not {size:,}. "
+                "Copy or convert the checkpoint again"
+            )
+
+
+def _cut_at_multiples(part: slice, step: int) -> list[slice]:
+    starts = range(part.start - part.start % step, part.stop, step)
+    return [slice(max(start, part.start), min(start + step, part.stop)) for start in starts]

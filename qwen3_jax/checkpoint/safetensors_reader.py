@@ -1,0 +1,157 @@
+"""A Hugging Face folder's tensors, checked against the config and read as our stacked parameters."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+
+from qwen3_jax.checkpoint import names, placement, shards
+from qwen3_jax.checkpoint.tensor_file import FP8, StoredTensor, list_tensors
+from qwen3_jax.config import ModelConfig
+from qwen3_jax.errors import Qwen3Error
+
+# Small enough that a type conversion finds its rows still in the processor's cache.
+_RUN_ELEMENTS = 1 << 20
+
+
+class SafetensorsReader:
+    """Making one reads the headers and refuses every fault that they show."""
+
+    def __init__(self, folder: Path, config: ModelConfig, fp8_block: tuple[int, int] | None) -> None:
+        # A snapshot's link whose target is gone counts as a missing file.
+        files = shards.choose_shards(folder, (path.name for path in folder.iterdir() if path.exists()))
+        self._place = folder / files[0] if len(files) == 1 else folder
+        self._fp8_block = fp8_block
+        self._tensors = _tensors_by_name([folder / name for name in files])
+        self.repeats_tied_head = config.tied_head and names.HEAD in self._tensors
+        self.config = self._settle_head(config) if self.repeats_tied_head else config
+        self._pieces = names.pieces_by_path(self.config)
+        self._check_tensors()
+
+    def stored_dtypes(self) -> dict[str, np.dtype]:
+        """For each parameter, a type that holds it; FP8 was made from bfloat16, and goes back to that."""
+        dtypes = {}
+        for path, pieces in self._pieces.items():
+            found = {self._tensors[piece.tensor].dtype for piece in pieces}
+            found = {np.dtype(jnp.bfloat16) if dtype == FP8 else dtype for dtype in found}
+            dtypes[path] = found.pop() if len(found) == 1 and np.dtype(np.float64) not in found else np.dtype("float32")
+        return dtypes
+
+    def reads(self, path: str, region: placement.Region, out: np.ndarray) -> Iterator[placement.Read]:
+        for piece in self._pieces[path]:
+            if piece.layer is None:
+                (rows, *columns), target = region, out
+            elif region[0].start <= piece.layer < region[0].stop:
+                (_, rows, *columns), target = region, out[piece.layer - region[0].start]
+            else:
+                continue
+            last = min(rows.stop, piece.param_start + piece.rows)
+            step = max(1, _RUN_ELEMENTS // math.prod(piece.tensor_shape[1:]))
+            for start in range(max(rows.start, piece.param_start), last, step):
+                run = target[start - rows.start : min(start + step, last) - rows.start]
+                tensor_row = start - piece.param_start + piece.tensor_start
+                yield functools.partial(self._read_run, self._tensors[piece.tensor], tensor_row, columns, run)
+
+    def _read_run(self, tensor: StoredTensor, start: int, columns: list[slice], out: np.ndarray) -> int:
+        stop = start + len(out)
+        if tensor.dtype == out.dtype and tensor.shape[1:] == out.shape[1:]:
+            return tensor.read_rows(start, stop, out).nbytes
+        rows = tensor.read_rows(start, stop)
+        if tensor.dtype == FP8:
+            rows = self._dequantize(tensor, start, rows)
+        placement.cast_into(out, rows[:, *columns], str(tensor))
+        return out.nbytes
+
+    def _dequantize(self, tensor: StoredTensor, start: int, rows: np.ndarray) -> np.ndarray:
+        assert self._fp8_block is not None
+        height, width = self._fp8_block
+        stored = self._tensors[_scale_name(tensor.name)]
+        scales = stored.read_rows(0, stored.shape[0]).astype(np.float32)
+        row_scales = scales[np.arange(start, start + len(rows)) // height]
+        return rows.astype(np.float32) * row_scales[:, np.arange(rows.shape[1]) // width]
+
+    def _settle_head(self, config: ModelConfig) -> ModelConfig:
+        """A tied model may store its one matrix under either name, or under both."""
+        head = self._tensors[names.HEAD]
+        embedding = self._tensors.setdefault(names.EMBEDDING, head)
+        if embedding is head or _same_values(head, embedding):
+            del self._tensors[names.HEAD]
+            return config
+        warnings.warn(
+            f"{head} differs from the embedding although tie_word_embeddings is true, so the head is left untied, "
+            "as in transformers",
+            stacklevel=2,
+        )
+        self.repeats_tied_head = False
+        return dataclasses.replace(config, tied_head=False)
+
+    def _check_tensors(self) -> None:
+        shapes = {piece.tensor: piece.tensor_shape for pieces in self._pieces.values() for piece in pieces}
+        for name, shape in list(shapes.items()):
+            if (tensor := self._checked(name, shape)).dtype != FP8:
+                continue
+            if self._fp8_block is None or len(shape) != 2:
+                raise Qwen3Error(f"{tensor} is FP8, but config.json has no quantization_config that covers it")
+            blocks = tuple(-(-size // block) for size, block in zip(shape, self._fp8_block, strict=True))
+            shapes[_scale_name(name)] = self._checked(_scale_name(name), blocks).shape
+
+        # Old checkpoints store RoPE's frequencies, which follow from the config.
+        unused = [name for name in self._tensors if name not in shapes and not name.endswith("rotary_emb.inv_freq")]
+        for name in unused:
+            if name.startswith(("model.layers.", "model.norm.", "model.embed_tokens.", "lm_head.")):
+                raise Qwen3Error(
+                    f"{self._tensors[name]} has no place in the model that config.json describes. "
+                    "Check that the config and the weights belong together"
+                )
+        if unused:
+            warnings.warn(f"{self._tensors[unused[0]]} and {len(unused) - 1} more are not used", stacklevel=2)
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if name not in self._tensors:
+            raise Qwen3Error(
+                f"{self._place} lacks the tensor {name}, which config.json calls for. "
+                "Check that the config and the weights belong together, and that no shard is missing"
+            )
+        tensor = self._tensors[name]
+        if tensor.shape != shape:
+            raise Qwen3Error(
+                f"{tensor} has the shape {list(tensor.shape)}, but config.json calls for {list(shape)}. "
+                "Check that the config and the weights belong together"
+            )
+        return tensor
+
+
+def _tensors_by_name(files: list[Path]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for tensor in (tensor for file in files for tensor in list_tensors(file)):
+        # A model that was saved without its head has no "model." prefix.
+        name = f"model.{tensor.name}" if tensor.name.startswith(("layers.", "norm.", "embed_tokens.")) else tensor.name
+        if name in tensors:
+            raise Qwen3Error(f"{tensor} is also in {tensors[name].file.name}. Move the file that is out of date away")
+        tensors[name] = tensor
+    return tensors
+
+
+def _scale_name(name: str) -> str:
+    return f"{name if name.startswith(('model.', 'lm_head.')) else 'model.' + name}_scale_inv"
+
+
+def _same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    if first.shape != second.shape or len(first.shape) != 2:
+        return False
+    step = max(1, _RUN_ELEMENTS // max(1, first.shape[1]))
+
+    def same_run(start: int) -> bool:
+        left, right = (tensor.read_rows(start, min(start + step, first.shape[0])) for tensor in (first, second))
+        if left.dtype != right.dtype:
+            left, right = left.astype(np.float32), right.astype(np.float32)
+        return np.array_equal(left.view(np.uint8), right.view(np.uint8))
+
+    with ThreadPoolExecutor(placement.THREADS) as threads:
+        return all(threads.map(same_run, range(0, first.shape[0], step)))

@@ -1,0 +1,77 @@
+"""From what a user names, a folder or a hub id, to a local folder."""
+
+import dataclasses
+import difflib
+import os
+import re
+from pathlib import Path
+
+from qwen3_jax.checkpoint import foreign, hub
+from qwen3_jax.config import config_names
+from qwen3_jax.errors import Qwen3Error
+
+Source = str | os.PathLike[str]
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    folder: Path
+    hub_id: str | None = None
+    """If set, the folder is a snapshot in the hub's cache, and its weights may not be there yet."""
+
+
+def locate(source: Source, revision: str | None = None) -> Path:
+    """A local folder with the checkpoint's small files: config, tokenizer and so on. No weights are downloaded."""
+    return find(source, revision).folder
+
+
+def find(source: Source, revision: str | None = None) -> Location:
+    """A folder that exists wins over a hub id with the same spelling."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise Qwen3Error(f"the model must be a folder or a hub id such as 'Qwen/Qwen3-0.6B', got {source!r}")
+    path = Path(os.path.expanduser(source))
+    if os.path.isdir(path):
+        if revision is not None:
+            raise Qwen3Error(f"revision={revision!r} is for hub ids, but {path} is a local folder; leave it out")
+        return Location(_checked(path.resolve()))
+    if os.path.exists(path):
+        foreign.refuse(str(path), [path.name])
+        raise Qwen3Error(f"{path} is a file. Name the folder that holds config.json and the weights")
+    if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+        raise Qwen3Error(f"there is no folder {path.absolute()}. {_suggestion(path)}")
+    try:
+        folder = hub.download_small_files(source, revision)
+    except Qwen3Error as error:
+        if os.path.isdir(path.parent):
+            raise Qwen3Error(
+                f"there is no folder {path.absolute()}. {_suggestion(path)} As a hub id: {error}"
+            ) from None
+        raise
+    if not (folder / "config.json").exists():
+        foreign.refuse(source, hub.file_names(source, folder.name))
+        raise Qwen3Error(f"{source} on the hub has no config.json, so it is not a checkpoint that can be loaded")
+    return Location(folder, source)
+
+
+def _checked(folder: Path) -> Path:
+    try:
+        names = os.listdir(folder)
+    except OSError as error:
+        raise Qwen3Error(f"cannot read the folder {folder}: {error.strerror}") from None
+    if "config.json" in names:
+        return folder
+    foreign.refuse(str(folder), names)
+    inner = [*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")]
+    advice = f"Did you mean {min(inner).parent}?" if inner else "It is not a checkpoint, or is an incomplete one"
+    raise Qwen3Error(f"{folder} has no config.json. {advice}")
+
+
+def _suggestion(path: Path) -> str:
+    if str(path).lower() in config_names():
+        return f"For the trained model, use the hub id 'Qwen/Qwen3-{path.name[len('qwen3-') :].upper()}'."
+    siblings = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
+    if close := difflib.get_close_matches(path.name, siblings, n=1):
+        return f"Did you mean {path.parent / close[0]}?"
+    return "Check the path; a hub id has the form 'owner/name'."

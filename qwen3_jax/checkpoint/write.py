@@ -1,0 +1,185 @@
+"""Converting a checkpoint, and saving a model: a whole folder, or none."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, Protocol
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from qwen3_jax.checkpoint import atomic, layout, names, placement
+from qwen3_jax.checkpoint.destination import check_destination, resolve_destination
+from qwen3_jax.checkpoint.folder import open_checkpoint
+from qwen3_jax.checkpoint.hosts import on_first_process
+from qwen3_jax.checkpoint.manifest import write_manifest
+from qwen3_jax.checkpoint.safetensors_writer import write_safetensors
+from qwen3_jax.checkpoint.source import Source
+from qwen3_jax.checkpoint.weights import Weights
+from qwen3_jax.config import config_fields
+from qwen3_jax.dtypes import resolve_dtype
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.files import read_json_object
+from qwen3_jax.model import Decoder
+from qwen3_jax.model.params import shapes_by_path
+from qwen3_jax.progress import progress_bar
+
+Format = Literal["orbax", "safetensors"]
+
+
+class LoadedModel(Protocol):
+    """What `save` needs of an `LLM`."""
+
+    @property
+    def model(self) -> Decoder: ...
+
+    @property
+    def source(self) -> Path | None:
+        """The folder with its tokenizer, chat template and generation defaults."""
+
+
+def convert(
+    source: Source,
+    destination: str | os.PathLike[str],
+    *,
+    to: Format = "orbax",
+    dtype: DTypeLike | None = None,
+    revision: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Path:
+    """Writes a checkpoint again in the format `to`, with its tokenizer and other small files; returns the folder.
+
+    The weights keep their bits, unless `dtype` is given; FP8 ones become bfloat16. No accelerator is used.
+    """
+    _check_format(to)
+    wanted_dtype = None if dtype is None else resolve_dtype(dtype)
+    destination = resolve_destination(destination)
+    checkpoint = open_checkpoint(source, revision)
+    with _explained(destination):
+        check_destination(destination, checkpoint.folder, overwrite)
+    reader = checkpoint.open_weights(progress)
+    shapes = shapes_by_path(reader.config)
+    dtypes = reader.stored_dtypes() if wanted_dtype is None else dict.fromkeys(shapes, wanted_dtype)
+
+    def fetch(path: str, layer: int | None) -> np.ndarray:
+        region = tuple(slice(0, size) for size in shapes[path])
+        if layer is None:
+            return placement.read_to_host(reader, path, region, dtypes[path])
+        return placement.read_to_host(reader, path, (slice(layer, layer + 1), *region[1:]), dtypes[path])[0]
+
+    weights = Weights(reader.config, dtypes, fetch, reader.repeats_tied_head)
+    _write(weights, checkpoint.folder, destination, to, overwrite=overwrite, progress=progress, all_processes=False)
+    return destination
+
+
+def save(
+    model_or_llm: Decoder | LoadedModel,
+    path: str | os.PathLike[str],
+    *,
+    to: Format = "orbax",
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Path:
+    """Stores a model's weights and config, and an `LLM`'s tokenizer and other small files too; returns the folder.
+
+    For a model that is sharded over several hosts, every process calls this, with a path that they all share.
+    """
+    _check_format(to)
+    model = model_or_llm if isinstance(model_or_llm, Decoder) else getattr(model_or_llm, "model", None)
+    if not isinstance(model, Decoder):
+        raise Qwen3Error(f"save takes a Decoder or an LLM, got {type(model_or_llm).__name__}")
+    if model.edits:
+        raise Qwen3Error(f"edits ({', '.join(model.edits)}) are functions, which cannot be saved; save the plain model")
+    params = names.flatten(dict(model.params))
+    all_processes = not all(param.is_fully_addressable for param in params.values())
+    if all_processes and to != "orbax":
+        raise Qwen3Error("a model that spans several hosts can be saved only with to='orbax'; convert that afterwards")
+
+    def fetch(path: str, layer: int | None) -> np.ndarray | jax.Array:
+        return params[path] if all_processes else _to_host(params[path], layer)
+
+    weights = Weights(model.config, {path: param.dtype for path, param in params.items()}, fetch)
+    source, destination = getattr(model_or_llm, "source", None), resolve_destination(path)
+    _write(weights, source, destination, to, overwrite=overwrite, progress=progress, all_processes=all_processes)
+    return destination
+
+
+def _to_host(param: jax.Array, layer: int | None) -> np.ndarray:
+    if layer is not None:
+        return np.asarray(param[layer])
+    if param.sharding.num_devices == 1 and next(iter(param.devices())).platform == "cpu":
+        return np.asarray(param)
+    # `np.asarray(param)` would keep its host copy for as long as the model lives.
+    whole = np.empty(param.shape, param.dtype)
+    for shard in param.addressable_shards:
+        if shard.replica_id == 0:
+            whole[shard.index] = jax.device_put(shard.data, shard.device, may_alias=False)
+    return whole
+
+
+def _write(
+    weights: Weights,
+    source: Path | None,
+    destination: Path,
+    to: Format,
+    *,
+    overwrite: bool,
+    progress: bool,
+    all_processes: bool,
+) -> None:
+    folder = atomic.staging_folder(destination)
+
+    def begin() -> None:
+        with _explained(destination):
+            check_destination(destination, source, overwrite)
+            cleanup.enter_context(atomic.staged(destination))
+            # Again, as staging puts back a folder that a killed run had moved aside.
+            check_destination(destination, source, overwrite)
+            _write_small_files(weights, source, folder)
+
+    def finish() -> None:
+        with _explained(destination):
+            if to == "orbax":
+                write_manifest(folder, weights.repeats_tied_head)
+            # Again, as files may have been put there in the meantime.
+            check_destination(destination, source, overwrite)
+            atomic.commit(destination)
+
+    with contextlib.ExitStack() as cleanup:
+        on_first_process(begin, all_processes)
+        total = sum(weights.sizes.values())
+        with _explained(destination), progress_bar("Writing weights", total, enabled=progress) as bar:
+            if to == "orbax":
+                from qwen3_jax.checkpoint.orbax_writer import write_orbax  # Importing Orbax takes over a second.
+
+                write_orbax(weights, folder, bar.update, all_processes=all_processes)
+            else:
+                write_safetensors(weights, folder, bar.update)
+        on_first_process(finish, all_processes)
+
+
+def _write_small_files(weights: Weights, source: Path | None, folder: Path) -> None:
+    original = read_json_object(source / layout.CONFIG) if source else None
+    fields = config_fields(weights.config, weights.dtypes["embedding"].name, original)
+    (folder / layout.CONFIG).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    for name in layout.COMPANIONS:
+        if source and (source / name).exists():
+            shutil.copyfile(source / name, folder / name)
+
+
+def _check_format(to: str) -> None:
+    if to not in ("orbax", "safetensors"):
+        raise Qwen3Error(f"to must be 'orbax' or 'safetensors', got {to!r}")
+
+
+@contextlib.contextmanager
+def _explained(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Qwen3Error(f"writing {destination} failed, and what was there is unchanged: {error}") from error

@@ -1,0 +1,29 @@
+"""`qwen3-jax convert`."""
+
+import enum
+import sys
+from typing import Annotated
+
+import typer
+
+
+class Format(enum.StrEnum):
+    ORBAX = "orbax"
+    SAFETENSORS = "safetensors"
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="A hub id, a Hugging Face folder or an Orbax folder.")],
+    dest: Annotated[str, typer.Argument(help="The folder to write.")],
+    to: Annotated[Format, typer.Option(help="The format to write.")] = Format.ORBAX,
+    dtype: Annotated[
+        str | None, typer.Option(help="bfloat16, float16 or float32. By default the weights keep their bits.")
+    ] = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub id.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint at DEST.")] = False,
+) -> None:
+    """Convert a checkpoint between safetensors and Orbax, with its tokenizer."""
+    from qwen3_jax import checkpoint
+
+    folder = checkpoint.convert(source, dest, to=to.value, dtype=dtype, revision=revision, overwrite=overwrite)
+    print(f"Wrote {folder}", file=sys.stderr)
