@@ -1,12 +1,13 @@
 """The two ways in which tokens pass through the model into a cache. Every function of this package is made of them."""
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
-from qwen3_jax.backend import Choice, choose_backend
+from qwen3_jax.backend import Choice, choose_backend, run_on
 from qwen3_jax.cache import Cache
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.activations import Activations
@@ -32,6 +33,10 @@ def read_chunk(
     model: Decoder, choice: Choice, tokens: Int32[Array, "batch time"], counts: Int32[Array, " batch"], cache: Cache
 ) -> tuple[Float32[Array, "batch time hidden"], Cache]:
     """Appends each row's first `counts` tokens. Those that do not fit are dropped, and give NaN."""
+    return run_on(choice, _read_chunk, model, tokens, counts, cache)
+
+
+def _read_chunk(choice: Choice, model: Decoder, tokens: Array, counts: Array, cache: Cache) -> tuple[Array, Cache]:
     starts, index = cache.lengths, jnp.arange(tokens.shape[1])
     room = (token_limit(model, cache) - starts).clip(0)
     counts = jnp.minimum(counts, room)
@@ -42,7 +47,7 @@ def read_chunk(
         cache.key_balance,
         cache.ring,
         choice.attention,
-        choice.prefill_attention,
+        choice.prefill_attention(model, cache.dtype),
     )
     x, kv, _ = model.run_layers(model.embed(tokens), span, cache.kv)
     x = jnp.where((index < room[:, None])[..., None], x, jnp.nan)
@@ -58,6 +63,12 @@ def decode(
     record: tuple[str, ...] = (),
 ) -> tuple[Float32[Array, "batch vocab"], Cache, Activations]:
     """Appends a token to each active row, which must have room. The other rows stay, and their logits mean nothing."""
+    return run_on(choice, functools.partial(_decode, record=record), model, token, active, cache)
+
+
+def _decode(
+    choice: Choice, model: Decoder, token: Array, active: Array, cache: Cache, record: tuple[str, ...]
+) -> tuple[Array, Cache, Activations]:
     positions = cache.lengths
     slots = jnp.where(active, cache.ring.slot(positions) if cache.ring else positions, cache.capacity)
     lengths = jnp.minimum(positions + 1, cache.capacity)
