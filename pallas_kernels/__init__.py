@@ -6,6 +6,18 @@ The kernels are imported only when they are asked for, since they need a newer J
 from pallas_kernels.decode_attention import decode_attention
 from pallas_kernels.key_values import KeyValues
 from pallas_kernels.kv_write import write_kv
+from pallas_kernels.matmul import project
+from pallas_kernels.megakernel import Weights, decode_token
+from pallas_kernels.position import Position
 from pallas_kernels.prefill_attention import prefill_attention
 
-__all__ = ["KeyValues", "decode_attention", "prefill_attention", "write_kv"]
+__all__ = [
+    "KeyValues",
+    "Position",
+    "Weights",
+    "decode_attention",
+    "decode_token",
+    "prefill_attention",
+    "project",
+    "write_kv",
+]

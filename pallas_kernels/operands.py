@@ -59,3 +59,9 @@ def check_queries(q: Array, stack: KeyValues) -> None:
         raise ValueError(
             f"q must have batch {batch}, a multiple of {kv_heads} heads and head_dim {head_dim}, got shape {q.shape}"
         )
+
+
+def require(reason_against: str | None) -> None:
+    """Raises if a kernel has given a reason why it cannot take its operands."""
+    if reason_against is not None:
+        raise ValueError(reason_against)

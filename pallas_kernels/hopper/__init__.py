@@ -1,0 +1,1 @@
+"""Pieces of Mosaic GPU code that the stand-alone kernels and the megakernel share."""

@@ -1,0 +1,83 @@
+"""From one KV head's rows of the q/k/v projection to its queries and its new cache slot.
+
+The new token is attended to from registers, so no block waits for another's write to the cache.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.hopper import cache_tiles, layouts
+from pallas_kernels.hopper.attention import score_scale
+from pallas_kernels.hopper.layouts import LANES, Layout, Ref
+from pallas_kernels.hopper.softmax import Partial
+from pallas_kernels.key_values import KeyValues
+
+
+def heads_layout(head_dim: int) -> Layout:
+    """Of `[heads, head_dim]`. Every warp holds a copy, and both members of a RoPE pair are in one lane."""
+    return layouts.tiled([1, 1], [1, LANES], math.gcd(head_dim // (2 * LANES), 4))
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotation:
+    """The per-head norm and RoPE of one layer and position."""
+
+    q_gain: jax.Array | None
+    k_gain: jax.Array | None
+    cos: jax.Array
+    sin: jax.Array
+    eps: float
+
+    @staticmethod
+    def load(q_gain: Ref | None, k_gain: Ref | None, layer: jax.Array, cos: Ref, sin: Ref, eps: float) -> "Rotation":
+        layout = heads_layout(2 * cos.shape[0]).reduce(0)
+        q_gain, k_gain = (None if gain is None else layouts.load(gain.at[layer], layout) for gain in (q_gain, k_gain))
+        return Rotation(q_gain, k_gain, layouts.load(cos, layout), layouts.load(sin, layout), eps)
+
+    def apply(self, heads: jax.Array, gain: jax.Array | None) -> jax.Array:
+        head_dim = heads.shape[1]
+        layout = heads_layout(head_dim)
+        if gain is not None:
+            scale = lax.rsqrt((heads * heads).sum(axis=1) * (1 / head_dim) + self.eps)
+            heads *= layouts.spread(scale, [0], heads.shape, layout)
+            heads *= layouts.spread(gain.astype(jnp.float32), [1], heads.shape, layout)
+        low, high = heads[:, : head_dim // 2], heads[:, head_dim // 2 :]
+        cos, sin = (layouts.spread(x, [1], low.shape, layout) for x in (self.cos, self.sin))
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=1)
+
+
+def admit(
+    qkv: jax.Array,
+    rotation: Rotation,
+    head_gmem: KeyValues,
+    slot: jax.Array,
+    is_writer: jax.Array,
+    queries_smem: Ref,
+    part_smem: Partial,
+) -> None:
+    """Puts the queries of `qkv`, which is `[group + 2, head_dim]`, in `queries_smem`.
+
+    Of the blocks that share the head, the writer fills the cache slot and puts the token's attention to itself in
+    `part_smem`. The others put an empty part there, as all do if the slot is outside the cache.
+    """
+    group, head_dim = queries_smem.shape
+    layout = heads_layout(head_dim)
+    queries = rotation.apply(qkv[:group], rotation.q_gain) * score_scale(head_dim)
+    queries_smem[...] = queries
+
+    def write() -> None:
+        key, value = rotation.apply(qkv[group : group + 1], rotation.k_gain), qkv[group + 1 :]
+        stored = cache_tiles.encode(key, value, head_gmem, layout)
+        key, value = (
+            layouts.spread(x.sum(axis=0), [1], queries.shape, layout) for x in cache_tiles.decode(stored, layout)
+        )
+        part_smem.store(Partial((queries * key).sum(axis=1), layouts.full([group], 1, layout.reduce(1)), value))
+        cache_tiles.store(cache_tiles.at(head_gmem, pl.ds(slot, 1)), stored)
+
+    writes = is_writer & (slot >= 0) & (slot < head_gmem.capacity)
+    lax.cond(writes, write, lambda: part_smem.store(Partial.empty(queries.shape, layout)))

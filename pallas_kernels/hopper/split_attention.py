@@ -1,0 +1,174 @@
+"""Decode attention as launches of its own: one over splits of the context, and one that merges the splits."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels import device
+from pallas_kernels.hopper import cache_tiles, layouts, softmax
+from pallas_kernels.hopper.attention import HEADS_PER_WARP, Attention
+from pallas_kernels.hopper.layouts import WARPS, Ref
+from pallas_kernels.hopper.ring import share
+from pallas_kernels.hopper.softmax import Partial
+from pallas_kernels.key_values import KeyValues
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    tile_tokens: int = 64
+    buffer_bytes: int = 64 * 1024
+    blocks_per_multiprocessor: int = 2
+    most_splits: int = 32
+
+
+TUNING = Tuning()
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """What one block attends to, for a caller's `begin`."""
+
+    layer: jax.Array
+    row: jax.Array
+    head: jax.Array
+    is_last_split: jax.Array
+    head_gmem: KeyValues
+    queries_smem: Ref
+    """`begin` fills this with the queries, times `score_scale`."""
+    extra_part_smem: Partial
+    """`begin` fills this with attention to anything outside the cache, or with an empty part."""
+
+
+def split_attention(
+    begin: Callable[[Block, Any], jax.Array | int],
+    operands: Any,
+    stack: KeyValues,
+    layer: jax.Array,
+    lengths: jax.Array,
+    mask: jax.Array | None,
+    group: int,
+    dtype: DTypeLike,
+) -> jax.Array:
+    """`[batch, kv_heads, group, head_dim]`. `begin(block, operand_refs)` returns a slot to leave out, or -1."""
+    _, batch, kv_heads, capacity, head_dim = stack.keys.shape
+    attention = Attention(group, head_dim, stack.keys.dtype, _lanes(group, head_dim))
+    room = TUNING.blocks_per_multiprocessor * device.multiprocessors()
+    splits = max(1, min(room // (batch * kv_heads), TUNING.most_splits))
+    if mask is not None:
+        mask = jnp.pad(mask.astype(jnp.int32), [(0, 0), (0, -capacity % TUNING.tile_tokens)])
+
+    result = jax.ShapeDtypeStruct((batch, kv_heads, group, head_dim), dtype)
+    partials = [jax.ShapeDtypeStruct(s, jnp.float32) for s in Partial.shapes(batch, kv_heads, splits, group, head_dim)]
+    outputs = plgpu.kernel(
+        functools.partial(_attend, attention, splits, begin),
+        out_type=[[result] if splits == 1 else partials],
+        scratch_types=_scratch(attention, stack, mask is not None),
+        grid=(batch * kv_heads * splits,),
+        grid_names=("block",),
+        compiler_params=layouts.COMPILER_PARAMS,
+        kernel_name="decode_attention",
+    )(operands, stack, layer[None], lengths, mask)[0]
+    if splits == 1:
+        return outputs[0]
+    return plgpu.kernel(
+        _merge,
+        out_type=result,
+        grid=(batch, kv_heads, group),
+        grid_names=("row", "head", "query"),
+        compiler_params=layouts.COMPILER_PARAMS,
+        kernel_name="merge_splits",
+    )(Partial(*outputs))
+
+
+def _lanes(group: int, head_dim: int) -> int:
+    """The fewest lanes for a token that keep a lane's queries within 64 registers."""
+    heads = group // WARPS if group > HEADS_PER_WARP else group
+    return next((lanes for lanes in (8, 16) if heads * head_dim // lanes <= 64), 32)
+
+
+def _scratch(attention: Attention, stack: KeyValues, masked: bool) -> list:
+    tile_shapes = [(TUNING.tile_tokens, *part.shape[4:]) for part in cache_tiles.parts(stack)]
+    slots = max(1, TUNING.buffer_bytes // (2 * math.prod(tile_shapes[0]) * stack.keys.dtype.itemsize))
+    tiles = [plgpu.SMEM((slots, *s), part.dtype) for s, part in zip(tile_shapes, cache_tiles.parts(stack), strict=True)]
+    return [
+        KeyValues(*tiles),
+        plgpu.SMEM((slots, TUNING.tile_tokens), jnp.int32) if masked else None,
+        plgpu.Barrier(num_arrivals=len(tiles) + masked, num_barriers=slots),
+        plgpu.SMEM((attention.group, attention.head_dim), jnp.float32),
+        attention.partial_buffers(attention.streams + 1),
+    ]
+
+
+def _attend(
+    attention: Attention,
+    splits: int,
+    begin: Callable[[Block, Any], jax.Array | int],
+    operands_gmem: Any,
+    stack_gmem: KeyValues,
+    layer_gmem: Ref,
+    lengths_gmem: Ref,
+    mask_gmem: Ref | None,
+    outputs_gmem: list[Ref],
+    tiles_smem: KeyValues,
+    mask_smem: Ref | None,
+    landed: Ref,
+    queries_smem: Ref,
+    parts_smem: Partial,
+) -> None:
+    kv_heads, slots, tokens = stack_gmem.keys.shape[2], landed.shape[0], tiles_smem.capacity
+    block = lax.axis_index("block")
+    split, pair = lax.rem(block, splits), lax.div(block, splits)
+    row, head = lax.div(pair, kv_heads), lax.rem(pair, kv_heads)
+    layer, length = layer_gmem[0], jnp.clip(lengths_gmem[row], 0, stack_gmem.capacity)
+    head_gmem = cache_tiles.at(stack_gmem, layer, row, head)
+    turns = share(lax.div(length + tokens - 1, tokens), split, splits)
+
+    def first_slot(turn: jax.Array) -> jax.Array:
+        return (turn * splits + split) * tokens
+
+    def fetch(turn: jax.Array) -> None:
+        slot = lax.rem(turn, slots)
+        copies = cache_tiles.copies(head_gmem, first_slot(turn), cache_tiles.at(tiles_smem, slot))
+        if mask_gmem is not None and mask_smem is not None:
+            copies.append((mask_gmem.at[row, pl.ds(first_slot(turn), tokens)], mask_smem.at[slot]))
+        for source, destination in copies:
+            plgpu.copy_gmem_to_smem(source, destination, landed.at[slot])
+
+    pl.loop(0, jnp.minimum(turns, slots))(fetch)
+    extra_part = parts_smem.at(attention.streams)
+    left_out = begin(Block(layer, row, head, split == splits - 1, head_gmem, queries_smem, extra_part), operands_gmem)
+    queries = attention.load_queries(queries_smem)
+
+    def visible(slot: jax.Array) -> jax.Array:
+        return (slot < length) & (slot != left_out)
+
+    def add_tile(turn: jax.Array, state: Partial) -> Partial:
+        slot = lax.rem(turn, slots)
+        plgpu.barrier_wait(landed.at[slot])
+        mask = None if mask_smem is None else mask_smem.at[slot]
+        state = attention.attend(state, queries, cache_tiles.at(tiles_smem, slot), first_slot(turn), visible, mask)
+        pl.when(turn + slots < turns)(lambda: fetch(turn + slots))
+        return state
+
+    merged = attention.merge(lax.fori_loop(0, turns, add_tile, attention.start()), parts_smem)
+    if splits == 1:
+        outputs_gmem[0][row, head] = softmax.normalize(merged, attention.merged_layout).astype(outputs_gmem[0].dtype)
+    else:
+        Partial(*outputs_gmem).at(row, head, split).store(merged)
+
+
+def _merge(partials_gmem: Partial, out_gmem: Ref) -> None:
+    row, head, query = lax.axis_index("row"), lax.axis_index("head"), pl.ds(lax.axis_index("query"), 1)
+    *_, splits, _, head_dim = partials_gmem.weighted.shape
+    layout = softmax.across_splits(splits, head_dim)
+    merged = softmax.merge(partials_gmem.at(row, head, slice(None), query).load(layout), layout)
+    out_gmem[row, head, query] = softmax.normalize(merged, layout.reduce(0)).astype(out_gmem.dtype)

@@ -1,0 +1,44 @@
+"""Conversion to float32 with the fewest instructions. Kernels that only stream bytes spend most of theirs on it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import vector
+
+# From one 32-bit word, the last operand, to the floats that it packs.
+_UNPACK = {
+    # A bfloat16 is the upper half of a float32. The compiler's own conversion takes three instructions for a pair.
+    "bfloat16": "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;",
+    # A byte plus 128, as the low bits of the float 2**23, is worth 2**23 + 128 more than the byte.
+    # The conversion instruction runs at an eighth of the rate of these.
+    "int8": "{ .reg .b32 bytes; xor.b32 bytes, $4, 0x80808080;"
+    + "".join(f"prmt.b32 ${i}, bytes, 0x4b000000, 0x765{i}; sub.f32 ${i}, ${i}, {2**23 + 128}.0;" for i in range(4))
+    + "}",
+}
+
+
+def widen(x: jax.Array, layout: Any) -> jax.Array:
+    per_word = 4 // x.dtype.itemsize
+    width = layout.to_mgpu().vector_length
+    if x.dtype.name not in _UNPACK or width % per_word:
+        return x.astype(jnp.float32)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, jnp.float32, layout))
+    def unpack(_: Any, packed: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
+        wide = mgpu.FragmentedArray.splat(mgpu.c(0, f32), packed.shape, packed.layout)
+        for index, register in np.ndenumerate(packed.registers):
+            words = vector.bitcast(ir.VectorType.get((width // per_word,), i32), register)
+            floats: list[ir.Value] = []
+            for word in (vector.extract(words, [], [i]) for i in range(width // per_word)):
+                floats += mgpu_utils.inline_ptx(_UNPACK[x.dtype.name], word, result_types=[f32] * per_word)
+            wide.registers[index] = vector.from_elements(ir.VectorType.get((width,), f32), floats)
+        return wide
+
+    return unpack(x)

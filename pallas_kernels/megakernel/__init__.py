@@ -1,0 +1,36 @@
+"""A whole decode step: from a token to the next one's logits."""
+
+from typing import Literal
+
+from jaxtyping import Array, ArrayLike, Float32
+
+from pallas_kernels import operands
+from pallas_kernels.key_values import KeyValues
+from pallas_kernels.megakernel import layerwise
+from pallas_kernels.megakernel.weights import Weights
+from pallas_kernels.position import Position
+
+
+def decode_token(
+    weights: Weights,
+    token: ArrayLike,
+    stack: KeyValues,
+    position: Position,
+    *,
+    implementation: operands.Implementation | Literal["megakernel"] = "xla",
+) -> tuple[Float32[Array, "batch vocab"], KeyValues]:
+    """Runs every layer and the head on `token`, `[batch]`, and writes its slot of the cache, in place if donated.
+
+    `"megakernel"` does so in one launch, at batch 1; `"pallas"` in six launches a layer.
+    An id outside the vocabulary gives NaN logits.
+    """
+    stack, _ = operands.as_stack(stack, layer=0)
+    _, batch, _, _, head_dim = stack.keys.shape
+    token = operands.per_row("token", token, batch)
+    weights.check(stack)
+    position.check(batch, head_dim)
+    if implementation == "megakernel":
+        from pallas_kernels.megakernel import hopper
+
+        return hopper.decode_token(weights, token, stack, position)
+    return layerwise.decode_token(weights, token, stack, position, implementation)

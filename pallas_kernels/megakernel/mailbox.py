@@ -1,0 +1,138 @@
+"""How blocks pass vectors to each other, with no barrier: the data says when it has arrived.
+
+The lowest bit of each float32 is replaced by a stamp that flips with each layer, and a reader loads a vector until
+every word has this layer's stamp. That is one trip through the L2 cache, where a barrier takes three (flush, count,
+load). One bit is enough: nobody can write a box for the next layer before all have read this layer's, because what
+it would write depends on what each of them computed from it.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import vector
+
+from pallas_kernels.hopper.layouts import Layout, Ref
+
+_LINE_WORDS = 32
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+
+_MOST_POLLS = 1 << 25
+"""Ten seconds or more of the GPU's own time. Then the launch fails, where it would otherwise hang."""
+
+
+def empty(shapes: Mapping[str, Sequence[int]]) -> jax.Array:
+    """One buffer for all boxes. Zeros have the stamp that the first layer does not use."""
+    return jnp.zeros(sum(map(_room, shapes.values())), jnp.float32)
+
+
+def boxes(buffer_gmem: Ref, shapes: Mapping[str, Sequence[int]]) -> dict[str, Ref]:
+    starts = np.cumsum([0, *map(_room, shapes.values())]).tolist()
+    return {
+        name: buffer_gmem.at[pl.ds(start, math.prod(shape))].reshape(*shape)
+        for start, (name, shape) in zip(starts, shapes.items(), strict=False)
+    }
+
+
+def send(box: Ref, x: jax.Array, layout: Layout, layer: jax.Array) -> None:
+    words = lax.bitcast_convert_type(x, jnp.int32) & -2 | _stamp(layer)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
+    def store(_: Any, box: ir.Value, words: mgpu.FragmentedArray) -> None:
+        width = words.layout.vector_length
+        for get, _update, _index, pointer in _transfers(box, words.layout):
+            scalars = [vector.extract(get(words.registers), [], [i]) for i in range(width)]
+            instruction = f"st.relaxed.gpu.global{_vector_suffix(width)}.b32 [$0], {_operands(1, width)};"
+            mgpu_utils.inline_ptx(instruction, pointer, *scalars)
+
+    store(box, words)
+
+
+def receive(boxes: Sequence[Ref], layouts: Sequence[Layout], layer: jax.Array) -> list[jax.Array]:
+    """Waits until each of `boxes` holds this layer's values, and returns them."""
+    types = [plgpu.ShapeDtypeStruct(box.shape, jnp.float32, layout) for box, layout in zip(boxes, layouts, strict=True)]
+
+    @plgpu.inline_mgpu(arg_types=([plgpu.RefType()] * len(boxes), _SCALAR), return_type=types)
+    def poll(_: Any, boxes: list[ir.Value], stamp: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
+        f32 = ir.F32Type.get()
+        arrays = [mgpu.FragmentedArray.splat(mgpu.c(0, f32), t.shape, t.layout.to_mgpu()) for t in types]
+        loads = [
+            (array, update, pointer)
+            for array, box in zip(arrays, boxes, strict=True)
+            for _get, update, _index, pointer in _transfers(box, array.layout)
+        ]
+        widths = [array.layout.vector_length for array, _, _ in loads]
+        pointers = [pointer for _, _, pointer in loads]
+        words = iter(
+            mgpu_utils.inline_ptx(
+                _polling_loop(widths),
+                *pointers,
+                stamp.registers.item(),
+                result_types=[f32] * sum(widths),
+                has_side_effects=True,
+                convergent=True,
+            )
+        )
+        for (array, update, _), width in zip(loads, widths, strict=True):
+            loaded = [next(words) for _ in range(width)]
+            update(array.registers, vector.from_elements(ir.VectorType.get((width,), f32), loaded))
+        return arrays
+
+    return poll(list(boxes), _stamp(layer))
+
+
+def _polling_loop(widths: Sequence[int]) -> str:
+    """PTX that reloads each missing vector until the warp has all. Operands: the words, their pointers, the stamp."""
+    firsts = np.cumsum([0, *widths]).tolist()
+    pointers, stamp = firsts[-1], f"${firsts[-1] + len(widths)}"
+    loads, checks = [], []
+    for i, (first, width) in enumerate(zip(firsts, widths, strict=False)):
+        words = _operands(first, width)
+        loads.append(f"@missing{i} ld.relaxed.gpu.global{_vector_suffix(width)}.b32 {words}, [${pointers + i}];")
+        checks.append("mov.b32 wrong, 0;")
+        # 0xF6 is the truth table of `a | (b ^ c)`.
+        checks += [f"lop3.b32 wrong, wrong, ${word}, {stamp}, 0xF6;" for word in range(first, first + width)]
+        checks.append(f"and.b32 wrong, wrong, 1; setp.ne.b32 missing{i}, wrong, 0; or.pred again, again, missing{i};")
+    return "\n".join(
+        [
+            f"{{ .reg .pred missing<{len(widths)}>, again, stuck; .reg .b32 wrong, polls; mov.b32 polls, 0;",
+            *(f"mov.pred missing{i}, 1;" for i in range(len(widths))),
+            "POLL: mov.pred again, 0;",
+            *loads,
+            f"add.u32 polls, polls, 1; setp.gt.u32 stuck, polls, {_MOST_POLLS}; @stuck trap;",
+            *checks,
+            "vote.sync.any.pred again, again, 0xffffffff; @again bra.uni POLL; }",
+        ]
+    )
+
+
+def _stamp(layer: jax.Array) -> jax.Array:
+    return (jnp.int32(layer) + 1) & 1
+
+
+def _room(shape: Sequence[int]) -> int:
+    return pl.cdiv(math.prod(shape), _LINE_WORDS) * _LINE_WORDS
+
+
+def _transfers(box: ir.Value, layout: mgpu.TiledLayout) -> Any:
+    """For each vector that this thread holds: its getter, its setter, its index and its address."""
+    shape = tuple(ir.MemRefType(box.type).shape)
+    one_tile = mgpu.memref_reshape(box, (*[1] * len(shape), *shape))
+    return mgpu.FragmentedArray.transfer_tiled(one_tile, 16, layout, shape, optimized=False)
+
+
+def _vector_suffix(width: int) -> str:
+    return f".v{width}" if width > 1 else ""
+
+
+def _operands(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"

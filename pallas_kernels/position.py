@@ -1,0 +1,25 @@
+"""Where the token of a decode step goes."""
+
+import dataclasses
+
+import jax
+from jaxtyping import Array, Float32, Int32
+
+from pallas_kernels import operands
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Position:
+    slots: Int32[Array, " batch"]
+    """The cache slot that is written: one below `lengths`, or one outside the cache to write nothing."""
+    lengths: Int32[Array, " batch"]
+    """How many slots are attended to, the written one included."""
+    cos: Float32[Array, "batch half_head_dim"]
+    sin: Float32[Array, "batch half_head_dim"]
+
+    def check(self, batch: int, head_dim: int) -> None:
+        for name in ("slots", "lengths"):
+            operands.check_shape(name, getattr(self, name), (batch,))
+        for name in ("cos", "sin"):
+            operands.check_shape(name, getattr(self, name), (batch, head_dim // 2))

@@ -1,0 +1,23 @@
+"""The tile of the kernels that stream weights, and the shapes that it allows. Importable with any JAX."""
+
+TILE_ROWS = 8
+TILE_BYTES = 16 * 1024
+
+
+def unsupported_matrix(rows: int, columns: int) -> str | None:
+    if rows % TILE_ROWS or columns % 32:
+        return f"weights need a multiple of {TILE_ROWS} rows and of 32 columns, got {rows} by {columns}"
+    return None
+
+
+def unsupported_head(head_dim: int, multiple: int) -> str | None:
+    if head_dim % multiple or head_dim > 256:
+        return f"head_dim must be a multiple of {multiple} up to 256, got {head_dim}"
+    return None
+
+
+def unsupported_new_token(group: int, head_dim: int) -> str | None:
+    """For the kernels that rotate the new token's heads themselves."""
+    if group > 8:
+        return f"at most 8 query heads may share a KV head, got {group}"
+    return unsupported_head(head_dim, multiple=64)

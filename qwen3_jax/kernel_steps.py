@@ -1,0 +1,38 @@
+"""A decode step as fused kernels, which read the module's parameters in place."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float32, Int32
+
+from pallas_kernels import KeyValues, Position, Weights, decode_token
+from qwen3_jax.backend import Choice, kernel_weights
+from qwen3_jax.model import Decoder
+
+
+def decode(
+    model: Decoder,
+    choice: Choice,
+    token: Int32[Array, " batch"],
+    kv: KeyValues,
+    slots: Int32[Array, " batch"],
+    lengths: Int32[Array, " batch"],
+    cos: Float32[Array, "batch half_head_dim"],
+    sin: Float32[Array, "batch half_head_dim"],
+    key_balance: Float32[Array, "layers head_dim"] | None,
+) -> tuple[Float32[Array, "batch vocab"], KeyValues]:
+    weights = _balanced(kernel_weights(model), key_balance)
+    position = Position(slots, lengths, cos, sin)
+    return decode_token(
+        weights, token, kv, position, implementation="megakernel" if choice.name == "megakernel" else "pallas"
+    )
+
+
+def _balanced(weights: Weights, key_balance: Float32[Array, "layers head_dim"] | None) -> Weights:
+    """Both members of a RoPE pair have the same factor, so it can come before the rotation, in the gains."""
+    if key_balance is None:
+        return weights
+    assert weights.q_gain is not None
+    assert weights.k_gain is not None
+    q_gain, k_gain = weights.q_gain.astype(jnp.float32), weights.k_gain.astype(jnp.float32)
+    return dataclasses.replace(weights, q_gain=q_gain * key_balance, k_gain=k_gain / key_balance)

@@ -1,0 +1,89 @@
+"""Inputs, float64 references and ways to run a kernel, shared by the kernels' tests."""
+
+import dataclasses
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import KeyValues
+
+needs_mosaic = pytest.mark.skipif(not jax.__version__.startswith("0.11."), reason="the kernels need jax 0.11")
+
+ROUNDING = {"float32": 2e-6, "float16": 4e-4, "bfloat16": 3e-3}
+"""The relative error of a float32 result rounded once to each type."""
+
+
+def relative_error(got, want):
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def same_bits(a, b):
+    return all(
+        np.asarray(x).tobytes() == np.asarray(y).tobytes()
+        for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+    )
+
+
+def normal(rng, shape, dtype):
+    return rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
+
+
+def random_cache(rng, shape, dtype, used):
+    """A stack whose slots are NaN wherever `used`, `[layers, batch, capacity]`, is false."""
+    used = np.broadcast_to(used[:, :, None], shape[:-1])
+    if dtype == "int8":
+        levels = [rng.integers(-127, 128, shape, np.int8) for _ in range(2)]
+        scales = [np.where(used, rng.uniform(0.005, 0.02, used.shape), np.nan).astype(np.float16) for _ in range(2)]
+        return KeyValues(*levels, *scales)
+    parts = (np.where(used[..., None], rng.standard_normal(shape, np.float32), np.nan) for _ in range(2))
+    return KeyValues(*(part.astype(jnp.dtype(dtype)) for part in parts))
+
+
+def dequantized(kv):
+    keys, values = np.asarray(kv.keys, np.float64), np.asarray(kv.values, np.float64)
+    if kv.quantized:
+        return keys * np.asarray(kv.key_scales)[..., None], values * np.asarray(kv.value_scales)[..., None]
+    return keys, values
+
+
+def lower_for_cuda(function, *args):
+    text = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text
+    return text
+
+
+def interpreted(function):
+    """`function` with its kernels run by Pallas' interpreter, which cannot run inline PTX."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from pallas_kernels.hopper import layouts
+
+    def load(ref, layout):
+        """The interpreter cannot read a reshaped ref, so this reshapes the value."""
+        transforms = getattr(ref, "transforms", ())
+        if transforms and type(transforms[-1]).__name__ == "ReshapeTransform":
+            return dataclasses.replace(ref, transforms=transforms[:-1])[...].reshape(ref.shape)
+        return ref[...]
+
+    def run(*args):
+        plain = mock.patch.multiple(layouts, load=load, widen=lambda x, layout: x.astype(jnp.float32))
+        with plain, plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
+            return jax.block_until_ready(jax.jit(lambda *args: function(*args))(*args))
+
+    return run
+
+
+def with_poisoned_outputs(function):
+    """`function`, compiled to write its floating-point results over donated buffers of NaN."""
+    function = jax.jit(function)
+    over_poison = jax.jit(lambda _, *args: function(*args), donate_argnums=0, keep_unused=True)
+
+    def run(*args):
+        results = [s for s in jax.tree.leaves(function.eval_shape(*args)) if jnp.issubdtype(s.dtype, jnp.floating)]
+        return over_poison([jnp.full(s.shape, jnp.nan, s.dtype) for s in results], *args)
+
+    return run
