@@ -32,7 +32,7 @@ class Tokenizer:
         self.eos_token_id: int | None = self.token_id(config.named_tokens.get("eos_token", ""))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Text that spells a special token becomes that token. `add_special_tokens` adds a BOS, if the model has one."""
+        """Text that spells a special token becomes that token. `add_special_tokens` adds the model's BOS, if any."""
         if not isinstance(text, str):
             raise Qwen3Error(f"text must be a str, got {text!r:.80}.")
         try:
@@ -91,11 +91,11 @@ def fewest_tokens(tokenizer: Tokenizer, text: str) -> int:
 class CharacterStream:
     """Turns tokens into text one at a time, holding back the bytes of a character until it is whole."""
 
-    def __init__(self, tokenizer: Tokenizer, previous_token: int):
+    def __init__(self, tokenizer: Tokenizer, previous_token: int, *, skip_special_tokens: bool = True):
         self._tokenizer = tokenizer._tokenizer
         # Some decoders drop the space before a text's first word, so start from the prompt's last token.
         primer = [] if _BROKEN in self._tokenizer.decode([previous_token]) else [previous_token]
-        self._stream = DecodeStream(ids=primer, skip_special_tokens=True)
+        self._stream = DecodeStream(ids=primer, skip_special_tokens=skip_special_tokens)
         self._held: list[int] = []
 
     def push(self, token: int) -> str:

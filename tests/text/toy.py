@@ -3,7 +3,11 @@
 import json
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+import safetensors.numpy
 from tokenizers import pre_tokenizers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,3 +58,57 @@ def qwen3_tokenizer_folder():
     if not folder.is_dir():
         pytest.skip("needs Qwen3's tokenizer in ../shared/data/tokenizer")
     return folder
+
+
+CONFIG = {
+    "model_type": "qwen3",
+    "vocab_size": 320,  # More rows than the tokenizer has ids, as in Qwen3.
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+}
+
+
+def write_checkpoint(folder, *, generation_config=None, **config):
+    """The same weights on every machine and for good, as the saved chats in fixtures/ were made with them."""
+    config = CONFIG | config
+    hidden, mlp, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    layer = {
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+        "self_attn.q_norm": (16,),
+        "self_attn.k_norm": (16,),
+        "self_attn.q_proj": (32, hidden),
+        "self_attn.k_proj": (16, hidden),
+        "self_attn.v_proj": (16, hidden),
+        "self_attn.o_proj": (hidden, 32),
+        "mlp.gate_proj": (mlp, hidden),
+        "mlp.up_proj": (mlp, hidden),
+        "mlp.down_proj": (hidden, mlp),
+    }
+    shapes = {"model.embed_tokens": (vocab, hidden), "lm_head": (vocab, hidden), "model.norm": (hidden,)}
+    shapes |= {f"model.layers.{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
+    random = np.random.RandomState(0)
+    tensors = {
+        f"{name}.weight": (random.randint(-64, 64, shape) / 128 + (len(shape) == 1)).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text(json.dumps(generation_config or {"eos_token_id": END}))
+    return write_tokenizer(folder)
+
+
+def saying(tokenizer, text):
+    """A `logits_fn` that makes any model say `text` and then end. Every text shares one compilation."""
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    return jax.tree_util.Partial(_follow, np.array(tokens + [tokenizer.eos_token_id] * (256 - len(tokens)), np.int32))
+
+
+def _follow(script, logits, tokens, step):
+    return jnp.where(jnp.arange(logits.shape[-1]) == script[step], logits, -jnp.inf)

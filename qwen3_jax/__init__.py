@@ -1,0 +1,44 @@
+"""Fast, readable Qwen3 inference in JAX. Start with `load` for text, or `load_model` for tokens."""
+
+from qwen3_jax.cache import Cache
+from qwen3_jax.checkpoint import convert, load_model, save
+from qwen3_jax.config import ModelConfig, RopeScaling, named_config
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.generation import FinishReason, Generation, Scores, decode_step, generate, prefill, score
+from qwen3_jax.model import Decoder, random_model
+from qwen3_jax.sampling import Sampling
+from qwen3_jax.text.chat import Chat
+from qwen3_jax.text.llm import LLM
+from qwen3_jax.text.loading import load
+from qwen3_jax.text.results import Completion, Reply, Score, Stream, TokenLogprob
+from qwen3_jax.text.tokenizer import Tokenizer
+
+__all__ = [
+    "LLM",
+    "Cache",
+    "Chat",
+    "Completion",
+    "Decoder",
+    "FinishReason",
+    "Generation",
+    "ModelConfig",
+    "Qwen3Error",
+    "Reply",
+    "RopeScaling",
+    "Sampling",
+    "Score",
+    "Scores",
+    "Stream",
+    "TokenLogprob",
+    "Tokenizer",
+    "convert",
+    "decode_step",
+    "generate",
+    "load",
+    "load_model",
+    "named_config",
+    "prefill",
+    "random_model",
+    "save",
+    "score",
+]

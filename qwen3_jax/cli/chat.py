@@ -1,0 +1,106 @@
+"""`qwen3-jax chat`"""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qwen3_jax.cli import terminal
+from qwen3_jax.cli.flags import ModelFlags, SamplingFlags, SystemFlag, with_flag_groups
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.text import chat_file
+from qwen3_jax.text.chat import Chat
+from qwen3_jax.text.files import decode_text
+
+_HELP = "Ctrl-C stops a reply. Commands: /think, /nothink, /undo, /clear, /save FILE, /exit\n"
+
+
+@with_flag_groups
+def chat(
+    source: ModelFlags,
+    sampling: SamplingFlags,
+    system: SystemFlag = None,
+    resume: Annotated[Path | None, typer.Option(help="Go on with a chat that /save stored.")] = None,
+) -> None:
+    """Hold a conversation, a line for each message."""
+    if resume and system is not None:
+        raise Qwen3Error("A saved chat has its own system message. Drop --system or --resume.")
+    if resume:
+        chat_file.read_header(resume.expanduser())
+    unloaded = source.open()
+    unloaded.reader.read([[{"role": "user", "content": "Hi"}]], sampling.options())
+    llm = unloaded.load()
+    conversation = llm.open_chat(resume, **sampling.options()) if resume else llm.chat(system, **sampling.options())
+
+    terminal.show_aside(_HELP)
+    for line in filter(str.strip, _lines()):
+        if line.strip() == "/exit":
+            break
+        try:
+            if not _obey(line, conversation):
+                _answer(line, conversation)
+        except KeyboardInterrupt:
+            terminal.show_aside("\n[interrupted; this turn is forgotten]\n")
+        except Qwen3Error as error:
+            if not sys.stdin.isatty():  # A script's later lines count on this one.
+                raise
+            print(f"error: {error}", file=sys.stderr)
+
+
+def _lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (decode_text(line, "Standard input").removesuffix("\n") for line in sys.stdin.buffer)
+        return
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # Gives `input` editing and history.
+    while True:
+        try:
+            yield input(">>> ")
+        except KeyboardInterrupt:
+            terminal.show_aside("\n[/exit or Ctrl-D ends the chat]\n")
+        except EOFError:
+            terminal.show_aside("\n")
+            return
+
+
+def _obey(line: str, conversation: Chat) -> bool:
+    """Whether the line was a command."""
+    messages = conversation.messages
+    questions = [index for index, message in enumerate(messages) if message["role"] == "user"] or [len(messages)]
+    match line.strip().split(maxsplit=1):
+        case ["/think" | "/nothink" as switch]:
+            conversation.options["enable_thinking"] = switch == "/think"
+        case ["/undo"]:
+            del messages[questions[-1] :]
+        case ["/clear"]:
+            del messages[questions[0] :]
+        case ["/save", path]:
+            conversation.save(path)
+            terminal.show_aside(f"[saved; go on with --resume {path}]\n")
+        case [word] if word.startswith("/") and word[1:].isalpha():
+            terminal.show_aside(_HELP)
+        case _:
+            return False
+    return True
+
+
+def _answer(line: str, conversation: Chat) -> None:
+    thinking = False
+
+    def show_thinking(piece: str) -> None:
+        nonlocal thinking
+        thinking = True
+        terminal.show_aside(piece)
+
+    stream = conversation.stream(line, on_thinking=show_thinking)
+    for piece in stream:
+        if thinking:
+            thinking = False
+            terminal.show_aside("\n\n")
+        terminal.show(piece)
+    terminal.show("\n")
+    terminal.show_speed(stream.result)

@@ -1,0 +1,95 @@
+"""The flags that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from qwen3_jax.config import config_names, named_config
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.sharding import tensor_parallel_mesh
+from qwen3_jax.text.loading import Unloaded, weightless_runtime
+from qwen3_jax.text.runtime import Runtime
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
+SystemFlag = Annotated[str | None, typer.Option(help="A system message.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFlags:
+    model: Annotated[str, typer.Option("--model", "-m", help="A hub id or a folder.")] = "Qwen/Qwen3-0.6B"
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None
+    dtype: Annotated[str, typer.Option(help="Of the weights: auto, bfloat16, float16 or float32.")] = "auto"
+    kv_dtype: Annotated[str | None, typer.Option(help="Of the cache: int8, or a type of the weights.")] = None
+    backend: Annotated[str, typer.Option(help="auto, xla, pallas or megakernel.")] = "auto"
+    window: Annotated[int | None, typer.Option(help="Keep only this many of the last tokens.")] = None
+    keep_first: Annotated[int, typer.Option(help="With --window, also keep this many of the first.")] = 0
+    rope_scaling: Annotated[str | None, typer.Option(help="A JSON object, as in config.json.")] = None
+    tensor_parallel: Annotated[int, typer.Option(min=1, help="Shard the model over this many devices.")] = 1
+
+    def open(self) -> Unloaded:
+        return Unloaded(self.model, revision=self.revision, rope_scaling=self._rope_scaling(), **self._settings())
+
+    def named_shape(self) -> Runtime | None:
+        """A model without weights, if `--model` names one of our configs and no folder."""
+        if self.model.lower() not in config_names() or Path(self.model).exists():
+            return None
+        config, scaling = named_config(self.model), self._rope_scaling()
+        return weightless_runtime(config.with_rope_scaling(scaling) if scaling else config, **self._settings())
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("dtype", "kv_dtype", "backend", "window", "keep_first")
+        mesh = tensor_parallel_mesh(self.tensor_parallel) if self.tensor_parallel > 1 else None
+        return {name: getattr(self, name) for name in names} | {"mesh": mesh}
+
+    def _rope_scaling(self) -> Any:
+        try:
+            return None if self.rope_scaling is None else json.loads(self.rope_scaling)
+        except ValueError:
+            example = '{"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}'
+            raise Qwen3Error(f"--rope-scaling must be JSON, such as '{example}', got {self.rope_scaling!r}.") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplingFlags:
+    """Those that are not given come from the checkpoint."""
+
+    max_new_tokens: Annotated[int | None, typer.Option(help="1024 by default, or what the context leaves.")] = None
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. The checkpoint sets the defaults.")] = None
+    top_k: Annotated[int | None, typer.Option(help="Sample among this many tokens; 0 is off.")] = None
+    top_p: Annotated[float | None, typer.Option(help="Sample among this much probability; 1 is off.")] = None
+    min_p: Annotated[float | None, typer.Option(help="Drop tokens below this share of the best; 0 is off.")] = None
+    repetition_penalty: Annotated[float | None, typer.Option(help="1 is off.")] = None
+    presence_penalty: Annotated[float | None, typer.Option(help="0 is off.")] = None
+    stop: Annotated[list[str] | None, typer.Option(help="End at this string. May be repeated.")] = None
+    seed: Annotated[int | None, typer.Option(help="Fresh on each run by default.")] = None
+    enable_thinking: Annotated[
+        bool | None, typer.Option("--thinking/--no-thinking", help="Whether Qwen3 thinks before it answers.")
+    ] = None
+
+    def options(self) -> Any:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer each field of a dataclass parameter as a flag, and hands the command the dataclass."""
+    parameters = inspect.signature(command).parameters.values()
+    groups = {each.name: each.annotation for each in parameters if each.annotation in (ModelFlags, SamplingFlags)}
+    flags = [each for each in parameters if each.name not in groups]
+    for group in groups.values():
+        flags += inspect.signature(group).parameters.values()
+
+    @functools.wraps(command)
+    def flat(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        command(**values)
+
+    flat.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    flat.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return flat

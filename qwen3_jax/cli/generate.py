@@ -1,0 +1,57 @@
+"""`qwen3-jax generate`"""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from qwen3_jax.cli import terminal
+from qwen3_jax.cli.flags import JsonFlag, ModelFlags, SamplingFlags, SystemFlag, with_flag_groups
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.text.request import Prompt
+
+_JSON_FIELDS = (
+    "text",
+    "tokens",
+    "finish_reason",
+    "prompt_tokens",
+    "backend",
+    "first_token_seconds",
+    "decode_tokens_per_second",
+)
+
+
+@with_flag_groups
+def generate(
+    source: ModelFlags,
+    sampling: SamplingFlags,
+    prompt: Annotated[str | None, typer.Argument(help="The prompt, or - to read it from standard input.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, without the template.")] = False,
+    system: SystemFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Answer one prompt."""
+    if raw and (system is not None or sampling.enable_thinking is not None):
+        raise Qwen3Error("--system and --thinking act through the chat template, which --raw leaves out. Drop one.")
+    if prompt is None and sys.stdin and sys.stdin.isatty():
+        raise Qwen3Error("Give a prompt, or - to read it from standard input.")
+    text = terminal.read_stdin() if prompt is None or prompt == "-" else prompt
+    if not (text if raw else text.strip()):
+        raise Qwen3Error("The prompt is empty. Give some text.")
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    request: Prompt = text if raw else [*messages, {"role": "user", "content": text}]
+
+    unloaded = source.open()
+    unloaded.reader.read([request], sampling.options())
+    llm = unloaded.load()
+    if as_json:
+        result = llm.generate(request, **sampling.options())
+        print(json.dumps({name: getattr(result, name) for name in _JSON_FIELDS}))
+    else:
+        stream = llm.stream(request, **sampling.options())
+        for piece in stream:
+            terminal.show(piece)
+        terminal.show("\n")
+        result = stream.result
+    terminal.show_speed(result)

@@ -1,0 +1,33 @@
+"""`qwen3-jax info`"""
+
+import json
+import platform
+
+import jax
+
+from qwen3_jax.cli import terminal
+from qwen3_jax.cli.flags import JsonFlag, ModelFlags, with_flag_groups
+from qwen3_jax.text.summary import describe
+
+
+@with_flag_groups
+def info(source: ModelFlags, as_json: JsonFlag = False) -> None:
+    """Describe the devices and a model, and say which back end would run it and why. Reads no weights.
+
+    --model may also name a size, such as qwen3-8b, which needs no download.
+    """
+    devices = jax.devices()
+    facts = {
+        "software": f"Python {platform.python_version()}, jax {jax.__version__}",
+        "devices": f"{len(devices)} x {devices[0].device_kind}",
+        "model": source.model,
+    }
+    if runtime := source.named_shape():
+        facts |= describe(runtime, None)
+    else:
+        unloaded = source.open()
+        facts |= describe(unloaded.runtime, unloaded.reader.defaults)
+    if as_json:
+        print(json.dumps(facts))
+    else:
+        terminal.show_table(facts)

@@ -1,0 +1,81 @@
+"""HTML for notebooks. Every text goes through `escape`; colours are translucent, to suit light and dark themes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qwen3_jax.text.results import Completion, Score, TokenLogprob
+
+_FRAME = "border:1px solid rgba(128,128,128,.35);border-radius:6px;padding:8px 12px;margin:4px 0;max-width:60em"
+# `pre` also keeps MathJax from typesetting what stands between two dollar signs.
+_TEXT = "white-space:pre-wrap;overflow-wrap:anywhere;margin:0;padding:0;background:none;color:inherit;line-height:1.6"
+_NOTE = "opacity:.7;font-size:.85em;margin:4px 0"
+
+
+def completion(result: "Completion", thinking: str = "", tool_calls: Sequence[Mapping[str, Any]] = ()) -> str:
+    notes = [f"{len(result.tokens)} tokens", result.finish_reason, f"{result.prompt_tokens} in the prompt"]
+    if result.cached_tokens:
+        notes[-1] += f" ({result.cached_tokens} cached)"
+    if result.decode_tokens_per_second:
+        notes.append(f"{result.decode_tokens_per_second:,.1f} tokens/s on {result.backend}")
+    if result.logprobs is not None:
+        return _frame(_shaded(result.logprobs), _note(*notes))
+    return _frame(_message(result.text, thinking, tool_calls), _note(*notes))
+
+
+def score(result: "Score") -> str:
+    figures = f"log-probability {result.logprob:.2f}", f"perplexity {result.perplexity:,.2f}"
+    return _frame(_shaded(result.logprobs), _note(f"{len(result.tokens)} tokens", *figures))
+
+
+def conversation(messages: Sequence[Mapping[str, Any]]) -> str:
+    parts = []
+    for message in messages:
+        thinking, calls = message.get("reasoning_content") or "", message.get("tool_calls") or ()
+        parts += [_note(str(message.get("role"))), _message(str(message.get("content") or ""), str(thinking), calls)]
+    return _frame(*parts or [_note("no messages yet")])
+
+
+def summary(title: str, facts: Mapping[str, str]) -> str:
+    cells = "".join(
+        f'<div style="opacity:.7">{escape(name)}</div><div>{escape(fact)}</div>' for name, fact in facts.items()
+    )
+    grid = "display:grid;grid-template-columns:max-content auto;gap:2px 16px;margin-top:6px"
+    return _frame(f"<b>{escape(title)}</b>", f'<div style="{grid}">{cells}</div>')
+
+
+def _message(text: str, thinking: str, tool_calls: Sequence[Mapping[str, Any]]) -> str:
+    folded = f'<details style="opacity:.7"><summary>thinking</summary>{_text(thinking)}</details>' if thinking else ""
+    calls = (_note("tool call") + _text(json.dumps(call, ensure_ascii=False, default=repr)) for call in tool_calls)
+    return folded + _text(text) + "".join(calls)
+
+
+def _shaded(tokens: Sequence["TokenLogprob"]) -> str:
+    spans = []
+    for token in tokens:
+        lines = [f"{each.probability:.1%}  {each.text!r}" for each in (token, *token.alternatives)]
+        tip = "\n".join([lines[0], "likeliest:", *lines[1:]] if token.alternatives else lines)
+        spans.append(_shade(token.text.replace("\n", "↵\n"), token.probability, tip))
+    key = "".join(_shade(f" {probability:.0%} ", probability, "") for probability in (0.01, 0.25, 0.5, 0.75, 1))
+    legend = f'<div style="{_NOTE};white-space:pre-wrap">probability {key}  hover over a token for more</div>'
+    return f'<pre style="{_TEXT}">{"".join(spans)}</pre>{legend}'
+
+
+def _shade(text: str, probability: float, tip: str) -> str:
+    style = f"background:rgba(240,120,20,{0.6 * (1 - probability):.2f});border-radius:3px"
+    return f'<span style="{style}" title="{escape(tip)}">{escape(text)}</span>'
+
+
+def _text(text: str) -> str:
+    # The span keeps a first newline, which HTML drops straight after `<pre>`.
+    return f'<pre style="{_TEXT}"><span>{escape(text)}</span></pre>'
+
+
+def _note(*parts: str) -> str:
+    return f'<div style="{_NOTE}">{escape(" · ".join(parts))}</div>'
+
+
+def _frame(*parts: str) -> str:
+    return f'<div style="{_FRAME}">{"".join(parts)}</div>'

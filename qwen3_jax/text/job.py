@@ -1,0 +1,193 @@
+"""One request, run on the device a few tokens at a time and read back as text."""
+
+import functools
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from qwen3_jax.cache import Cache
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.generation import FinishReason, loop
+from qwen3_jax.text.batching import padded, prefill_progress
+from qwen3_jax.text.logprobs import token_logprobs
+from qwen3_jax.text.request import DEFAULT_NEW_TOKENS, Request
+from qwen3_jax.text.results import Completion
+from qwen3_jax.text.runtime import Runtime
+from qwen3_jax.text.stop_strings import StopScanner
+from qwen3_jax.text.tokenizer import CharacterStream, Tokenizer
+
+# A trip to the host costs about as much as a token on a GPU, so the device runs this long between trips: briefly when
+# someone is watching the text, and otherwise only briefly enough that an interrupt is felt.
+_WATCHED_SECONDS = 0.04
+_UNWATCHED_SECONDS = 0.5
+# Every host must launch the same programs, so clocks cannot decide there.
+_MULTI_HOST_STEPS = 8
+
+
+class _Row:
+    """The text of one row of the batch."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], request: Request):
+        self.prompt = prompt
+        self.tokens: list[int] = []
+        self.pieces: list[str] = []
+        self.finish_reason: Any = None
+        self.decode_seconds = 0.0
+        self._end_tokens = request.eos_token_ids
+        self._characters = CharacterStream(tokenizer, prompt[-1])
+        self._scanner = StopScanner(request.stops)
+
+    def extend(self, tokens: list[int], reason: int) -> None:
+        for token in tokens:
+            self.tokens.append(token)
+            if token not in self._end_tokens and self._add(self._characters.push(token)):
+                return
+        if reason != FinishReason.RUNNING and not self._add(self._characters.flush()):
+            if reason == FinishReason.NAN:
+                raise Qwen3Error(
+                    f"The logits were NaN after {len(self.tokens)} new tokens. The weights may be damaged, an edit "
+                    "or logits_fn may have left no token possible, or float16 overflowed: try dtype='bfloat16'."
+                )
+            self._keep(self._scanner.flush())
+            self.finish_reason = "stop" if reason == FinishReason.STOP else "length"
+
+    def _add(self, text: str) -> bool:
+        """Whether the text completed a stop string."""
+        self._keep(self._scanner.push(text))
+        if self._scanner.found:
+            self.finish_reason = "stop"
+        return self.finish_reason is not None
+
+    def _keep(self, piece: str) -> None:
+        if piece:
+            self.pieces.append(piece)
+
+
+class Job:
+    """`cache`, which is donated, holds the first `cached` tokens of a single prompt."""
+
+    def __init__(
+        self, runtime: Runtime, tokenizer: Tokenizer, request: Request, cache: Cache | None = None, cached: int = 0
+    ):
+        self._runtime, self._tokenizer, self._request, self._cached = runtime, tokenizer, request, cached
+        self._first_cache = cache
+        self._run: loop.Run | None = None
+        self._first_token_seconds = 0.0
+        self.rows = [_Row(tokenizer, prompt, request) for prompt in request.prompts for _ in range(request.n)]
+
+    @property
+    def cache(self) -> Cache | None:
+        """The newest cache, which may be ahead of the tokens that were read. None if an interrupt lost it."""
+        cache = self._run.cache if self._run else self._first_cache
+        return (
+            None if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(cache)) else cache
+        )
+
+    def finish(self) -> list[Completion]:
+        for _ in self._chunks(_WATCHED_SECONDS if self._request.stops else _UNWATCHED_SECONDS):
+            pass
+        return self.results()
+
+    def pieces(self) -> Iterator[str]:
+        """The first row's text, as it comes."""
+        row, sent = self.rows[0], 0
+        for _ in self._chunks(_WATCHED_SECONDS):
+            yield from row.pieces[sent:]
+            sent = len(row.pieces)
+
+    def results(self) -> list[Completion]:
+        assert self._run
+        scores = None
+        if self._request.logprobs is not None:
+            output = self._run.output
+            scores = jax.device_get((output.logprobs, output.top_tokens, output.top_logprobs))
+        return [
+            Completion(
+                text="".join(row.pieces),
+                tokens=row.tokens,
+                finish_reason=row.finish_reason,
+                prompt_tokens=len(row.prompt),
+                cached_tokens=self._cached,
+                backend=self._run.choice.name,
+                first_token_seconds=self._first_token_seconds,
+                decode_seconds=row.decode_seconds,
+                logprobs=scores and token_logprobs(self._tokenizer, row.prompt[-1], row.tokens, index, *scores),
+            )
+            for index, row in enumerate(self.rows)
+        ]
+
+    def _chunks(self, seconds: float) -> Iterator[None]:
+        """Yields whenever the rows have grown."""
+        started = time.perf_counter()
+        self._start()
+        self._read(self._launch(1), 0.0)
+        first_read = time.perf_counter()
+        self._first_token_seconds = first_read - started
+
+        # One chunk is always launched ahead, so that the device works while its last one is turned into text.
+        unread = self._launch(1) if self._running() else None
+        yield
+        tokens_per_second = 0.0
+        while self._running():
+            steps = _MULTI_HOST_STEPS if jax.process_count() > 1 else max(1, int(tokens_per_second * seconds))
+            output, unread = unread, self._launch(steps)
+            self._read(output, first_read)
+            tokens_per_second = (max(len(row.tokens) for row in self.rows) - 1) / (time.perf_counter() - first_read)
+            yield
+
+    def _running(self) -> bool:
+        return any(row.finish_reason is None for row in self.rows)
+
+    def _start(self) -> None:
+        runtime, request = self._runtime, self._request
+        tokens, lengths = padded([prompt[self._cached :] for prompt in request.prompts])
+        if self._first_cache is not None:
+            memory = {
+                "cache": self._first_cache,
+                "earlier_tokens": np.array([request.prompts[0][: self._cached]], np.int32),
+            }
+        else:
+            memory = runtime.cache_options(tokens.shape[1] + request.max_new_tokens, len(self.rows))
+        with prefill_progress(tokens.shape[1], runtime.progress) as progress:
+            self._run = loop.start(
+                runtime.model,
+                tokens,
+                lengths,
+                max_new_tokens=request.max_new_tokens,
+                buffer_size=max(DEFAULT_NEW_TOKENS, 1 << (request.max_new_tokens - 1).bit_length()),
+                sampling=request.sampling,
+                key=request.key,
+                eos_token_ids=request.eos_token_ids,
+                allowed=_known_tokens(self._tokenizer.vocab_size, runtime.model.config.vocab_size),
+                backend=runtime.backend,
+                n=request.n,
+                logprobs=request.logprobs,
+                logits_fn=request.logits_fn,
+                progress=progress,
+                donate=True,
+                **memory,
+            )
+        self._first_cache = None
+
+    def _launch(self, steps: int) -> Sequence[jax.Array]:
+        assert self._run
+        self._run = loop.advance(self._runtime.model, self._run, steps)
+        output = self._run.output
+        return output.tokens, output.lengths, output.finish_reasons
+
+    def _read(self, output: Sequence[jax.Array] | None, first_read: float) -> None:
+        tokens, lengths, reasons = jax.device_get(output)
+        elapsed = time.perf_counter() - first_read if first_read else 0.0
+        for index, row in enumerate(self.rows):
+            if row.finish_reason is None:
+                row.decode_seconds = elapsed
+                row.extend(tokens[index, len(row.tokens) : lengths[index]].tolist(), int(reasons[index]))
+
+
+@functools.cache
+def _known_tokens(tokenizer_size: int, model_size: int) -> np.ndarray:
+    """Embeddings are padded with rows that stand for no text."""
+    return np.arange(model_size) < tokenizer_size

@@ -1,0 +1,120 @@
+"""What the text floor returns."""
+
+import dataclasses
+import math
+from collections.abc import Generator
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.text import display
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenLogprob:
+    """A token and its log-probability under the model itself, before any penalty, temperature or filter."""
+
+    token: int
+    text: str
+    logprob: float
+    alternatives: tuple["TokenLogprob", ...] = dataclasses.field(default=(), repr=False)
+    """The likeliest tokens at this place, best first."""
+
+    @property
+    def probability(self) -> float:
+        return math.exp(self.logprob)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One generated text."""
+
+    text: str
+    """Without special tokens or the stop string."""
+    tokens: list[int] = dataclasses.field(repr=False)
+    """The new tokens, with the end token or the one that completed the stop string."""
+    finish_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    cached_tokens: int
+    """How many of the prompt's tokens were in the cache already."""
+    backend: str
+    first_token_seconds: float = dataclasses.field(repr=False, compare=False)
+    """Prefill and the first step, with any compilation."""
+    decode_seconds: float = dataclasses.field(repr=False, compare=False)
+    logprobs: list[TokenLogprob] | None = dataclasses.field(default=None, repr=False)
+    """One for each token, if asked for."""
+
+    @property
+    def prefill_tokens_per_second(self) -> float:
+        return (self.prompt_tokens - self.cached_tokens) / self.first_token_seconds
+
+    @property
+    def decode_tokens_per_second(self) -> float:
+        """Over the tokens after the first; 0 if there are none."""
+        return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+    def __str__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        return display.completion(self)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reply(Completion):
+    """One turn of a chat. `text` is the answer alone; `tokens` are all that was generated."""
+
+    thinking: str = ""
+    tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """Each is `{"name": ..., "arguments": {...}}`."""
+
+    def _repr_html_(self) -> str:
+        return display.completion(self, self.thinking, self.tool_calls)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Score:
+    """How likely the model finds one continuation."""
+
+    text: str
+    logprob: float
+    """The sum over its tokens."""
+    tokens: list[int] = dataclasses.field(repr=False)
+    logprobs: list[TokenLogprob] = dataclasses.field(repr=False)
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(-self.logprob / len(self.tokens))
+
+    def _repr_html_(self) -> str:
+        return display.score(self)
+
+
+Result = TypeVar("Result", bound=Completion)
+
+
+class Stream(Generic[Result]):
+    """An iterator over pieces of text. Once it has ended, `result` is what the call without streaming returns."""
+
+    def __init__(self, pieces: Generator[str, None, Result]):
+        self._pieces = pieces
+        self._result: Result | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        try:
+            return next(self._pieces)
+        except StopIteration as end:
+            self._result = self._result or end.value
+            raise StopIteration from None
+
+    @property
+    def result(self) -> Result:
+        if self._result is None:
+            raise Qwen3Error("This stream has no result, since it has not run to its end. Iterate over it first.")
+        return self._result
+
+    def close(self) -> None:
+        """Stops generating."""
+        self._pieces.close()

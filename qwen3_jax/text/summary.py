@@ -1,0 +1,50 @@
+"""The facts about a model that `info` prints and a notebook shows."""
+
+import math
+
+import jax
+
+from qwen3_jax.generation import steps
+from qwen3_jax.model import Decoder
+from qwen3_jax.text.defaults import GenerationDefaults
+from qwen3_jax.text.runtime import Runtime
+
+
+def describe(runtime: Runtime, defaults: GenerationDefaults | None) -> dict[str, str]:
+    model, config = runtime.model, runtime.model.config
+    cache = jax.eval_shape(lambda model: model.init_cache(capacity=1, kv_dtype=runtime.kv_dtype), model)
+    choice = steps.choose(runtime.backend, model, 1)
+    context = f"{config.max_context:,} tokens"
+    if config.rope_scaling:
+        context += f", {config.rope_scaling.kind} RoPE scaling by {config.rope_scaling.factor:g}"
+    if runtime.window:
+        context = f"any length; keeps the first {runtime.keep_first:,} and the last {runtime.window:,} tokens"
+    facts = {
+        "architecture": f"{config.architecture}, {config.num_layers} layers, hidden size {config.hidden_size:,}, "
+        f"MLP size {config.mlp_size:,}",
+        "attention": f"{config.num_heads} query heads and {config.num_kv_heads} key/value heads of {config.head_dim}",
+        "vocabulary": f"{config.vocab_size:,}, {'tied' if config.tied_head else 'untied'} head",
+        "context": context,
+        "weights": f"{parameter_count(model):,} in {model.dtype}, {weight_bytes(model) / 2**30:.2f} GiB",
+        "cache": f"{cache.dtype}, {tree_bytes(cache.kv) / 2**10:.1f} KiB a token",
+        "back end": f"{choice.name}, as {choice.reason}",
+    }
+    if model.mesh is not None:
+        facts["mesh"] = ", ".join(f"{axis}={size}" for axis, size in model.mesh.shape.items())
+    if defaults is not None:
+        off = GenerationDefaults().sampling_values
+        changed = [f"{name}={value:g}" for name, value in defaults.sampling_values.items() if value != off[name]]
+        facts["sampling"] = ", ".join(changed if defaults.temperature else ["greedy", *changed])
+    return facts
+
+
+def parameter_count(model: Decoder) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(model.params))
+
+
+def weight_bytes(model: Decoder) -> int:
+    return tree_bytes(model.params)
+
+
+def tree_bytes(tree: object) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,118 @@
+import io
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+
+import qwen3_jax as qj
+from qwen3_jax.cli import main
+from tests.text import toy
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return toy.write_checkpoint(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return qj.load(folder, dtype="float32")
+
+
+@pytest.fixture
+def run(folder, capsys, monkeypatch):
+    def run(command, *arguments, stdin=b"", status=0):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as exit:
+            main([command, "--model", str(folder), "--dtype", "float32", *map(str, arguments)])
+        output = capsys.readouterr()
+        assert exit.value.code == status, output.err
+        return output
+
+    return run
+
+
+def test_generate_streams_the_answer_to_stdout_and_the_speed_to_stderr(run, llm):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    expected = llm.generate(messages, max_new_tokens=9, enable_thinking=False, temperature=2, seed=3)
+    flags = ["--max-new-tokens", 9, "--no-thinking", "--temperature", 2, "--seed", 3]
+    output = run("generate", "Hi", "--system", "Be brief.", *flags)
+    assert output.out == expected.text + "\n"
+    assert "tokens/s" in output.err
+
+
+@pytest.mark.parametrize("saved", ["é\nb".encode(), "é\r\nb".encode("utf-8-sig")])
+def test_a_raw_prompt_from_a_file_as_json(run, llm, saved):
+    expected = llm.generate("é\nb", max_new_tokens=5)
+    printed = json.loads(run("generate", "-", "--raw", "--json", "--max-new-tokens", 5, stdin=saved).out)
+    for name in ("text", "tokens", "finish_reason", "prompt_tokens"):
+        assert printed[name] == getattr(expected, name)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "complaint"),
+    [
+        (["generate", ""], b"", "empty"),
+        (["generate", "-"], "Hi".encode("utf-16"), "UTF-8"),
+        (["generate", "-"], "Hi".encode("utf-16-le"), "UTF-8"),
+        (["generate", "Hi", "--top-p", 2], b"", "top_p"),
+        (["generate", "Hi", "--max-new-tokens", 5000], b"", "4096"),
+        (["generate", "Hi", "--raw", "--system", "a"], b"", "--raw"),
+        (["generate", "Hi", "--rope-scaling", "yarn"], b"", "JSON"),
+        (["generate", "Hi", "--tensor-parallel", 999], b"", "got 999"),
+        (["chat", "--resume", "absent.chat"], b"", "absent.chat"),
+        (["perplexity", "absent.txt"], b"", "absent.txt"),
+        (["perplexity", "-"], b"a", "longer text"),
+        (["perplexity", "-", "--context", 5000], b"abc", "4096"),
+        (["bench", "--prompt-tokens", 5000], b"", "4096"),
+    ],
+)
+def test_mistakes_are_refused_before_the_weights_are_read(run, tmp_path, arguments, stdin, complaint):
+    (toy.write_checkpoint(tmp_path) / "model.safetensors").unlink()
+    output = run(*arguments, "--model", tmp_path, stdin=stdin, status=1)
+    assert output.out == ""
+    assert output.err.startswith("error: ") and complaint in output.err
+
+
+def test_a_real_process_prints_no_traceback(tmp_path):
+    command = [sys.executable, "-m", "qwen3_jax", "generate", "Hi", "--model", str(tmp_path / "absent")]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 1
+    assert "no folder" in process.stderr and "Traceback" not in process.stderr
+
+
+def test_chat_undoes_saves_and_resumes(run, llm, tmp_path):
+    path, chat = tmp_path / "a b.chat", llm.chat(max_new_tokens=5)
+    first, dropped = chat.send("Hi").text, chat.fork().send("Oops").text
+    second = chat.send("More", enable_thinking=False).text
+    script = f"Hi\r\n\nOops\n/undo\n/nothink\n/save {path}\n/exit\nNot read\n"
+    assert run("chat", "--max-new-tokens", 5, stdin=script.encode()).out == f"{first}\n{dropped}\n"
+    resumed = run("chat", "--resume", path, stdin=b"More\n")
+    assert resumed.out == f"{second}\n"
+    assert "cached" in resumed.err
+
+
+def test_perplexity_is_the_mean_score_of_its_segments(run, llm):
+    def measured(*flags):
+        return json.loads(run("perplexity", "-", "--json", *flags, stdin=b"abcdefg").out)
+
+    segments = llm.score("a", ["bcd"]) + llm.score("d", ["efg"])
+    assert measured("--context", 4)["loss"] == pytest.approx(-sum(each.logprob for each in segments) / 6, rel=1e-5)
+    whole = measured()
+    assert whole["tokens"] == 6
+    assert whole["perplexity"] == pytest.approx(llm.score("a", ["bcdefg"])[0].perplexity, rel=1e-4)
+    assert not math.isclose(measured("--window", 2)["perplexity"], whole["perplexity"], rel_tol=1e-2)
+
+
+def test_bench(run):
+    figures = json.loads(run("bench", "--prompt-tokens", 8, "--new-tokens", 8, "--json").out)
+    assert figures["decode_tokens_per_second"] == pytest.approx(1000 / figures["decode_ms_per_step"])
+    assert (figures["batch"], figures["new_tokens"]) == (1, 8)
+
+
+def test_info_needs_no_weights_for_a_named_size(run):
+    printed = run("info", "--model", "qwen3-32b", "--backend", "xla").out
+    assert "32,762,123,264" in printed
+    assert "back end      xla" in printed

@@ -1,0 +1,14 @@
+import pytest
+
+import qwen3_jax as qj
+from tests.text import toy
+
+
+@pytest.fixture(scope="session")
+def toy_folder(tmp_path_factory):
+    return toy.write_checkpoint(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
+def llm(toy_folder):
+    return qj.load(toy_folder, dtype="float32")
