@@ -1,0 +1,155 @@
+"""The prefill attention kernel: lowered and interpreted on any machine, and run on a Hopper GPU."""
+
+import dataclasses
+import functools
+import importlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import KeyValues, device, prefill_attention
+
+needs_mosaic = pytest.mark.skipif(not jax.__version__.startswith("0.11."), reason="the kernels need jax 0.11")
+
+LAYER = 1
+# Of the largest difference, relative to the largest output of that token: a few roundings of the type.
+TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    time: int
+    capacity: int
+    offsets: tuple[int, ...]
+    counts: tuple[int, ...]
+    q_heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 128
+    dtype: str = "bfloat16"
+    int8: bool = False
+
+    def operands(self):
+        """Everything that must not be used is NaN: padding, slots past the lengths, and the other layer."""
+        rng = np.random.default_rng(0)
+        offsets, counts = np.array(self.offsets, np.int32), np.array(self.counts, np.int32)
+        q = 2 * rng.standard_normal((len(counts), self.time, self.q_heads, self.head_dim), np.float32)
+        q[np.arange(self.time) >= counts[:, None]] = np.nan
+        shape = (2, len(counts), self.kv_heads, self.capacity)
+        used = (np.arange(self.capacity) < (offsets + counts)[:, None, None]) & (np.indices(shape)[0] == LAYER)
+        if self.int8:
+            levels = rng.integers(-127, 128, (2, *shape, self.head_dim), np.int8)
+            kv = KeyValues(*levels, *np.where(used, rng.uniform(0.005, 0.02, (2, *shape)), np.nan).astype(np.float16))
+        else:
+            numbers = rng.standard_normal((2, *shape, self.head_dim), np.float32)
+            kv = KeyValues(*np.where(used[..., None], numbers, np.nan).astype(jnp.dtype(self.dtype)))
+        return q.astype(jnp.dtype(self.dtype)), kv, offsets, counts, np.int32(LAYER)
+
+
+CASES = {
+    "ragged chunks": Case(384, 1024, (0, 1, 127, 128, 500, 640, 77, 0), (384, 129, 1, 128, 300, 384, 0, 0)),
+    "more jobs than SMs": Case(1280, 1536, (0, 200), (1280, 1100), q_heads=10),
+    "one KV head, float16": Case(200, 328, (128, 3), (200, 64), kv_heads=1, head_dim=64, dtype="float16"),
+    "no groups, tiny cache": Case(5, 8, (0, 3), (5, 5), q_heads=3, kv_heads=3, head_dim=64),
+    "odd capacity": Case(1, 131, (130, 0), (1, 1)),
+    "int8": Case(256, 700, (444, 0, 63), (256, 100, 2), int8=True),
+    "int8, tiny cache": Case(3, 3, (0,), (3,), head_dim=64, dtype="float16", int8=True),
+}
+
+
+def attend(q, kv, offsets, counts, layer):
+    return prefill_attention(q, kv, offsets, counts, layer=layer, implementation="pallas")
+
+
+def assert_is_attention(got, q, kv, offsets, counts, layer):
+    """Against the formula in NumPy's float32, a row at a time."""
+    assert (got.shape, got.dtype) == (q.shape, q.dtype)
+    got = np.asarray(got, np.float32)
+    keys, values = (x[layer].astype(np.float32) for x in (kv.keys, kv.values))
+    if kv.quantized:
+        keys, values = keys * kv.key_scales[layer, ..., None], values * kv.value_scales[layer, ..., None]
+    for row, (offset, count) in enumerate(zip(offsets, counts, strict=True)):
+        np.testing.assert_array_equal(got[row, count:], 0)
+        if count == 0:
+            continue
+        k, v = (x[row, :, : offset + count].repeat(q.shape[2] // x.shape[1], axis=0) for x in (keys, values))
+        scores = q[row, :count].astype(np.float32).swapaxes(0, 1) @ k.swapaxes(1, 2) * q.shape[3] ** -0.5
+        scores = np.where(np.tri(count, offset + count, offset, dtype=bool), scores, -np.inf)
+        weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+        want = (weights / weights.sum(axis=2, keepdims=True) @ v).swapaxes(0, 1)
+        error = np.abs(got[row, :count] - want).max(axis=2) / np.abs(want).max(axis=2)
+        assert error.max() < TOLERANCE[q.dtype.name], f"row {row}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_computes_attention_with_the_same_bits_each_time(name):
+    operands = CASES[name].operands()
+    run = functools.partial(jax.jit(attend), *jax.device_put(operands))
+    got = run()
+    assert_is_attention(got, *operands)
+    for _ in range(5):
+        np.testing.assert_array_equal(run(), got)
+
+
+@needs_mosaic
+@pytest.mark.parametrize("name", ["ragged chunks", "int8, tiny cache"])
+def test_kernel_lowers_for_cuda(name):
+    lowered = jax.jit(attend).trace(*CASES[name].operands()).lower(lowering_platforms=("cuda",))
+    assert "mosaic_gpu" in lowered.as_text()
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Pallas' interpreter, with stand-ins for what it lacks: a preset accumulator, and an operand in registers."""
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    hopper = importlib.import_module("pallas_kernels.prefill_attention.hopper")
+    kernel, wgmma, staging = hopper._kernel, plgpu.wgmma, []
+
+    def kernel_with_staging(*args):
+        def body(smem):
+            staging.append(smem)
+            kernel(*args)
+
+        by_width = {width: plgpu.SMEM((2, 64, width), jnp.bfloat16) for width in (64, 128)}
+        pl.run_scoped(body, by_width, collective_axes="warpgroup")
+
+    def staged_wgmma(acc, a, b):
+        if not hasattr(a, "transforms"):
+            smem = staging[-1][a.shape[1]].at[jax.lax.axis_index("warpgroup")]
+            smem[...], a = a, smem
+            plgpu.commit_smem()
+        wgmma(acc, a, b)
+
+    def accumulate(initial, products):
+        return pl.run_scoped(lambda acc: (products(acc), initial + acc[...]), plgpu.ACC(initial.shape))
+
+    monkeypatch.setattr(hopper, "_kernel", kernel_with_staging)
+    monkeypatch.setattr(hopper.tensor_cores, "accumulate", accumulate)
+    monkeypatch.setattr(plgpu, "wgmma", staged_wgmma)
+    monkeypatch.setattr(device, "multiprocessors", lambda: 3)
+    with plgpu.force_gpu_interpret_mode(), jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@needs_mosaic
+def test_interpreted_kernel_computes_attention(interpreter):
+    operands = Case(256, 512, (200, 0), (250, 100), q_heads=2, kv_heads=1, head_dim=64).operands()
+    assert_is_attention(attend(*operands), *operands)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "dtype", "cache_dtype", "complaint"),
+    [
+        (96, "bfloat16", "bfloat16", "head_dim .* got 96"),
+        (64, "float32", "float32", "queries, got float32"),
+        (64, "float16", "bfloat16", "cache .* got bfloat16"),
+    ],
+)
+def test_what_the_kernel_cannot_take_is_refused(head_dim, dtype, cache_dtype, complaint):
+    q, keys = np.zeros((1, 4, 2, head_dim), jnp.dtype(dtype)), np.zeros((2, 1, 1, 8, head_dim), jnp.dtype(cache_dtype))
+    with pytest.raises(ValueError, match=complaint):
+        attend(q, KeyValues(keys, keys), [0], [4], LAYER)
