@@ -1,0 +1,209 @@
+"""A few rows times a weight matrix, at the speed at which Hopper reads the matrix.
+
+The weights are the tensor cores' 64-row operand, so products come out as `[features, rows]`. A block streams the
+weights of 64 features through a ring in shared memory. Where that gives too few blocks, the blocks of a cluster each
+take a part of the input channels, and the parts are added in a fixed order: every run gives the same bits.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int32
+
+from pallas_kernels.hopper import layouts
+from pallas_kernels.hopper.layouts import Ref
+from pallas_kernels.hopper.tensor_cores import PRODUCT, operand_buffer
+from pallas_kernels.matmul import reference
+from pallas_kernels.matmul.plan import BLOCK_FEATURES, ROW_GROUP, Plan, plan_projection
+
+Scalar = Int32[Array, ""] | int
+
+# Whole rows to a warp, so that a row's sum needs no shared memory.
+_X_LAYOUT = layouts.tiled(warps=[4, 1], lanes=[2, 16], vector=4)
+
+
+class Operands(NamedTuple):
+    x: Ref
+    matrices: tuple[Ref, ...]  # the weights, then the gate if there is one
+    layer: Ref | None
+    gain: Ref | None
+    bias: Ref | None
+    residual: Ref | None
+
+
+class Shared(NamedTuple):
+    """A block's shared memory. What a projection does not need is None."""
+
+    matrices: Ref
+    x: Ref  # a ring like `matrices`; with a fused norm, all of this block's channels at once
+    landed: Ref  # a barrier for each stage of the rings
+    out: Ref
+    raw_x: Ref = None
+    raw_x_landed: Ref = None
+    residual: Ref = None
+    residual_landed: Ref = None
+    products: Ref = None  # this block's part, for the finishers to read
+    products_written: Ref = None  # a barrier across the cluster
+    products_read: Ref = None  # another: a block's shared memory is gone once it exits
+
+
+def project(
+    x: Float[Array, "batch in"],
+    weights: Float[Array, "layers out in"],
+    layer: Int32[Array, ""] | None,
+    *,
+    gain: Float[Array, "layers in"] | None,
+    eps: float,
+    bias: Float[Array, "layers out"] | None,
+    gate: Float[Array, "layers out in"] | None,
+    residual: Float[Array, "batch out"] | None,
+    out_dtype: jnp.dtype,
+) -> Float[Array, "batch out"]:
+    batch, (features, channels) = len(x), weights.shape[1:]
+    matrices = (weights,) if gate is None else (weights, gate)
+    plan = plan_projection(batch, features, channels, matrices=len(matrices), normed=gain is not None)
+    if not plan.fused_norm:
+        if gain is not None:
+            x, gain = reference.normalize(x, gain[0 if layer is None else layer], eps), None
+        x = x.astype(weights.dtype)
+    if batch > ROW_GROUP:  # The copy engine fills up an operand's only group of rows, but not the last of several.
+        x = jnp.pad(x, ((0, plan.rows - batch), (0, 0)))
+
+    operands = Operands(x, matrices, None if layer is None else layer[None], gain, bias, residual)
+    return plgpu.kernel(
+        functools.partial(_kernel, plan, eps),
+        out_type=jax.ShapeDtypeStruct((batch, features), out_dtype),
+        scratch_types=[_allocate(plan, operands, out_dtype)],
+        grid=(features // BLOCK_FEATURES,),
+        grid_names=("features",),
+        cluster=(plan.parts,),
+        cluster_names=("part",),
+        compiler_params=layouts.COMPILER_PARAMS,
+        kernel_name="project",
+    )(operands)
+
+
+def _allocate(plan: Plan, operands: Operands, out_dtype: jnp.dtype) -> Shared:
+    matrices, dtype = len(operands.matrices), operands.matrices[0].dtype
+    x_shape = (plan.rows, plan.part_channels) if plan.fused_norm else (plan.stages, plan.rows, plan.tile_channels)
+    out_shape = (plan.finisher_rows, BLOCK_FEATURES)
+    shared = Shared(
+        matrices=operand_buffer((plan.stages, matrices, BLOCK_FEATURES, plan.tile_channels), dtype),
+        x=operand_buffer(x_shape, dtype),
+        landed=plgpu.Barrier(num_barriers=plan.stages, num_arrivals=matrices + (not plan.fused_norm)),
+        out=plgpu.SMEM(out_shape, out_dtype),
+    )
+    if plan.fused_norm:
+        raw_x = operand_buffer((plan.rows, plan.channels), operands.x.dtype)
+        shared = shared._replace(raw_x=raw_x, raw_x_landed=plgpu.Barrier())
+    if operands.residual is not None:
+        shared = shared._replace(residual=plgpu.SMEM(out_shape, jnp.float32), residual_landed=plgpu.Barrier())
+    if plan.parts > 1:
+        products = operand_buffer((matrices, BLOCK_FEATURES, plan.rows), jnp.float32, swizzle=4 * ROW_GROUP)
+        barrier = plgpu.ClusterBarrier(collective_axes=("part",))
+        shared = shared._replace(products=products, products_written=barrier, products_read=barrier)
+    return shared
+
+
+def _kernel(plan: Plan, eps: float, gmem: Operands, out_gmem: Ref, shared: Shared) -> None:
+    part = lax.axis_index("part")
+    finishes = part < plan.finishers
+    layer = 0 if gmem.layer is None else gmem.layer[0]
+    features = pl.ds(lax.axis_index("features") * BLOCK_FEATURES, BLOCK_FEATURES)
+    rows_to_finish = pl.ds(part * plan.finisher_rows, plan.finisher_rows)
+    # A slice that passes the batch is allowed only if its start is traced. Copies fill in zeros, and drop the excess.
+    x_gmem = gmem.x.at[pl.ds(0 * part, plan.rows)]
+
+    def fetch(step: Scalar, stage: Scalar) -> None:
+        channels = pl.ds((part * plan.steps + step) * plan.tile_channels, plan.tile_channels)
+        landed = shared.landed.at[stage]
+        for i, matrix in enumerate(gmem.matrices):
+            plgpu.copy_gmem_to_smem(matrix.at[layer, features, channels], shared.matrices.at[stage, i], landed)
+        if not plan.fused_norm:
+            plgpu.copy_gmem_to_smem(x_gmem.at[:, channels], shared.x.at[stage], landed)
+
+    def multiply(*accumulators: Ref) -> list[Array]:
+        @pl.loop(0, plan.steps)
+        def _(step: Scalar) -> None:
+            stage = lax.rem(step, plan.stages)
+            channels = pl.ds(step * plan.tile_channels, plan.tile_channels)
+            x_smem = shared.x.at[:, channels] if plan.fused_norm else shared.x.at[stage]
+            plgpu.barrier_wait(shared.landed.at[stage])
+            for i, accumulator in enumerate(accumulators):
+                plgpu.wgmma(accumulator, shared.matrices.at[stage, i], x_smem.transpose((1, 0)))
+            if plan.stages < plan.steps:
+                plgpu.wgmma_wait(0)
+                pl.when(step + plan.stages < plan.steps)(lambda: fetch(step + plan.stages, stage))
+
+        return [accumulator[...] for accumulator in accumulators]
+
+    # Every read starts before anything is waited for.
+    if plan.fused_norm:
+        plgpu.copy_gmem_to_smem(x_gmem, shared.raw_x, shared.raw_x_landed)
+    pl.loop(0, plan.stages)(lambda step: fetch(step, step))
+    if gmem.residual is not None:
+        residual_gmem = gmem.residual.at[rows_to_finish, features]
+        pl.when(finishes)(lambda: plgpu.copy_gmem_to_smem(residual_gmem, shared.residual, shared.residual_landed))
+    bias = None if gmem.bias is None else _load_float32(gmem.bias.at[layer, features], PRODUCT.reduce(1))
+
+    if gmem.gain is not None:
+        _normalize(shared, gmem.gain.at[layer], pl.ds(part * plan.part_channels, plan.part_channels), eps)
+    products = pl.run_scoped(multiply, *[plgpu.ACC((BLOCK_FEATURES, plan.rows))] * len(gmem.matrices))
+    store = functools.partial(_store, shared, out_gmem.at[rows_to_finish, features], bias)
+    if plan.parts == 1:
+        store(*products)
+        return
+
+    for i, product in enumerate(products):
+        shared.products[i] = product
+    plgpu.barrier_arrive(shared.products_written)
+    plgpu.barrier_wait(shared.products_written)
+    pl.when(finishes)(lambda: store(*_add_parts(shared.products, plan.parts, rows_to_finish)))
+    plgpu.barrier_arrive(shared.products_read)
+    plgpu.barrier_wait(shared.products_read)
+
+
+def _normalize(shared: Shared, gain_gmem: Ref, channels: pl.Slice, eps: float) -> None:
+    """Fills `shared.x` with these channels of the normalised `shared.raw_x`."""
+    gain = _load_float32(gain_gmem.at[channels], _X_LAYOUT.reduce(0))
+    plgpu.barrier_wait(shared.raw_x_landed)
+    whole = _load_float32(shared.raw_x, _X_LAYOUT)
+    scale = lax.rsqrt((whole * whole).sum(axis=1) * (1 / whole.shape[1]) + eps)
+    x = _load_float32(shared.raw_x.at[:, channels], _X_LAYOUT)
+    x = x * layouts.spread(scale, [0], x.shape, _X_LAYOUT) * layouts.spread(gain, [1], x.shape, _X_LAYOUT)
+    shared.x[...] = x.astype(shared.x.dtype)
+    plgpu.commit_smem()
+
+
+def _add_parts(products_smem: Ref, parts: int, rows: pl.Slice) -> list[Array]:
+    peers = [plgpu.cluster_ref(products_smem, {"part": jnp.int32(part)}) for part in range(parts)]
+    return [
+        functools.reduce(jnp.add, [layouts.load(peer.at[matrix, :, rows], PRODUCT) for peer in peers])
+        for matrix in range(products_smem.shape[0])
+    ]
+
+
+def _store(shared: Shared, out_gmem: Ref, bias: Array | None, out: Array, gate: Array | None = None) -> None:
+    """Finishes the `[features, rows]` products, and stores them as `[rows, features]`."""
+    if bias is not None:
+        out += layouts.spread(bias, [0], out.shape, PRODUCT)
+    if gate is not None:
+        out *= gate / (1 + jnp.exp(-gate))
+    out = plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED)
+    if shared.residual is not None:
+        plgpu.barrier_wait(shared.residual_landed)
+        out += layouts.load(shared.residual.transpose((1, 0)), plgpu.Layout.WGMMA_TRANSPOSED)
+    shared.out.transpose((1, 0))[...] = out.astype(out_gmem.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(shared.out, out_gmem)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _load_float32(ref: Ref, layout: layouts.Layout) -> Array:
+    """Not `layouts.load_float32`, whose faster conversion the interpreter cannot run. Little is converted here."""
+    return layouts.load(ref, layout).astype(jnp.float32)

@@ -1,0 +1,84 @@
+"""How the tensor-core kernel cuts a projection into blocks and tiles. The constants were measured on an H100."""
+
+import dataclasses
+import math
+
+from pallas_kernels import device
+
+BLOCK_FEATURES = 64
+"""The rows of a tensor-core operand."""
+
+ROW_GROUP = 8
+"""The tensor cores and the copy engine take the batch in groups of this many rows."""
+
+_SATURATING_BLOCKS = 44
+"""So many blocks that read only weights keep the memory busy. More just take longer to start."""
+
+_MOST_PARTS = 4
+_MOST_BLOCKS_IN_WIDE_CLUSTERS = 96
+"""Clusters of more than two blocks cannot be placed on every SM, and a second wave costs half as much again."""
+
+_MOST_STAGE_BYTES = 48 * 1024
+_MOST_FUSED_NORM_ROWS = 32
+_MOST_FUSED_NORM_ELEMENTS = 16 * 1024
+"""Every block normalises all of x for itself. Past this size, a launch of its own is cheaper."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    rows: int
+    """The batch, rounded up to whole groups."""
+    channels: int
+    parts: int
+    """The blocks of a cluster. They have the same features, and each a part of the channels."""
+    tile_channels: int
+    stages: int
+    fused_norm: bool
+
+    @property
+    def part_channels(self) -> int:
+        return self.channels // self.parts
+
+    @property
+    def steps(self) -> int:
+        return self.part_channels // self.tile_channels
+
+    @property
+    def finishers(self) -> int:
+        """The blocks of a cluster that add up the parts and store the result, each for some of the rows."""
+        return math.gcd(self.parts, self.rows // ROW_GROUP)
+
+    @property
+    def finisher_rows(self) -> int:
+        return self.rows // self.finishers
+
+
+def plan_projection(batch: int, features: int, channels: int, *, matrices: int, normed: bool) -> Plan:
+    rows, clusters = batch + -batch % ROW_GROUP, features // BLOCK_FEATURES
+    parts = _parts(clusters, channels, x_per_weight=rows / (matrices * BLOCK_FEATURES))
+    one_wave = clusters * parts <= device.multiprocessors()
+    fused_norm = normed and one_wave and rows <= _MOST_FUSED_NORM_ROWS and rows * channels <= _MOST_FUSED_NORM_ELEMENTS
+
+    # Two blocks share an SM if there are more blocks than SMs, so that one streams while the other starts or ends.
+    ring_bytes = device.SHARED_MEMORY_BYTES // (1 if one_wave else 2) - 2048
+    ring_bytes -= 4 * rows * BLOCK_FEATURES * (2 + matrices * (parts > 1))  # the result, the residual and the parts
+    ring_bytes -= (4 + 2) * rows * channels * fused_norm  # x before and after the norm
+    bytes_per_channel = 2 * (matrices * BLOCK_FEATURES + (0 if fused_norm else rows))
+
+    # Wide tiles suit the memory better than many tiles do.
+    widest = min(_MOST_STAGE_BYTES, ring_bytes // 2) // bytes_per_channel
+    tile_channels = next((width for width in (256, 128) if width <= widest and channels // parts % width == 0), 64)
+    stages = min(max(2, ring_bytes // (bytes_per_channel * tile_channels)), channels // parts // tile_channels)
+    return Plan(rows, channels, parts, tile_channels, stages, fused_norm)
+
+
+def _parts(clusters: int, channels: int, x_per_weight: float) -> int:
+    """The fewest that saturate the memory, or else the most that fit. Reading x takes up an SM's bandwidth too."""
+    fitting = [1] + [
+        parts
+        for parts in range(2, _MOST_PARTS + 1)
+        if channels % (64 * parts) == 0
+        and clusters * parts <= (device.multiprocessors() if parts == 2 else _MOST_BLOCKS_IN_WIDE_CLUSTERS)
+    ]
+    enough = _SATURATING_BLOCKS * (1 + x_per_weight)
+    return next((parts for parts in fitting if clusters * parts >= enough), fitting[-1])

@@ -1,0 +1,39 @@
+"""The projection in plain JAX: the kernel's reference, and the implementation on every other device."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+
+def normalize(x: Float[Array, "batch in"], gain: Float[Array, " in"], eps: float) -> Float[Array, "batch in"]:
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.mean(x * x, axis=1, keepdims=True) + eps) * gain.astype(jnp.float32)
+
+
+def project(
+    x: Float[Array, "batch in"],
+    weights: Float[Array, "layers out in"],
+    layer: Int32[Array, ""] | None,
+    *,
+    gain: Float[Array, "layers in"] | None,
+    eps: float,
+    bias: Float[Array, "layers out"] | None,
+    gate: Float[Array, "layers out in"] | None,
+    residual: Float[Array, "batch out"] | None,
+    out_dtype: jnp.dtype,
+) -> Float[Array, "batch out"]:
+    index = 0 if layer is None else layer
+    x = (x if gain is None else normalize(x, gain[index], eps)).astype(weights.dtype)
+
+    def times(stack: Array) -> Array:
+        return jnp.einsum("bi,oi->bo", x, stack[index], preferred_element_type=jnp.float32, precision="highest")
+
+    out = times(weights)
+    if bias is not None:
+        out += bias[index].astype(jnp.float32)
+    if gate is not None:
+        out *= jax.nn.silu(times(gate))
+    if residual is not None:
+        out += residual
+    return out.astype(out_dtype)

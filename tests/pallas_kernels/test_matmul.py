@@ -1,0 +1,163 @@
+"""The batched projection: its reference, and its kernel lowered and interpreted anywhere and run on a Hopper GPU."""
+
+import dataclasses
+import functools
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import device
+from pallas_kernels.matmul import project
+from pallas_kernels.matmul.plan import plan_projection
+
+needs_mosaic = pytest.mark.skipif(not jax.__version__.startswith("0.11."), reason="the kernels need jax 0.11")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    batch: int
+    features: int
+    channels: int
+    terms: str = ""
+    dtype: str = "bfloat16"
+    x_dtype: str = "float32"
+    out_dtype: str = "float32"
+    x_scale: float = 1.0
+    stacked: bool = True
+
+    def operands(self):
+        """The layer that is not asked for is NaN."""
+        rng = np.random.default_rng(0)
+
+        def parameter(*shape, scale=1.0):
+            layer = (scale * rng.standard_normal(shape, np.float32)).astype(jnp.dtype(self.dtype))
+            return np.stack([np.full_like(layer, np.nan), layer]) if self.stacked else layer
+
+        makers = {
+            "weights": lambda: parameter(self.features, self.channels, scale=self.channels**-0.5),
+            "gate": lambda: parameter(self.features, self.channels, scale=self.channels**-0.5),
+            "gain": lambda: parameter(self.channels),
+            "bias": lambda: parameter(self.features),
+            "residual": lambda: rng.standard_normal((self.batch, self.features), np.float32),
+        }
+        row_scales = self.x_scale * rng.uniform(0.5, 2, (self.batch, 1))
+        x = (row_scales * rng.standard_normal((self.batch, self.channels))).astype(jnp.dtype(self.x_dtype))
+        terms = {name: makers[name]() for name in ["weights", *self.terms.split()]}
+        return {"x": x, "layer": np.int32(1) if self.stacked else None, **terms}
+
+    def function(self, implementation):
+        return jax.jit(functools.partial(project, out_dtype=self.out_dtype, implementation=implementation))
+
+    def check(self, got, operands):
+        """Against the formula in float64, with nothing rounded on the way."""
+        terms = {name: x.astype(np.float64) for name, x in operands.items() if name != "layer"}
+        x, residual = terms.pop("x"), terms.pop("residual", 0)
+        if self.stacked:
+            terms = {name: stack[1] for name, stack in terms.items()}
+        if "gain" in terms:
+            x = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-6) * terms["gain"]
+        want = x @ terms["weights"].T + terms.get("bias", 0)
+        if "gate" in terms:
+            gate = x @ terms["gate"].T
+            want *= gate / (1 + np.exp(-gate))
+        want += residual
+        assert (got.shape, got.dtype) == (want.shape, jnp.dtype(self.out_dtype))
+        error = np.abs(np.asarray(got, np.float64) - want).max(axis=1) / np.abs(want).max(axis=1)
+        assert error.max() < 2 * jnp.finfo(self.dtype).eps
+
+
+CASES = {
+    "0.6B qkv": Case(8, 4096, 1024, "gain bias"),
+    "0.6B out": Case(8, 1024, 2048, "residual", x_dtype="bfloat16"),
+    "0.6B gate and up": Case(16, 3072, 1024, "gain gate", out_dtype="bfloat16"),
+    "0.6B down, 64 rows": Case(64, 1024, 3072, "bias residual", x_dtype="bfloat16"),
+    "8B out, 64 rows": Case(64, 4096, 4096, "residual", x_dtype="bfloat16"),
+    "4B down, 24 rows": Case(24, 2560, 9728, "residual"),
+    "SmolLM2 qkv, 2 rows": Case(2, 960, 576, "gain", x_dtype="bfloat16"),
+    "SmolLM2 down, 3 rows": Case(3, 576, 1536, "residual"),
+    "SmolLM2 out, 20 rows": Case(20, 576, 576, "gain residual"),
+    "SmolLM2 head, 13 rows": Case(13, 49152, 576, "gain", stacked=False),
+    "every term, 128 rows": Case(128, 1536, 576, "gain bias gate residual"),
+    "x beyond float16": Case(5, 128, 64, "gain gate residual", dtype="float16", x_scale=1e5),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_computes_the_formula_with_the_same_bits_each_time(name):
+    case = CASES[name]
+    operands = case.operands()
+    run = functools.partial(case.function("pallas"), **jax.device_put(operands))
+    got = run()
+    case.check(got, operands)
+    for _ in range(5):
+        np.testing.assert_array_equal(run(), got)
+
+
+@pytest.mark.parametrize("name", ["every term, 128 rows", "x beyond float16"])
+@pytest.mark.parametrize("stacked", [True, False])
+def test_reference_computes_the_formula(name, stacked):
+    case = dataclasses.replace(CASES[name], stacked=stacked)
+    operands = case.operands()
+    case.check(case.function("xla")(**operands), operands)
+
+
+@needs_mosaic
+@pytest.mark.parametrize("name", ["0.6B qkv", "0.6B down, 64 rows", "SmolLM2 qkv, 2 rows", "every term, 128 rows"])
+def test_kernel_lowers_for_cuda(name):
+    lowered = CASES[name].function("pallas").trace(**CASES[name].operands()).lower(lowering_platforms=("cuda",))
+    assert "mosaic_gpu" in lowered.as_text()
+
+
+@needs_mosaic
+@pytest.mark.parametrize("batch", [2, 8, 16, 24, 32, 40, 64, 120, 128])
+def test_every_plan_covers_the_channels_and_fits_in_shared_memory(batch):
+    from pallas_kernels.matmul import hopper
+
+    sides = [64, 512, 576, 960, 1024, 1536, 2048, 2560, 3072, 4096, 5120, 6144, 9728, 12288, 17408, 25600, 151936]
+    x, matrix = jax.ShapeDtypeStruct((), jnp.float32), jax.ShapeDtypeStruct((), jnp.bfloat16)
+    for features, channels, matrices, normed in itertools.product(sides, sides, (1, 2), (False, True)):
+        plan = plan_projection(batch, features, channels, matrices=matrices, normed=normed)
+        assert plan.parts * plan.steps * plan.tile_channels == channels
+        shared = hopper._allocate(plan, hopper.Operands(x, (matrix,) * matrices, None, None, None, x), jnp.float32)
+        buffers = [shared.matrices, shared.x, shared.out, shared.raw_x, shared.residual, shared.products]
+        used = sum(math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize for buffer in buffers if buffer)
+        assert used + 1024 <= device.SHARED_MEMORY_BYTES and plan.stages <= 32, plan
+
+
+@needs_mosaic
+@pytest.mark.parametrize("terms", ["gain bias gate residual", ""])
+def test_interpreted_kernel_computes_the_formula(terms):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    # 29 tiles are more than the ring holds, and a prime number of them means no cluster, which the interpreter lacks.
+    case = Case(8, 128, 29 * 64, terms)
+    operands = case.operands()
+    with plgpu.force_gpu_interpret_mode(), jax.default_device(jax.devices("cpu")[0]):
+        case.check(case.function("pallas")(**operands), operands)
+
+
+@pytest.mark.parametrize(
+    ("case", "complaint"),
+    [
+        (Case(2, 64, 64, dtype="float32"), "weights, got float32"),
+        (Case(129, 64, 64), "batch .* got 129"),
+        (Case(2, 72, 64), "72 by 64"),
+        (Case(2, 64, 96), "64 by 96"),
+    ],
+)
+def test_what_the_kernel_cannot_take_is_refused(case, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        case.function("pallas")(**case.operands())
+
+
+@pytest.mark.parametrize("name", ["x", "gain", "bias", "gate", "residual"])
+def test_a_misshapen_operand_is_named(name):
+    operands = Case(2, 64, 64, "gain bias gate residual").operands()
+    operands[name] = operands[name][..., 1:]
+    with pytest.raises(ValueError, match=f"^{name} must have shape"):
+        project(**operands)
