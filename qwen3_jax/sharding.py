@@ -1,13 +1,22 @@
 """How a model lies on a mesh: heads, MLP width and vocabulary over "model", and batches over "data"."""
 
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import jax
-from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 
+from pallas_kernels import KeyValues
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
 
 DATA, MODEL = "data", "model"
+
+AnyMesh = Mesh | AbstractMesh
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 # The axis of each parameter that is split. The first matrix of a block is split by its outputs and the last by its
 # inputs, so a block needs one sum over the devices. Whatever is not listed is on every device.
@@ -23,6 +32,16 @@ _SPLIT_AXIS = {
     "layers/mlp/up/bias": 1,
     "layers/mlp/down/weight": 2,
 }
+
+
+def tensor_parallel_mesh(count: int) -> Mesh:
+    """The first `count` devices, all on the "model" axis."""
+    if not 1 <= count <= jax.device_count():
+        raise Qwen3Error(
+            f"--tensor-parallel must be from 1 to the {jax.device_count()} {jax.default_backend()} device(s) "
+            f"that JAX sees, got {count}"
+        )
+    return jax.make_mesh((1, count), (DATA, MODEL), (AxisType.Auto,) * 2, devices=jax.devices()[:count])
 
 
 def check_mesh(mesh: Mesh | None, config: ModelConfig) -> None:
@@ -52,6 +71,91 @@ def param_sharding(mesh: Mesh | None, path: str, shape: tuple[int, ...]) -> Shar
     return NamedSharding(mesh, P(*spec))
 
 
-def _dividing(mesh: Mesh, axis: str, size: int) -> str | None:
+def batch_and_head_axes(mesh: AnyMesh, batch: int) -> tuple[str | None, str | None]:
+    return _dividing(mesh, DATA, batch), MODEL if MODEL in mesh.shape else None
+
+
+def cache_spec(mesh: AnyMesh, batch: int) -> P:
+    """For each array of a stacked `KeyValues`, which starts `[layers, batch, kv_heads]`."""
+    return P(None, *batch_and_head_axes(mesh, batch))
+
+
+def cache_ways(mesh: Mesh | None, batch: int) -> int:
+    """Into how many parts a cache is split."""
+    return math.prod(mesh.shape[axis] for axis in batch_and_head_axes(mesh, batch) if axis) if mesh else 1
+
+
+def mesh_of(array: Any) -> Mesh | None:
+    """The mesh of a parameter that was taken from a sharded model. A traced one does not know its devices."""
+    if isinstance(array, jax.core.Tracer) or not isinstance(found := getattr(array, "sharding", None), NamedSharding):
+        return None
+    return found.mesh if isinstance(found.mesh, Mesh) and set(found.mesh.axis_names) <= {DATA, MODEL} else None
+
+
+def without_explicit_axes(array: Any) -> Any:
+    """Token ids and lengths are small, so every device gets them all, and no code outside the model needs a rule."""
+    if not isinstance(array, jax.Array) or not any((place := jax.typeof(array).sharding).spec):
+        return array
+    return jax.sharding.reshard(array, NamedSharding(mesh_of(array) or place.mesh, P()))
+
+
+def by_rows(mesh: Mesh | None, x: jax.Array) -> jax.Array:
+    """Inside `on_mesh`: has each group of devices on the "data" axis work on its own rows of `x`."""
+    if mesh is None or x.ndim < 2:
+        return x
+    return jax.lax.with_sharding_constraint(x, P(_dividing(mesh, DATA, len(x))))
+
+
+def on_mesh(method: Method) -> Method:
+    """For a function whose first argument is a model: runs it through `run_sharded` on the model's mesh."""
+
+    @functools.wraps(method)
+    def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
+        return run_sharded(model.mesh, method, model, *args, **kwargs)
+
+    return cast(Method, wrapper)
+
+
+def run_sharded(mesh: AnyMesh | None, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` with every axis Auto, so that the compiler shards it and one definition serves every mesh.
+
+    Of the results, a cache stays sharded and all else is on every device. So sampling and a user's own code need
+    no sharding rules even with Explicit axes, and every host can read the logits.
+    """
+    if mesh is None or mesh.empty:
+        return function(*args, **kwargs)
+    given = mesh.abstract_mesh
+    automatic = given.update(axis_types=(AxisType.Auto,) * len(given.axis_names))
+
+    def retyped(leaf: Any) -> Any:
+        is_explicit = isinstance(leaf, jax.Array) and jax.typeof(leaf).sharding.mesh.explicit_axes
+        return jax.sharding.reshard(leaf, P()) if is_explicit else leaf
+
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    with jax.sharding.use_abstract_mesh(automatic):
+        args, kwargs = jax.tree.unflatten(structure, map(retyped, leaves))
+        results = function(*args, **kwargs)
+        specs = _result_specs(mesh, results)
+        results = jax.tree.map(jax.lax.with_sharding_constraint, results, specs)
+    if not given.explicit_axes or jax.sharding.get_abstract_mesh() == automatic:  # The latter: a nested call.
+        return results
+
+    def typed(result: jax.Array, spec: P) -> jax.Array:
+        return jax.sharding.reshard(result, P(*(axis if axis in given.explicit_axes else None for axis in spec)))
+
+    with jax.sharding.use_abstract_mesh(given):
+        return jax.tree.map(typed, results, specs)
+
+
+def _result_specs(mesh: AnyMesh, results: Any) -> Any:
+    def specs(part: Any) -> Any:
+        if isinstance(part, KeyValues):
+            return jax.tree.map(lambda leaf: cache_spec(mesh, leaf.shape[1]), part)
+        return P()
+
+    return jax.tree.map(specs, results, is_leaf=lambda part: isinstance(part, KeyValues))
+
+
+def _dividing(mesh: AnyMesh, axis: str, size: int) -> str | None:
     """A batch or a vocabulary that the axis does not divide stays whole."""
     return axis if axis in mesh.shape and size % mesh.shape[axis] == 0 else None

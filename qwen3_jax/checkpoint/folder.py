@@ -6,7 +6,7 @@ from typing import Any
 
 from qwen3_jax.checkpoint import hub, layout, shards
 from qwen3_jax.checkpoint.manifest import Manifest, read_manifest
-from qwen3_jax.checkpoint.placement import Reader
+from qwen3_jax.checkpoint.reader import Reader
 from qwen3_jax.checkpoint.safetensors_reader import SafetensorsReader
 from qwen3_jax.checkpoint.source import Source, find
 from qwen3_jax.config import ModelConfig, fp8_block_shape, read_config

@@ -46,8 +46,7 @@ def load_model(
 
     reader = checkpoint.open_weights(progress)
     wanted = _abstract_params(reader.config, dtype, mesh)
-    total = sum(map(placement.bytes_to_read, wanted.values()))
-    with progress_bar("Loading weights", total, enabled=progress) as bar:
+    with progress_bar("Loading weights", placement.bytes_to_read(wanted), enabled=progress) as bar:
         params = placement.read_to_devices(reader, wanted, bar.update)
     return Decoder(scaled(reader.config), names.nest(params), mesh)
 

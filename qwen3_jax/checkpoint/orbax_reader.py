@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import tensorstore as ts
 
-from qwen3_jax.checkpoint import layout, placement
+from qwen3_jax.checkpoint import layout
 from qwen3_jax.checkpoint.manifest import Manifest
+from qwen3_jax.checkpoint.reader import Read, Region, cast_into
 from qwen3_jax.checkpoint.shards import MissingWeights
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
@@ -51,7 +52,7 @@ class OrbaxReader:
     def stored_dtypes(self) -> dict[str, np.dtype]:
         return {path: array.dtype.numpy_dtype for path, array in self._arrays.items()}
 
-    def reads(self, path: str, region: placement.Region, out: np.ndarray) -> Iterator[placement.Read]:
+    def reads(self, path: str, region: Region, out: np.ndarray) -> Iterator[Read]:
         """One read for each stored chunk that the region touches."""
         chunk_shape = self._arrays[path].chunk_layout.read_chunk.shape
         assert chunk_shape is not None
@@ -61,13 +62,13 @@ class OrbaxReader:
             ]
             yield functools.partial(self._read_block, path, block, out[*within])
 
-    def _read_block(self, path: str, block: placement.Region, out: np.ndarray) -> int:
+    def _read_block(self, path: str, block: Region, out: np.ndarray) -> int:
         stored = self._arrays[path][block].translate_to[0]
         with self._explained(f"the array {path}"):
             if stored.dtype.numpy_dtype == out.dtype:
                 ts.array(out, copy=False, write=True).write(stored).result()
             else:
-                placement.cast_into(out, stored.read().result(), f"{self._folder}: the array {path}")
+                cast_into(out, stored.read().result(), f"{self._folder}: the array {path}")
         return out.nbytes
 
     def _open(self, store: ts.KvStore, path: str) -> ts.TensorStore:

@@ -8,7 +8,7 @@ import jax
 from orbax.checkpoint import v1 as ocp
 
 from qwen3_jax.checkpoint import layout, names
-from qwen3_jax.checkpoint.placement import Advance
+from qwen3_jax.checkpoint.reader import Advance
 from qwen3_jax.checkpoint.weights import Weights
 
 # A chunk is the least that a reader can fetch, so small ones let a device read little more than its own part.

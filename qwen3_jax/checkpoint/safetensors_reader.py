@@ -11,7 +11,8 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from qwen3_jax.checkpoint import names, placement, shards
+from qwen3_jax.checkpoint import names, shards
+from qwen3_jax.checkpoint.reader import THREADS, Read, Region, cast_into
 from qwen3_jax.checkpoint.tensor_file import FP8, StoredTensor, list_tensors
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
@@ -43,7 +44,7 @@ class SafetensorsReader:
             dtypes[path] = found.pop() if len(found) == 1 and np.dtype(np.float64) not in found else np.dtype("float32")
         return dtypes
 
-    def reads(self, path: str, region: placement.Region, out: np.ndarray) -> Iterator[placement.Read]:
+    def reads(self, path: str, region: Region, out: np.ndarray) -> Iterator[Read]:
         for piece in self._pieces[path]:
             if piece.layer is None:
                 (rows, *columns), target = region, out
@@ -65,7 +66,7 @@ class SafetensorsReader:
         rows = tensor.read_rows(start, stop)
         if tensor.dtype == FP8:
             rows = self._dequantize(tensor, start, rows)
-        placement.cast_into(out, rows[:, *columns], str(tensor))
+        cast_into(out, rows[:, *columns], str(tensor))
         return out.nbytes
 
     def _dequantize(self, tensor: StoredTensor, start: int, rows: np.ndarray) -> np.ndarray:
@@ -153,5 +154,5 @@ def _same_values(first: StoredTensor, second: StoredTensor) -> bool:
             left, right = left.astype(np.float32), right.astype(np.float32)
         return np.array_equal(left.view(np.uint8), right.view(np.uint8))
 
-    with ThreadPoolExecutor(placement.THREADS) as threads:
+    with ThreadPoolExecutor(THREADS) as threads:
         return all(threads.map(same_run, range(0, first.shape[0], step)))

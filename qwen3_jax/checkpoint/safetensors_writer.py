@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from qwen3_jax.checkpoint import layout, names
-from qwen3_jax.checkpoint.placement import Advance
+from qwen3_jax.checkpoint.reader import Advance
 from qwen3_jax.checkpoint.weights import Weights
 
 # The library writes a file from tensors that are all in memory, so this is also the memory that writing takes.

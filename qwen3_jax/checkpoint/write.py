@@ -12,11 +12,12 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from qwen3_jax.checkpoint import atomic, layout, names, placement
+from qwen3_jax.checkpoint import atomic, layout, names
 from qwen3_jax.checkpoint.destination import check_destination, resolve_destination
 from qwen3_jax.checkpoint.folder import open_checkpoint
 from qwen3_jax.checkpoint.hosts import on_first_process
 from qwen3_jax.checkpoint.manifest import write_manifest
+from qwen3_jax.checkpoint.reader import read_region
 from qwen3_jax.checkpoint.safetensors_writer import write_safetensors
 from qwen3_jax.checkpoint.source import Source
 from qwen3_jax.checkpoint.weights import Weights
@@ -69,8 +70,8 @@ def convert(
     def fetch(path: str, layer: int | None) -> np.ndarray:
         region = tuple(slice(0, size) for size in shapes[path])
         if layer is None:
-            return placement.read_to_host(reader, path, region, dtypes[path])
-        return placement.read_to_host(reader, path, (slice(layer, layer + 1), *region[1:]), dtypes[path])[0]
+            return read_region(reader, path, region, dtypes[path])
+        return read_region(reader, path, (slice(layer, layer + 1), *region[1:]), dtypes[path])[0]
 
     weights = Weights(reader.config, dtypes, fetch, reader.repeats_tied_head)
     _write(weights, checkpoint.folder, destination, to, overwrite=overwrite, progress=progress, all_processes=False)
