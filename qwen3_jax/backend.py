@@ -137,7 +137,8 @@ def _why_not_fused(model: Decoder, batch: int, needs_module: str | None) -> str 
         return "fused kernels run on one device, and the model is sharded"
     if config.out_bias or config.mlp_bias:
         return "fused kernels add a bias only to q, k and v"
-    reasons = [matmul.why_unsupported(batch, *shape, model.dtype) for shape in kernel_weights(model).matrix_shapes]
+    shapes = kernel_weights(model).matrix_shapes
+    reasons = [matmul.why_unsupported(batch, rows, columns, model.dtype) for rows, columns in shapes]
     return next(filter(None, reasons), tiles.unsupported_new_token(config.group_size, config.head_dim))
 
 

@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.hopper import cache_tiles, layouts, softmax
+from pallas_kernels.hopper import cache_tiles, int8_dot, layouts, softmax
+from pallas_kernels.hopper.int8_dot import Queries
 from pallas_kernels.hopper.layouts import LANES, WARPS, Layout, Ref
 from pallas_kernels.hopper.softmax import Partial
 from pallas_kernels.key_values import KeyValues
@@ -48,8 +49,10 @@ class Attention:
         shapes = Partial.shapes(parts, self.group, self.head_dim)
         return Partial(*(plgpu.SMEM(shape, jnp.float32) for shape in shapes))
 
-    def load_queries(self, queries: Ref) -> jax.Array:
-        return layouts.load_float32(queries, self._layout.reduce((0, 1)))
+    def load_queries(self, queries_smem: Ref) -> Queries:
+        layout = self._layout.reduce((0, 1))
+        queries = layouts.load(queries_smem, layout)
+        return int8_dot.to_int16(queries, layout) if self._takes_int8_dot else Queries(queries, None)
 
     def start(self) -> Partial:
         return Partial.empty((self.streams, self.group, self.head_dim), self._layout.reduce(0))
@@ -57,7 +60,7 @@ class Attention:
     def attend(
         self,
         state: Partial,
-        queries: jax.Array,
+        queries: Queries,
         tile_smem: KeyValues,
         first: jax.Array,
         visible: Callable[[jax.Array], jax.Array],
@@ -92,16 +95,19 @@ class Attention:
     def merged_layout(self) -> Layout:
         return self._merge_layout.reduce(0)
 
-    def _add(self, state: Partial, queries: jax.Array, tile_smem: KeyValues, keep: jax.Array) -> Partial:
+    def _add(self, state: Partial, queries: Queries, tile_smem: KeyValues, keep: jax.Array) -> Partial:
         shape = (*keep.shape, self.group, self.head_dim)
         layout, score_layout, vector_layout = self._layout, self._layout.reduce(3), self._layout.reduce(2)
 
         def for_each_head(per_token: jax.Array) -> jax.Array:
             return layouts.spread(per_token, [0, 1], shape[:3], score_layout)
 
-        keys = layouts.load_float32(tile_smem.keys, vector_layout)
-        scores = layouts.spread(keys, [0, 1, 3], shape, layout) * layouts.spread(queries, [2, 3], shape, layout)
-        scores = scores.sum(axis=3)
+        if queries.unit is None:
+            keys = layouts.spread(layouts.load_float32(tile_smem.keys, vector_layout), [0, 1, 3], shape, layout)
+            scores = (keys * layouts.spread(queries.values, [2, 3], shape, layout)).sum(axis=3)
+        else:
+            scores = int8_dot.dot(layouts.load(tile_smem.keys, vector_layout), queries.values, layout, self._tiled(1))
+            scores *= layouts.spread(queries.unit, [2], shape[:3], score_layout)
         if tile_smem.quantized:
             scores *= for_each_head(layouts.load_float32(tile_smem.key_scales, self._token_layout))
         scores = jnp.where(for_each_head(keep), scores, -jnp.inf)
@@ -127,9 +133,15 @@ class Attention:
         return WARPS if self.group > HEADS_PER_WARP else 1
 
     @property
+    def _takes_int8_dot(self) -> bool:
+        return jnp.dtype(self.cache_dtype) == jnp.int8 and self.head_dim // self.lanes % 4 == 0
+
+    @property
     def _layout(self) -> Layout:
         """Of `[steps, streams, heads, head_dim]`."""
-        vector = math.gcd(self.head_dim // self.lanes, 16 // jnp.dtype(self.cache_dtype).itemsize)
+        return self._tiled(math.gcd(self.head_dim // self.lanes, 16 // jnp.dtype(self.cache_dtype).itemsize))
+
+    def _tiled(self, vector: int) -> Layout:
         warps = [1, WARPS // self._head_warps, self._head_warps, 1]
         return layouts.tiled(warps, [1, LANES // self.lanes, 1, self.lanes], vector)
 

@@ -76,6 +76,11 @@ def full(shape: Sequence[int], value: float, layout: Layout) -> jax.Array:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
+def reciprocal(x: jax.Array) -> jax.Array:
+    """Of positive numbers. A division is a dozen dependent instructions and a branch."""
+    return jnp.square(lax.rsqrt(x))
+
+
 def spread(x: jax.Array, axes: Sequence[int], shape: Sequence[int], layout: Layout) -> jax.Array:
     """Broadcasts `x` to `shape`, of which it has `axes`. Mosaic cannot guess the layout of a broadcast."""
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, axes), layout)

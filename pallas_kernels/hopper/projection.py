@@ -1,12 +1,13 @@
 """Matrix times vector on the CUDA cores, with the matrix streamed through a `Ring`.
 
-Blocks take bands of rows in turn. A band is a few tiles high, so that they share the loads of the vector and one
-round of shuffles. A warp holds whole rows, so a row's sum never leaves it.
+Blocks take bands of 8 rows in turn. A warp holds whole rows, so a row's sum never leaves it.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,6 @@ _SUMS = _TILE.reduce(1)
 ROWS = _SUMS.reduce(1)
 """The layout of a band's results."""
 
-_TALLEST_BAND = 4
 _TMA_BOX_WIDTH = 256
 
 
@@ -44,17 +44,37 @@ def vector_buffer(columns: int, dtype: DTypeLike) -> Ref:
     return plgpu.SMEM((pl.cdiv(columns, tile_columns(dtype)) * tile_columns(dtype),), jnp.float32)
 
 
+def squares_buffer() -> Ref:
+    return plgpu.SMEM((WARPS * LANES * _VECTOR,), jnp.float32)
+
+
 def in_boxes(weights: jax.Array) -> jax.Array:
     """Views `[..., columns]` as `[..., boxes, width]`, because the copy engine takes at most 256 along an axis."""
     return weights.reshape(*weights.shape[:-1], -1, math.gcd(weights.shape[-1], _TMA_BOX_WIDTH))
 
 
-def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
-    return x * lax.rsqrt(jnp.sum(x * x) * (1 / x.size) + eps) * gain.astype(jnp.float32)
+class Vector(NamedTuple):
+    """What a projection multiplies: the values in shared memory, times what `scale` computes."""
+
+    smem: Ref
+    scale: Callable[[], jax.Array | float] = lambda: 1.0
+
+
+def stage_normed(x: jax.Array, gain: jax.Array, eps: float, vector_smem: Ref, squares_smem: Ref) -> Vector:
+    """RMSNorm of a `flat` vector. Its sum across the warpgroup is slow, so it is left to run beside the rows' sums."""
+    width = layouts.flat(x.size).to_mgpu().base_tile_shape[0]
+    vector_smem[: x.size] = x * gain.astype(jnp.float32)
+    squares_smem[:width] = sum(jnp.square(x[at : at + width]) for at in range(0, x.size, width))
+
+    def scale() -> jax.Array:
+        in_each_warp = layouts.tiled([1], [LANES], math.gcd(width // LANES, _VECTOR))
+        return lax.rsqrt(layouts.load(squares_smem.at[:width], in_each_warp).sum() * (1 / x.size) + eps)
+
+    return Vector(vector_smem, scale)
 
 
 def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
-    return gate / (1 + jnp.exp(-gate)) * up
+    return gate * layouts.reciprocal(1 + jnp.exp(-gate)) * up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,47 +92,47 @@ class Projection:
         width = self.matrices_gmem[0].shape[2]
         boxes = self._tile_columns // width
 
-        def fetch_column(rows: pl.Slice, column: jax.Array) -> None:
-            for matrix in self.matrices_gmem:
-                for tile in range(self._band_tiles):
-                    # Past the last column the copy engine fills in zeros.
-                    source = matrix.at[pl.ds(rows.start + tile * TILE_ROWS, TILE_ROWS), pl.ds(column * boxes, boxes)]
-                    self.ring.fill(
-                        lambda slot, source=source: [(source, self.tiles_smem.at[slot].reshape(source.shape))]
-                    )  # type: ignore[misc]
-
-        self.each_band(lambda rows: self.ring.each(self._column_tiles, lambda column: fetch_column(rows, column)))
-
-    def multiply(self, vector_smem: Ref, finish: Callable[..., None]) -> None:
-        """The consumer's half. For each band, calls `finish(rows, *products)` with a product for each matrix."""
-        if padding := self._column_tiles * self._tile_columns - self.columns:
-            vector_smem[pl.ds(self.columns, padding)] = layouts.full([padding], 0, layouts.flat(padding))
-        shape = (TILE_ROWS, self._tile_columns // _STEP, _STEP)
-
-        def add_column(column: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            part = vector_smem.at[pl.ds(column * self._tile_columns, self._tile_columns)]
-            x = layouts.spread(layouts.load(part.reshape(shape[1:]), _TILE.reduce(0)), (1, 2), shape, _TILE)
-            return [total + (self._take_tile(shape) * x).sum(axis=1) for total in sums]
+        def fetch_tile(band_gmem: Ref, column: jax.Array) -> None:
+            source = band_gmem.at[:, pl.ds(column * boxes, boxes)]  # Past the last column, zeros are filled in.
+            self.ring.fill(lambda slot: [(source, self.tiles_smem.at[slot].reshape(source.shape))])
 
         def band(rows: pl.Slice) -> None:
-            tiles = self._band_tiles
-            zeros = [layouts.full((TILE_ROWS, _STEP), 0, _SUMS)] * (tiles * len(self.matrices_gmem))
-            sums = self.ring.loop(self._column_tiles, add_column, zeros)
-            finish(rows, *(jnp.concatenate(sums[at : at + tiles]).sum(axis=1) for at in range(0, len(sums), tiles)))
+            for matrix in self.matrices_gmem:
+                self.ring.each(self._column_tiles, functools.partial(fetch_tile, matrix.at[rows]))
+
+        self.each_band(band)
+
+    def multiply(self, vector: Vector, finish: Callable[..., None]) -> None:
+        """The consumer's half. For each band, calls `finish(rows, *products)` with a product for each matrix."""
+        if padding := self._column_tiles * self._tile_columns - self._columns:
+            vector.smem[pl.ds(self._columns, padding)] = layouts.full([padding], 0, layouts.flat(padding))
+        shape = (TILE_ROWS, self._tile_columns // _STEP, _STEP)
+
+        def vector_part(column: jax.Array | int) -> jax.Array:
+            part = vector.smem.at[pl.ds(column * self._tile_columns, self._tile_columns)]
+            return layouts.spread(layouts.load(part.reshape(shape[1:]), _TILE.reduce(0)), (1, 2), shape, _TILE)
+
+        in_registers = vector_part(0) if self._column_tiles == 1 else None
+
+        def add_tile(column: jax.Array, sums: jax.Array) -> jax.Array:
+            x = vector_part(column) if in_registers is None else in_registers
+            with self.ring.take() as slot:
+                return sums + (layouts.load_float32(self.tiles_smem.at[slot].reshape(shape), _TILE) * x).sum(axis=1)
+
+        def band(rows: pl.Slice) -> None:
+            zeros = layouts.full((TILE_ROWS, _STEP), 0, _SUMS)
+            by_lane = [self.ring.loop(self._column_tiles, add_tile, zeros) for _ in self.matrices_gmem]
+            scale = vector.scale()
+            finish(rows, *(sums.sum(axis=1) * scale for sums in by_lane))
 
         self.each_band(band)
 
     def each_band(self, body: Callable[[pl.Slice], None]) -> None:
-        height = self._band_tiles * TILE_ROWS
-        bands = share(self.rows // height, self.block, self.blocks)
-        self.ring.each(bands, lambda turn: body(pl.ds((turn * self.blocks + self.block) * height, height)))
+        bands = share(self.matrices_gmem[0].shape[0] // TILE_ROWS, self.block, self.blocks)
+        self.ring.each(bands, lambda turn: body(pl.ds((turn * self.blocks + self.block) * TILE_ROWS, TILE_ROWS)))
 
     @property
-    def rows(self) -> int:
-        return self.matrices_gmem[0].shape[0]
-
-    @property
-    def columns(self) -> int:
+    def _columns(self) -> int:
         return math.prod(self.matrices_gmem[0].shape[1:])
 
     @property
@@ -121,15 +141,4 @@ class Projection:
 
     @property
     def _column_tiles(self) -> int:
-        return pl.cdiv(self.columns, self._tile_columns)
-
-    @property
-    def _band_tiles(self) -> int:
-        """The tallest band that leaves no block idle and gives the busiest one the least to do."""
-        tiles = self.rows // TILE_ROWS
-        heights = [h for h in range(_TALLEST_BAND, 0, -1) if tiles % h == 0 and tiles // h >= self.blocks]
-        return min(heights, key=lambda height: pl.cdiv(tiles // height, self.blocks) * height)
-
-    def _take_tile(self, shape: tuple[int, ...]) -> jax.Array:
-        with self.ring.take() as slot:
-            return layouts.load_float32(self.tiles_smem.at[slot].reshape(shape), _TILE)
+        return pl.cdiv(self._columns, self._tile_columns)

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.hopper import l2_cache
 from pallas_kernels.hopper.layouts import Ref
 
 Copy = tuple[Ref, Ref]
@@ -28,10 +30,13 @@ class Ring:
         return plgpu.Barrier(num_arrivals=copies, num_barriers=slots), plgpu.Barrier(num_barriers=slots)
 
     def __init__(self, barriers: Sequence[Ref], *, copies: int = 1, in_flight: int | None = None) -> None:
+        """With `in_flight`, at most that many tiles are on their way at once."""
         self.landed, self.freed = barriers
         self.slots = self.landed.shape[0]
         self.copies = copies
         self.in_flight = in_flight if in_flight and in_flight < self.slots else None
+        self.pause: jax.Array | None = None
+        """Clock cycles to wait after asking for a tile."""
         self.count = jnp.int32(0)
 
     def fill(self, copies_into: Callable[[jax.Array], Sequence[Copy]]) -> None:
@@ -42,16 +47,23 @@ class Ring:
             pl.when(earlier >= 0)(lambda: plgpu.barrier_wait(self.landed.at[self._slot(earlier)]))
         copies = copies_into(slot)
         for source, destination in copies:
-            plgpu.copy_gmem_to_smem(source, destination, self.landed.at[slot])
+            l2_cache.copy_once(source, destination, self.landed.at[slot])
         for _ in range(self.copies - len(copies)):
             plgpu.barrier_arrive(self.landed.at[slot])
+        if self.pause is not None:
+            _wait_cycles(self.pause)
         self.count += 1
 
+    def unthrottle(self) -> None:
+        """From here on, the producer asks for a tile as soon as a slot is free."""
+        self.in_flight = self.pause = None
+
     def drain(self) -> None:
-        """Ends the producer. Pallas wants every arrival at a barrier awaited."""
-        if self.in_flight:
-            self._await_last(self.in_flight, self.landed)
-        self._await_last(self.slots, self.freed)
+        """Ends the producer once the consumer has taken every tile."""
+
+        @pl.loop(jnp.maximum(self.count - self.slots, 0), self.count)
+        def _(count: jax.Array) -> None:
+            plgpu.barrier_wait(self.freed.at[self._slot(count)])
 
     @contextlib.contextmanager
     def take(self) -> Iterator[jax.Array]:
@@ -80,14 +92,21 @@ class Ring:
     def _slot(self, count: jax.Array) -> jax.Array:
         return lax.rem(count, self.slots)
 
-    def _await_last(self, tiles: int, barrier: Ref) -> None:
-        @pl.loop(jnp.maximum(self.count - tiles, 0), self.count)
-        def _(count: jax.Array) -> None:
-            plgpu.barrier_wait(barrier.at[self._slot(count)])
-
 
 def share(total: int | jax.Array, worker: jax.Array, workers: int) -> int | jax.Array:
     """How many of `total` things `worker` gets when they are dealt out in turn."""
     if isinstance(total, int) and total % workers == 0:
         return total // workers
     return lax.div(total - worker + workers - 1, workers)
+
+
+@plgpu.inline_mgpu(arg_types=(plgpu.Layout.WG_SPLAT(()),))
+def _wait_cycles(_: Any, cycles: Any) -> None:
+    """`nanosleep` alone may take twice as long as it is told to."""
+    mgpu_utils.inline_ptx(
+        """{ .reg .b32 start, passed; .reg .pred early;
+        mov.u32 start, %clock;
+        WAIT: mov.u32 passed, %clock; sub.u32 passed, passed, start; setp.lt.u32 early, passed, $0;
+        @early nanosleep.u32 20; @early bra WAIT; }""",
+        cycles.registers.item(),
+    )

@@ -56,7 +56,9 @@ def merge(parts: Partial, layout: Layout) -> Partial:
 
 def normalize(whole: Partial, layout: Layout) -> jax.Array:
     """`[heads, head_dim]`; zeros where there was nothing to attend to. Any other total is at least 1."""
-    return whole.weighted * layouts.spread(1 / jnp.maximum(whole.total, 0.5), [0], whole.weighted.shape, layout)
+    return whole.weighted * layouts.spread(
+        layouts.reciprocal(jnp.maximum(whole.total, 0.5)), [0], whole.weighted.shape, layout
+    )
 
 
 def across_splits(splits: int, head_dim: int) -> Layout:

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels import device
-from pallas_kernels.hopper import cache_tiles, layouts, softmax
+from pallas_kernels.hopper import cache_tiles, l2_cache, layouts, softmax
 from pallas_kernels.hopper.attention import HEADS_PER_WARP, Attention
 from pallas_kernels.hopper.layouts import WARPS, Ref
 from pallas_kernels.hopper.ring import share
@@ -98,7 +98,9 @@ def _lanes(group: int, head_dim: int) -> int:
 def _scratch(attention: Attention, stack: KeyValues, masked: bool) -> list:
     tile_shapes = [(TUNING.tile_tokens, *part.shape[4:]) for part in cache_tiles.parts(stack)]
     slots = max(1, TUNING.buffer_bytes // (2 * math.prod(tile_shapes[0]) * stack.keys.dtype.itemsize))
-    tiles = [plgpu.SMEM((slots, *s), part.dtype) for s, part in zip(tile_shapes, cache_tiles.parts(stack), strict=True)]
+    tiles: list[Ref] = [
+        plgpu.SMEM((slots, *s), part.dtype) for s, part in zip(tile_shapes, cache_tiles.parts(stack), strict=True)
+    ]
     return [
         KeyValues(*tiles),
         plgpu.SMEM((slots, TUNING.tile_tokens), jnp.int32) if masked else None,
@@ -141,7 +143,7 @@ def _attend(
         if mask_gmem is not None and mask_smem is not None:
             copies.append((mask_gmem.at[row, pl.ds(first_slot(turn), tokens)], mask_smem.at[slot]))
         for source, destination in copies:
-            plgpu.copy_gmem_to_smem(source, destination, landed.at[slot])
+            l2_cache.copy_once(source, destination, landed.at[slot])
 
     pl.loop(0, jnp.minimum(turns, slots))(fetch)
     extra_part = parts_smem.at(attention.streams)

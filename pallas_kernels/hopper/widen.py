@@ -31,14 +31,20 @@ def widen(x: jax.Array, layout: Any) -> jax.Array:
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, jnp.float32, layout))
     def unpack(_: Any, packed: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
+        f32 = ir.F32Type.get()
         wide = mgpu.FragmentedArray.splat(mgpu.c(0, f32), packed.shape, packed.layout)
         for index, register in np.ndenumerate(packed.registers):
-            words = vector.bitcast(ir.VectorType.get((width // per_word,), i32), register)
             floats: list[ir.Value] = []
-            for word in (vector.extract(words, [], [i]) for i in range(width // per_word)):
+            for word in words(register):
                 floats += mgpu_utils.inline_ptx(_UNPACK[x.dtype.name], word, result_types=[f32] * per_word)
             wide.registers[index] = vector.from_elements(ir.VectorType.get((width,), f32), floats)
         return wide
 
     return unpack(x)
+
+
+def words(register: ir.Value) -> list[ir.Value]:
+    """The 32-bit words in which a thread holds a vector of narrower numbers."""
+    count = mgpu.bitwidth(register.type) // 32
+    packed = vector.bitcast(ir.VectorType.get((count,), ir.IntegerType.get_signless(32)), register)
+    return [vector.extract(packed, [], [i]) for i in range(count)]

@@ -39,6 +39,7 @@ def project(
         scratch_types=[
             projection.tile_slots(_SLOTS, weights.dtype),
             projection.vector_buffer(columns, weights.dtype),
+            projection.squares_buffer(),
             Ring.barriers(_SLOTS, copies=1),
         ],
         grid=(blocks,),
@@ -62,6 +63,7 @@ def _matvec(
     out_gmem: Ref,
     tiles_smem: Ref,
     vector_smem: Ref,
+    squares_smem: Ref,
     barriers: list[Ref],
 ) -> None:
     layer = 0 if layer_gmem is None else layer_gmem[0]
@@ -90,7 +92,10 @@ def _matvec(
     def _consume() -> None:
         layout = layouts.flat(x_gmem.shape[1])
         x = layouts.load_float32(x_gmem.at[0], layout)
-        if gain_gmem is not None:
-            x = projection.rms_norm(x, layouts.load(gain_gmem.at[layer], layout), eps)
-        vector_smem[: x.size] = x
-        share().multiply(vector_smem, finish)
+        if gain_gmem is None:
+            vector_smem[: x.size] = x
+            vector = projection.Vector(vector_smem)
+        else:
+            gain = layouts.load(gain_gmem.at[layer], layout)
+            vector = projection.stage_normed(x, gain, eps, vector_smem, squares_smem)
+        share().multiply(vector, finish)

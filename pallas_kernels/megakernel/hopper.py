@@ -6,6 +6,8 @@ first will need. None of those depend on an activation, so it runs ahead and mem
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,54 +16,72 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.hopper import cache_tiles, layouts, projection
+from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.key_values import KeyValues
 from pallas_kernels.megakernel import mailbox
-from pallas_kernels.megakernel.block import Block, Scratch, box_shapes
+from pallas_kernels.megakernel.block import Block
+from pallas_kernels.megakernel.buffers import Scratch, box_shapes
 from pallas_kernels.megakernel.plan import TRACE_EVENTS_PER_LAYER, Plan, Tuning, make_plan
+from pallas_kernels.megakernel.split import Split
 from pallas_kernels.megakernel.weights import Weights
 from pallas_kernels.position import Position
 
 
-def _compute(block: Block) -> None:
+def _compute(block: Block, attention: Split) -> None:
     w, mail = block.weights, block.mail
 
     def run_layer(layer: jax.Array) -> None:
-        block.receive_normed(mail["layer_input"], layer, w.attention_gain.at[layer])
-        block.project("qkv", layer, [w.qkv], bias=w.qkv_bias, to=mail["qkv"])
-        block.attend(layer)
-        block.merge_splits(layer, to=mail["heads"])
-        block.receive(mail["heads"], layer)
-        block.project_onto_residual("out", layer, w.out, to=mail["mlp_input"], to_layer=layer)
-        block.receive_normed(mail["mlp_input"], layer, w.mlp_gain.at[layer])
-        block.project("gate_up", layer, [w.gate, w.up], combine=projection.swiglu, to=mail["activation"])
-        block.receive(mail["activation"], layer)
-        block.project_onto_residual("down", layer, w.down, to=mail["layer_input"], to_layer=layer + 1)
+        x = block.receive_normed(mail["layer_input"], layer, w.attention_gain.at[layer])
+        block.project("qkv", layer, x, [w.qkv], bias=w.qkv_bias, to=mail["qkv"])
+        attention.attend(layer, mail["qkv"])
+        attention.merge_splits(layer, to=mail["heads"])
+        x = block.receive(mail["heads"], layer)
+        block.project_onto_residual("out", layer, x, w.out, to=mail["mlp_input"], to_layer=layer)
+        x = block.receive_normed(mail["mlp_input"], layer, w.mlp_gain.at[layer])
+        block.project("gate_up", layer, x, [w.gate, w.up], combine=projection.swiglu, to=mail["activation"])
+        x = block.receive(mail["activation"], layer)
+        block.project_onto_residual("down", layer, x, w.down, to=mail["layer_input"], to_layer=layer + 1)
 
     block.embed(to=mail["layer_input"])
     block.ring.each(block.layers, run_layer)
-    block.receive_normed(mail["layer_input"], block.layers, w.final_gain)
-    block.unembed()
+    block.unembed(block.receive_normed(mail["layer_input"], block.layers, w.final_gain))
 
 
-def _fetch(block: Block) -> None:
+def _fetch(block: Block, attention: Split) -> None:
     w = block.weights
 
     def fetch_layer(layer: jax.Array) -> None:
+        block.prefetch_vectors(layer)
         block.share(w.qkv.at[layer]).fetch()
-        block.fetch_cache(layer)
+        attention.fetch(layer)
         block.share(w.out.at[layer]).fetch()
         block.share(w.gate.at[layer], w.up.at[layer]).fetch()
         block.share(w.down.at[layer]).fetch()
 
+    if block.plan.small_layers:
+        block.ring.pause = jnp.where(attention.is_short, block.plan.tuning.pause_cycles, 0)
     block.ring.each(block.layers, fetch_layer)
+    block.ring.unthrottle()
     block.share(w.head).fetch()
     block.ring.drain()
 
 
-def _kernel(plan: Plan, *refs: layouts.Ref) -> None:
-    role = lax.axis_index("role")
-    pl.when(role == 0)(lambda: _fetch(Block(plan, *refs)))
-    pl.when(role == 1)(lambda: _compute(Block(plan, *refs)))
+def _kernel(
+    plan: Plan,
+    weights_gmem: Weights,
+    token_gmem: Ref,
+    position_gmem: Position,
+    cache_gmem: KeyValues,
+    mail_gmem: Ref,
+    logits_gmem: Ref,
+    smem: Scratch,
+) -> None:
+    def play(role: Callable[[Block, Split], None]) -> None:
+        block = Block(plan, weights_gmem, token_gmem, mail_gmem, logits_gmem, smem)
+        role(block, Split(block, position_gmem, cache_gmem))
+
+    pl.when(lax.axis_index("role") == 0)(lambda: play(_fetch))
+    pl.when(lax.axis_index("role") == 1)(lambda: play(_compute))
 
 
 def decode_token(
@@ -86,6 +106,7 @@ def decode_token(
         kernel_name="megakernel",
     )
     matrices = ("qkv", "out", "gate", "up", "down", "head")
-    boxed = dataclasses.replace(weights, **{name: projection.in_boxes(getattr(weights, name)) for name in matrices})
+    changes: dict[str, Any] = {name: projection.in_boxes(getattr(weights, name)) for name in matrices}
+    boxed = dataclasses.replace(weights, **changes)
     mail = mailbox.empty(box_shapes(plan, boxed))
     return cache_tiles.updating(stack, functools.partial(launch, boxed, token, position), logits_type, mail)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from pallas_kernels.attention_step import attention_step
 from pallas_kernels.key_values import KeyValues
@@ -24,7 +25,7 @@ def decode_token(
     linear = functools.partial(project, eps=w.eps, implementation=implementation)
     attend = functools.partial(attention_step, eps=w.eps, out_dtype=operand_dtype, implementation=implementation)
 
-    def run_layer(carry: tuple[jax.Array, KeyValues], layer: jax.Array) -> tuple[tuple[jax.Array, KeyValues], None]:
+    def run_layer(carry: tuple[jax.Array, KeyValues], layer: ArrayLike) -> tuple[tuple[jax.Array, KeyValues], None]:
         x, stack = carry
         qkv = linear(x, w.qkv, layer=layer, gain=w.attention_gain, bias=w.qkv_bias)
         heads, stack = attend(qkv.reshape(batch, kv_heads, -1, head_dim), stack, layer, position, w.q_gain, w.k_gain)

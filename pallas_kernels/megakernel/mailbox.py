@@ -8,7 +8,7 @@ it would write depends on what each of them computed from it.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,21 +43,22 @@ def boxes(buffer_gmem: Ref, shapes: Mapping[str, Sequence[int]]) -> dict[str, Re
     }
 
 
-def send(box: Ref, x: jax.Array, layout: Layout, layer: jax.Array) -> None:
+def send(box: Ref, x: jax.Array, layout: Layout, layer: jax.Array | int) -> None:
     words = lax.bitcast_convert_type(x, jnp.int32) & -2 | _stamp(layer)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
     def store(_: Any, box: ir.Value, words: mgpu.FragmentedArray) -> None:
         width = words.layout.vector_length
-        for get, _update, _index, pointer in _transfers(box, words.layout):
-            scalars = [vector.extract(get(words.registers), [], [i]) for i in range(width)]
-            instruction = f"st.relaxed.gpu.global{_vector_suffix(width)}.b32 [$0], {_operands(1, width)};"
+        pointer, places = _places(box, words.layout)
+        for index, offset in places:
+            scalars = [vector.extract(words.registers[index], [], [i]) for i in range(width)]
+            instruction = f"st.relaxed.gpu.global{_vector_suffix(width)}.b32 [$0 + {offset}], {_operands(1, width)};"
             mgpu_utils.inline_ptx(instruction, pointer, *scalars)
 
     store(box, words)
 
 
-def receive(boxes: Sequence[Ref], layouts: Sequence[Layout], layer: jax.Array) -> list[jax.Array]:
+def receive(boxes: Sequence[Ref], layouts: Sequence[Layout], layer: jax.Array | int) -> list[jax.Array]:
     """Waits until each of `boxes` holds this layer's values, and returns them."""
     types = [plgpu.ShapeDtypeStruct(box.shape, jnp.float32, layout) for box, layout in zip(boxes, layouts, strict=True)]
 
@@ -65,49 +66,58 @@ def receive(boxes: Sequence[Ref], layouts: Sequence[Layout], layer: jax.Array) -
     def poll(_: Any, boxes: list[ir.Value], stamp: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
         f32 = ir.F32Type.get()
         arrays = [mgpu.FragmentedArray.splat(mgpu.c(0, f32), t.shape, t.layout.to_mgpu()) for t in types]
+        pointers, places = zip(
+            *(_places(box, array.layout) for box, array in zip(boxes, arrays, strict=True)), strict=True
+        )
         loads = [
-            (array, update, pointer)
-            for array, box in zip(arrays, boxes, strict=True)
-            for _get, update, _index, pointer in _transfers(box, array.layout)
+            _Load(box, index, offset, array.layout.vector_length)
+            for box, array in enumerate(arrays)
+            for index, offset in places[box]
         ]
-        widths = [array.layout.vector_length for array, _, _ in loads]
-        pointers = [pointer for _, _, pointer in loads]
         words = iter(
             mgpu_utils.inline_ptx(
-                _polling_loop(widths),
-                *pointers,
+                _polling_loop(loads),
                 stamp.registers.item(),
-                result_types=[f32] * sum(widths),
+                *pointers,
+                result_types=[f32] * sum(load.width for load in loads),
                 has_side_effects=True,
                 convergent=True,
             )
         )
-        for (array, update, _), width in zip(loads, widths, strict=True):
-            loaded = [next(words) for _ in range(width)]
-            update(array.registers, vector.from_elements(ir.VectorType.get((width,), f32), loaded))
+        for load in loads:
+            loaded = [next(words) for _ in range(load.width)]
+            arrays[load.box].registers[load.index] = vector.from_elements(ir.VectorType.get((load.width,), f32), loaded)
         return arrays
 
     return poll(list(boxes), _stamp(layer))
 
 
-def _polling_loop(widths: Sequence[int]) -> str:
-    """PTX that reloads each missing vector until the warp has all. Operands: the words, their pointers, the stamp."""
-    firsts = np.cumsum([0, *widths]).tolist()
-    pointers, stamp = firsts[-1], f"${firsts[-1] + len(widths)}"
-    loads, checks = [], []
-    for i, (first, width) in enumerate(zip(firsts, widths, strict=False)):
-        words = _operands(first, width)
-        loads.append(f"@missing{i} ld.relaxed.gpu.global{_vector_suffix(width)}.b32 {words}, [${pointers + i}];")
+class _Load(NamedTuple):
+    box: int
+    index: tuple[int, ...]
+    offset: int
+    width: int
+
+
+def _polling_loop(loads: Sequence[_Load]) -> str:
+    """PTX that reloads each missing vector until the warp has all. Operands: the words, the stamp, a pointer a box."""
+    *firsts, stamp = np.cumsum([0, *(load.width for load in loads)]).tolist()
+    reloads, checks = [], []
+    for i, (load, first) in enumerate(zip(loads, firsts, strict=True)):
+        words, address = _operands(first, load.width), f"[${stamp + 1 + load.box} + {load.offset}]"
+        reloads.append(f"@missing{i} ld.relaxed.gpu.global{_vector_suffix(load.width)}.b32 {words}, {address};")
         checks.append("mov.b32 wrong, 0;")
         # 0xF6 is the truth table of `a | (b ^ c)`.
-        checks += [f"lop3.b32 wrong, wrong, ${word}, {stamp}, 0xF6;" for word in range(first, first + width)]
+        checks += [f"lop3.b32 wrong, wrong, ${word}, ${stamp}, 0xF6;" for word in range(first, first + load.width)]
         checks.append(f"and.b32 wrong, wrong, 1; setp.ne.b32 missing{i}, wrong, 0; or.pred again, again, missing{i};")
     return "\n".join(
         [
-            f"{{ .reg .pred missing<{len(widths)}>, again, stuck; .reg .b32 wrong, polls; mov.b32 polls, 0;",
-            *(f"mov.pred missing{i}, 1;" for i in range(len(widths))),
+            f"{{ .reg .pred missing<{len(loads)}>, again, stuck; .reg .b32 wrong, polls; mov.b32 polls, 0;",
+            # A word that is first written under a predicate would keep its register for the whole kernel.
+            *(f"mov.b32 ${word}, 0;" for word in range(stamp)),
+            *(f"mov.pred missing{i}, 1;" for i in range(len(loads))),
             "POLL: mov.pred again, 0;",
-            *loads,
+            *reloads,
             f"add.u32 polls, polls, 1; setp.gt.u32 stuck, polls, {_MOST_POLLS}; @stuck trap;",
             *checks,
             "vote.sync.any.pred again, again, 0xffffffff; @again bra.uni POLL; }",
@@ -115,7 +125,7 @@ def _polling_loop(widths: Sequence[int]) -> str:
     )
 
 
-def _stamp(layer: jax.Array) -> jax.Array:
+def _stamp(layer: jax.Array | int) -> jax.Array:
     return (jnp.int32(layer) + 1) & 1
 
 
@@ -123,11 +133,14 @@ def _room(shape: Sequence[int]) -> int:
     return pl.cdiv(math.prod(shape), _LINE_WORDS) * _LINE_WORDS
 
 
-def _transfers(box: ir.Value, layout: mgpu.TiledLayout) -> Any:
-    """For each vector that this thread holds: its getter, its setter, its index and its address."""
-    shape = tuple(ir.MemRefType(box.type).shape)
+def _places(box: ir.Value, layout: mgpu.TiledLayout) -> tuple[ir.Value, list[tuple[tuple[int, ...], int]]]:
+    """The address of this thread's first vector, and the register index and byte offset of each of its vectors."""
+    box_type = ir.MemRefType(box.type)
+    shape, (strides, _) = tuple(box_type.shape), box_type.get_strides_and_offset()
     one_tile = mgpu.memref_reshape(box, (*[1] * len(shape), *shape))
-    return mgpu.FragmentedArray.transfer_tiled(one_tile, 16, layout, shape, optimized=False)
+    *_, pointer = next(mgpu.FragmentedArray.transfer_tiled(one_tile, 16, layout, shape, optimized=False))
+    strides = layout.tiling.tile_strides(tuple(strides))
+    return pointer, [(index, 4 * int(np.dot(index, strides))) for index in np.ndindex(layout.registers_shape(shape))]
 
 
 def _vector_suffix(width: int) -> str:

@@ -13,10 +13,11 @@ from pallas_kernels.megakernel.weights import Weights
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    most_slots: int = 13
-    tiles_in_flight: int | None = None
-    most_splits: int = 32
-    lanes_per_token: int = 16
+    """Messages between blocks queue behind requests for weights, so the fetching is held to what memory can serve."""
+
+    tiles_in_flight: int = 3
+    pause_cycles: int = 1050
+    """After each request, where a layer is so small that the messages, not the bytes, set its time."""
     trace_folder: str = ""
     """If set, each launch writes there a trace of every block's phases."""
 
@@ -31,6 +32,8 @@ class Plan:
     slots: int
     tile_tokens: int
     """Tokens whose keys and values fill one slot."""
+    small_layers: bool
+    """Whether a block's share of a layer's weights is little more than its ring holds."""
     tuning: Tuning
 
     @property
@@ -38,8 +41,11 @@ class Plan:
         return self.kv_heads * self.splits
 
 
-_SMALL_BUFFERS_KIB = 7
-"""Barriers, an int8 cache's scales, and Mosaic's scratch for reductions."""
+LANES_PER_TOKEN = 16
+_MOST_SPLITS = 32
+_MOST_SLOTS = 13
+_SMALL_BUFFERS_KIB = 6
+"""Barriers, a band's results, a norm's squares, and Mosaic's scratch for reductions."""
 
 TRACE_EVENTS_PER_LAYER = 24
 
@@ -63,18 +69,22 @@ def make_plan(weights: Weights, batch: int, head_dim: int, cache_dtype: DTypeLik
     # Blocks wait for each other, so all must be resident at once. And each must own rows of every matrix: a block
     # that nobody waits for could fall so far behind that it misses a message.
     most_blocks = min(device.multiprocessors(), *(rows // tiles.TILE_ROWS for rows, _ in shapes))
-    splits = min(most_blocks // kv_heads, tuning.most_splits)
+    splits = min(most_blocks // kv_heads, _MOST_SPLITS)
     if splits < 1:
         raise ValueError(f"the megakernel needs a block for each of {kv_heads} KV heads, and can have {most_blocks}")
 
-    # The float32 buffers of `block.Scratch`. Pallas rounds each up to 1 KiB, and the vector is in whole tiles.
-    parts = (128 // tuning.lanes_per_token + 1) * group
+    # The buffers of `Scratch`, in 32-bit words. Pallas rounds each up to 1 KiB, and the vector is in whole tiles.
+    parts = (128 // LANES_PER_TOKEN + 1) * group
     vector = math.ceil(max(columns for _, columns in shapes) / 1024) * 1024
     trace = 4 * TRACE_EVENTS_PER_LAYER * (layers + 1) if tuning.trace_folder else 0
-    floats = (vector, hidden, group * head_dim, parts, parts, parts * head_dim, trace)
-    taken = 1024 * (sum(math.ceil(count / 256) for count in floats) + _SMALL_BUFFERS_KIB)
-    slots = min((device.SHARED_MEMORY_BYTES - taken) // tiles.TILE_BYTES, tuning.most_slots)
+    tile_tokens = tiles.TILE_BYTES // (2 * head_dim * jnp.dtype(cache_dtype).itemsize)
+    scales = [_MOST_SLOTS * tile_tokens // 2] * 2 if jnp.dtype(cache_dtype) == jnp.int8 else []
+    words = (vector, hidden, group * head_dim, parts, parts, parts * head_dim, trace, *scales)
+    taken = 1024 * (sum(math.ceil(count / 256) for count in words) + _SMALL_BUFFERS_KIB)
+    slots = min((device.SHARED_MEMORY_BYTES - taken) // tiles.TILE_BYTES, _MOST_SLOTS)
     if slots < 2:
         raise ValueError(f"the megakernel has no shared memory left for weights beside {taken} bytes of activations")
-    tile_tokens = tiles.TILE_BYTES // (2 * head_dim * jnp.dtype(cache_dtype).itemsize)
-    return Plan(kv_heads, group, head_dim, splits, slots, tile_tokens, tuning)
+    matrices = (weights.qkv, weights.out, weights.gate, weights.up, weights.down)
+    layer_bytes = sum(math.prod(matrix.shape[1:]) for matrix in matrices) * weights.qkv.dtype.itemsize
+    small_layers = layer_bytes < 2 * kv_heads * splits * slots * tiles.TILE_BYTES
+    return Plan(kv_heads, group, head_dim, splits, slots, tile_tokens, small_layers, tuning)

@@ -60,7 +60,7 @@ def interpreted(function):
     """`function` with its kernels run by Pallas' interpreter, which cannot run inline PTX."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from pallas_kernels.hopper import layouts
+    from pallas_kernels.hopper import int8_dot, l2_cache, layouts
 
     def load(ref, layout):
         """The interpreter cannot read a reshaped ref, so this reshapes the value."""
@@ -70,8 +70,12 @@ def interpreted(function):
         return ref[...]
 
     def run(*args):
-        plain = mock.patch.multiple(layouts, load=load, widen=lambda x, layout: x.astype(jnp.float32))
-        with plain, plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
+        with (
+            mock.patch.multiple(layouts, load=load, widen=lambda x, layout: x.astype(jnp.float32)),
+            mock.patch.object(l2_cache, "copy_once", plgpu.copy_gmem_to_smem),
+            mock.patch.object(int8_dot, "dot", lambda keys, queries, *_: keys.astype(jnp.float32) @ queries.T),
+            plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()),
+        ):
             return jax.block_until_ready(jax.jit(lambda *args: function(*args))(*args))
 
     return run

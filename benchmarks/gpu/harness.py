@@ -1,0 +1,84 @@
+"""Runs benchmarks in processes of their own, which compile side by side and are timed one at a time."""
+
+import dataclasses
+import importlib
+import multiprocessing
+import os
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Figures = dict[str, float]
+Measure = Callable[[], Figures]
+"""What a benchmark returns once it has compiled everything and checked its results."""
+
+_CONTEXT_GIB = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    benchmark: str
+    """`module.function` in this package. It is imported only in the job's process."""
+    arguments: tuple = ()
+    gibibytes: float = 4
+
+
+def median_seconds(run: Callable[[], object], repeats: int = 5) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+    return statistics.median(once() for _ in range(repeats))
+
+
+def run_all(jobs: Sequence[Job], card_gibibytes: float) -> Figures:
+    """Takes as many jobs at once as fit the card. A job that fails prints why and gives no figures."""
+    waves: list[list[Job]] = []
+    for job in sorted(jobs, key=lambda job: -job.gibibytes):
+        fitting = (w for w in waves if sum(j.gibibytes + _CONTEXT_GIB for j in [*w, job]) < card_gibibytes)
+        if (wave := next(fitting, None)) is None:
+            waves.append(wave := [])
+        wave.append(job)
+    return {name: value for wave in waves for name, value in _run_wave(wave, card_gibibytes).items()}
+
+
+def _run_wave(jobs: Sequence[Job], card_gibibytes: float) -> Figures:
+    context = multiprocessing.get_context("spawn")
+    started = []
+    for job in jobs:
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(job, job.gibibytes / card_gibibytes, theirs), daemon=True)
+        process.start()
+        theirs.close()
+        started.append((job, process, ours))
+
+    def answer(job: Job, pipe: Any) -> Any:
+        try:
+            return pipe.recv()
+        except EOFError:
+            print(f"FAILED: {job}", flush=True)
+            return None
+
+    figures: Figures = {}
+    for job, process, pipe in [entry for entry in started if answer(entry[0], entry[2])]:
+        pipe.send("measure")
+        found = answer(job, pipe) or {}
+        print(*(f"{name}: {value:.6g}" for name, value in found.items()), sep="\n", flush=True)
+        figures |= found
+        process.join()
+    return figures
+
+
+def _serve(job: Job, share_of_card: float, pipe: Any) -> None:
+    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{share_of_card:.4f}"}
+    module, function = job.benchmark.split(".")
+    try:
+        measure = getattr(importlib.import_module(f"{__package__}.{module}"), function)(*job.arguments)
+        pipe.send("ready")
+        pipe.recv()
+        pipe.send(measure())
+    except Exception:
+        traceback.print_exc()

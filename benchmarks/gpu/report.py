@@ -1,0 +1,96 @@
+"""Tables of a run's figures, which are milliseconds unless their names say otherwise."""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from benchmarks.gpu.harness import Figures
+from qwen3_jax.config import named_config
+
+SIZES = ("0.6b", "1.7b", "4b", "8b")
+ENGINES = ("transformers eager", "transformers compiled", "xla", "pallas", "megakernel")
+
+
+class Target(NamedTuple):
+    case: str
+    value: float
+    form: str
+    must: float
+    aim: float | None = None
+    lower_is_better: bool = False
+
+    def reaches(self, goal: float) -> bool:
+        return self.value <= goal if self.lower_is_better else self.value >= goal
+
+
+def floor(figures: Figures, size: str, cached_tokens: int = 0) -> float:
+    """The milliseconds it takes to read a step's matrices, and a cache of that many tokens, once."""
+    c = named_config(f"qwen3-{size}")
+    layer = c.hidden_size * (2 * (c.num_heads + c.num_kv_heads) * c.head_dim + 3 * c.mlp_size)
+    cache = 2 * c.num_kv_heads * c.head_dim * cached_tokens
+    return 2 * (c.num_layers * (layer + cache) + c.vocab_size * c.hidden_size) / (figures["read TB/s"] * 1e9)
+
+
+def speeds(figures: Figures) -> str:
+    rows = [[engine, *(figures.get(f"{size} 1x128 {engine}", math.nan) for size in SIZES)] for engine in ENGINES]
+    rows.append([f"floor, at {figures['read TB/s']:.2f} TB/s", *(floor(figures, size) for size in SIZES)])
+    return _table(
+        ["ms a token", *map(str.upper, SIZES)], [[name, *(f"{ms:.3g}" for ms in times)] for name, *times in rows]
+    )
+
+
+def targets(figures: Figures) -> str:
+    def judged(target: Target, goal: float | None) -> str:
+        return "" if goal is None else target.form.format(goal) + ("" if target.reaches(goal) else " (missed)")
+
+    measured = [t for t in _targets(collections.defaultdict(lambda: math.nan, figures)) if not math.isnan(t.value)]
+    rows = [[t.case, t.form.format(t.value), judged(t, t.must), judged(t, t.aim)] for t in measured]
+    return _table(["case", "measured", "must reach", "aim"], rows)
+
+
+def _targets(f: Figures) -> Iterator[Target]:
+    ms, share, times = "{:.3f} ms", "{:.1%}", "{:.2f}x"
+    yield Target("0.6B, megakernel", f["0.6b 1x128 megakernel"], ms, 0.65, 0.5, True)
+    yield Target("0.6B, pallas", f["0.6b 1x128 pallas"], ms, 0.95, None, True)
+    for size, must, aim in (("1.7b", 0.7, 0.85), ("4b", 0.8, 0.92), ("8b", 0.8, 0.92)):
+        yield Target(
+            f"{size.upper()}, megakernel, of bandwidth",
+            floor(f, size) / f[f"{size} 1x128 megakernel"],
+            share,
+            must,
+            aim,
+        )
+    long = floor(f, "0.6b", 8192 + 64) / f["0.6b 1x8192 megakernel"]
+    yield Target("0.6B at context 8,192, megakernel, of bandwidth", long, share, 0.65, 0.85)
+    yield Target(
+        "`llm.stream`, of `generate`'s speed", f["generate 1024 tokens"] / f["stream 1024 tokens"], share, 0.85, 0.95
+    )
+    for backend in ("pallas", "megakernel"):
+        base = f[f"{backend} capacity 1024"]
+        yield Target(
+            f"capacity 32,768 over 1,024, {backend}", f[f"{backend} capacity 32768"] / base, times, 1.05, None, True
+        )
+        yield Target(f"sampled over greedy, {backend}", f[f"{backend} sampled"] / base, times, 1.1, None, True)
+        yield Target(
+            f"first token from a cold start, {backend}", f[f"{backend} cold start s"], "{:.1f} s", 15, None, True
+        )
+    for size in ("0.6b", "8b"):
+        for batch in (8, 64):
+            reached = floor(f, size, batch * (1024 + 64)) / f[f"{size} {batch}x1024 pallas"]
+            yield Target(f"{size.upper()}, batch {batch}, context 1,024, of bandwidth", reached, share, 0.6, 0.8)
+    for batch, context in ((1, 32768), (64, 2048)):
+        name, case = f"attention {batch}x{context}", f"decode attention, batch {batch} x {context:,}"
+        ours, cache_bytes = f[f"{name} bfloat16"], batch * context * 2 * 8 * 128 * 2
+        yield Target(f"{case}, of bandwidth", cache_bytes / (f["read TB/s"] * 1e9) / ours, share, 0.8, 0.92)
+        yield Target(f"{case}, speed over cuDNN's", f[f"{name} cudnn"] / ours, times, 1)
+        yield Target(f"{case}, speed over XLA's", f[f"{name} xla"] / ours, times, 1)
+        yield Target(f"{case}, int8's speed over bfloat16's", ours / f[f"{name} int8"], times, 1.5, 1.85)
+    faster = f["8b prefill 4096 transformers"] / f["8b prefill 4096"]
+    yield Target("8B, prefill of 4,096, speed over transformers'", faster, times, 1, 1.3)
+    extra = f["0.6b prefill 131072 extra GB"]
+    yield Target("0.6B, prefill of 131,072, memory beyond weights and cache", extra, "{:.2f} GB", 2, None, True)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])

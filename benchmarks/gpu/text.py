@@ -1,0 +1,68 @@
+"""What a user of the text API sees, on a checkpoint folder of the 0.6B shape with random weights."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+import qwen3_jax as qj
+from benchmarks.gpu.decoding import check_tokens
+from benchmarks.gpu.harness import Figures, Measure, median_seconds
+
+_PROMPT = "The quick brown fox jumps over the lazy dog. " * 3
+_TOKENS = 1024
+
+
+def write_checkpoint(folder: Path) -> None:
+    """Its tokenizer has a token for each byte, and a made-up word for every other row of the embedding."""
+    model = qj.random_model("qwen3-0.6b", dtype="bfloat16")
+    qj.save(model, folder, to="safetensors", progress=False)
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    words = [*alphabet, *(f"Ġw{index}" for index in range(model.config.vocab_size - len(alphabet)))]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({word: index for index, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def streaming_and_cold_start() -> Measure:
+    scratch = tempfile.TemporaryDirectory()
+    write_checkpoint(Path(scratch.name, "model"))
+    llm = qj.load(Path(scratch.name, "model"))
+    prompt = np.array([llm.tokenizer.encode(_PROMPT)], np.int32)
+
+    def generate() -> np.ndarray:
+        return np.asarray(qj.generate(llm.model, prompt, max_new_tokens=_TOKENS).tokens)
+
+    check_tokens(llm.model, prompt, checked := generate())
+    text = llm.tokenizer.decode(checked[0].tolist())
+
+    def stream() -> None:
+        assert "".join(llm.stream(_PROMPT, max_new_tokens=_TOKENS)) == text
+
+    def first_token(backend: str) -> float:
+        """A new process with no compilation cache, from its start to its exit."""
+        command = [sys.executable, "-m", "qwen3_jax", "generate", _PROMPT, "--raw", "--json", "--max-new-tokens", "1"]
+        command += ["--model", f"{scratch.name}/model", "--backend", backend]
+        environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "CUDA_CACHE_DISABLE": "1"}
+        start = time.perf_counter()
+        output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+        seconds = time.perf_counter() - start
+        check_tokens(llm.model, prompt, np.array([json.loads(output)["tokens"]], np.int32))
+        return seconds
+
+    def measure() -> Figures:
+        return {
+            "generate 1024 tokens": 1e3 * median_seconds(lambda: np.testing.assert_equal(generate(), checked), 3),
+            "stream 1024 tokens": 1e3 * median_seconds(stream, 3),
+            **{f"{backend} cold start s": first_token(backend) for backend in ("megakernel", "pallas")},
+        }
+
+    stream()
+    return measure
