@@ -153,7 +153,7 @@ def parse_config(fields: Mapping[str, Any]) -> ModelConfig:
     file = _validate(_File, fields, "")
     llama = architecture == "llama"
     context = file.max_position_embeddings or (2048 if llama else 32768)
-    rope = file.rope_scaling or file.rope_parameters or _Rope()
+    rope = (file.rope_scaling if fields.get("rope_scaling") else file.rope_parameters) or _Rope()
     nested_theta = file.rope_parameters.rope_theta if file.rope_parameters else None
     sliding_layers = () if llama else file.sliding_layers()
     config = ModelConfig(

@@ -65,7 +65,10 @@ def check_mesh(mesh: Mesh | None, config: ModelConfig) -> None:
 def param_sharding(mesh: Mesh | None, path: str, shape: tuple[int, ...]) -> Sharding:
     """With no mesh, the default device."""
     if mesh is None:
-        return SingleDeviceSharding(next(iter(jax.device_put(0).devices())))
+        default = jax.config.values["jax_default_device"]  # None, the name of a platform, or a device.
+        return SingleDeviceSharding(
+            jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
+        )
     split = _SPLIT_AXIS.get(path)
     spec = (_dividing(mesh, MODEL, size) if axis == split else None for axis, size in enumerate(shape))
     return NamedSharding(mesh, P(*spec))
@@ -104,6 +107,14 @@ def by_rows(mesh: Mesh | None, x: jax.Array) -> jax.Array:
     if mesh is None or x.ndim < 2:
         return x
     return jax.lax.with_sharding_constraint(x, P(_dividing(mesh, DATA, len(x))))
+
+
+def by_vocabulary(mesh: Mesh | None, logits: jax.Array) -> jax.Array:
+    """Inside `on_mesh`: each device makes its own share of the logits. Left alone, the compiler gathers the head."""
+    if mesh is None:
+        return logits
+    leading = [_dividing(mesh, DATA, size) if axis == 0 else None for axis, size in enumerate(logits.shape[:-1])]
+    return jax.lax.with_sharding_constraint(logits, P(*leading, _dividing(mesh, MODEL, logits.shape[-1])))
 
 
 def on_mesh(method: Method) -> Method:

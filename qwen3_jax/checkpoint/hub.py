@@ -37,7 +37,7 @@ def download_files(hub_id: str, commit: str, names: list[str], progress: bool) -
 
 def file_names(hub_id: str, commit: str) -> list[str]:
     with _explained(hub_id, commit):
-        return huggingface_hub.list_repo_files(hub_id, revision=commit)
+        return huggingface_hub.HfApi().list_repo_files(hub_id, revision=commit)
 
 
 @contextlib.contextmanager

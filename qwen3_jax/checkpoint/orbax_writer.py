@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 from orbax.checkpoint import v1 as ocp
 
 from qwen3_jax.checkpoint import layout, names
@@ -18,10 +17,10 @@ _DATA_FILE_BYTES = 256 << 20
 _BATCH_BYTES = 256 << 20
 
 
-def write_orbax(weights: Weights, folder: Path, advance: Advance, *, all_processes: bool) -> None:
+def write_orbax(weights: Weights, folder: Path, advance: Advance) -> None:
     """Saves a few parameters at a time, as Orbax takes up to twice their size to write them."""
     path, sizes = folder / layout.ORBAX_WEIGHTS, weights.sizes
-    with _context(all_processes):
+    with _context():
         try:
             for batch in _batches(sizes):
                 ocp.partial.save(path, names.nest({name: weights.fetch(name, None) for name in batch}))
@@ -34,7 +33,7 @@ def write_orbax(weights: Weights, folder: Path, advance: Advance, *, all_process
             raise OSError(str(error).split(" [source locations")[0]) from error
 
 
-def _context(all_processes: bool) -> Any:
+def _context() -> Any:
     context = ocp.Context()
     saving = context.array.saving
     # These two are part of the format, whatever Orbax's defaults become.
@@ -44,9 +43,6 @@ def _context(all_processes: bool) -> Any:
     saving.ocdbt_target_data_file_size = _DATA_FILE_BYTES
     saving.scoped_storage_options_creator = _chunking
     context.memory.deepcopy_host_arrays = False
-    if not all_processes and jax.process_count() > 1:
-        context.multiprocessing.primary_host = jax.process_index()
-        context.multiprocessing.active_processes = {jax.process_index()}
     return context
 
 

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from qwen3_jax.checkpoint import foreign, hub
+from qwen3_jax.checkpoint.manifest import read_manifest
 from qwen3_jax.config import config_names
 from qwen3_jax.errors import Qwen3Error
 
@@ -24,7 +25,9 @@ class Location:
 
 def locate(source: Source, revision: str | None = None) -> Path:
     """A local folder with the checkpoint's small files: config, tokenizer and so on. No weights are downloaded."""
-    return find(source, revision).folder
+    folder = find(source, revision).folder
+    read_manifest(folder)  # A newer format is refused as such, before one of its files is misread.
+    return folder
 
 
 def find(source: Source, revision: str | None = None) -> Location:

@@ -26,7 +26,7 @@ from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.params import shapes_by_path
+from qwen3_jax.model.params import check_params, shapes_by_path
 from qwen3_jax.progress import progress_bar
 
 Format = Literal["orbax", "safetensors"]
@@ -56,6 +56,7 @@ def convert(
     """Writes a checkpoint again in the format `to`, with its tokenizer and other small files; returns the folder.
 
     The weights keep their bits, unless `dtype` is given; FP8 ones become bfloat16. No accelerator is used.
+    Under `jax.distributed`, the same holds as for `save`.
     """
     _check_format(to)
     wanted_dtype = None if dtype is None else resolve_dtype(dtype)
@@ -74,7 +75,7 @@ def convert(
         return read_region(reader, path, (slice(layer, layer + 1), *region[1:]), dtypes[path])[0]
 
     weights = Weights(reader.config, dtypes, fetch, reader.repeats_tied_head)
-    _write(weights, checkpoint.folder, destination, to, overwrite=overwrite, progress=progress, all_processes=False)
+    _write(weights, checkpoint.folder, destination, to, overwrite=overwrite, progress=progress)
     return destination
 
 
@@ -88,7 +89,7 @@ def save(
 ) -> Path:
     """Stores a model's weights and config, and an `LLM`'s tokenizer and other small files too; returns the folder.
 
-    For a model that is sharded over several hosts, every process calls this, with a path that they all share.
+    Under `jax.distributed`, every process calls this to write Orbax, with a path that they all share.
     """
     _check_format(to)
     model = model_or_llm if isinstance(model_or_llm, Decoder) else getattr(model_or_llm, "model", None)
@@ -96,24 +97,25 @@ def save(
         raise Qwen3Error(f"save takes a Decoder or an LLM, got {type(model_or_llm).__name__}")
     if model.edits:
         raise Qwen3Error(f"edits ({', '.join(model.edits)}) are functions, which cannot be saved; save the plain model")
+    check_params(model.config, model.params)
     params = names.flatten(dict(model.params))
-    all_processes = not all(param.is_fully_addressable for param in params.values())
-    if all_processes and to != "orbax":
+    spans_hosts = any(isinstance(param, jax.Array) and not param.is_fully_addressable for param in params.values())
+    if spans_hosts and to != "orbax":
         raise Qwen3Error("a model that spans several hosts can be saved only with to='orbax'; convert that afterwards")
 
     def fetch(path: str, layer: int | None) -> np.ndarray | jax.Array:
-        return params[path] if all_processes else _to_host(params[path], layer)
+        return params[path] if spans_hosts else _to_host(params[path], layer)
 
     weights = Weights(model.config, {path: param.dtype for path, param in params.items()}, fetch)
     source, destination = getattr(model_or_llm, "source", None), resolve_destination(path)
-    _write(weights, source, destination, to, overwrite=overwrite, progress=progress, all_processes=all_processes)
+    _write(weights, source, destination, to, overwrite=overwrite, progress=progress)
     return destination
 
 
-def _to_host(param: jax.Array, layer: int | None) -> np.ndarray:
+def _to_host(param: jax.Array | np.ndarray, layer: int | None) -> np.ndarray:
     if layer is not None:
         return np.asarray(param[layer])
-    if param.sharding.num_devices == 1 and next(iter(param.devices())).platform == "cpu":
+    if isinstance(param, np.ndarray) or [device.platform for device in param.devices()] == ["cpu"]:
         return np.asarray(param)
     # `np.asarray(param)` would keep its host copy for as long as the model lives.
     whole = np.empty(param.shape, param.dtype)
@@ -124,15 +126,10 @@ def _to_host(param: jax.Array, layer: int | None) -> np.ndarray:
 
 
 def _write(
-    weights: Weights,
-    source: Path | None,
-    destination: Path,
-    to: Format,
-    *,
-    overwrite: bool,
-    progress: bool,
-    all_processes: bool,
+    weights: Weights, source: Path | None, destination: Path, to: Format, *, overwrite: bool, progress: bool
 ) -> None:
+    # Orbax writes only with every process of a distributed program taking part.
+    all_processes = to == "orbax" and jax.process_count() > 1
     folder = atomic.staging_folder(destination)
 
     def begin() -> None:
@@ -158,7 +155,7 @@ def _write(
             if to == "orbax":
                 from qwen3_jax.checkpoint.orbax_writer import write_orbax  # Importing Orbax takes over a second.
 
-                write_orbax(weights, folder, bar.update, all_processes=all_processes)
+                write_orbax(weights, folder, bar.update)
             else:
                 write_safetensors(weights, folder, bar.update)
         on_first_process(finish, all_processes)
