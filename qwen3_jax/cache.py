@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float32, Int32
 
 from pallas_kernels import KeyValues
-from qwen3_jax import inputs, int8_keys
+from qwen3_jax import inputs, int8_keys, sharding
 from qwen3_jax.dtypes import resolve_kv_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.memory import require_memory
@@ -117,7 +117,7 @@ def new_cache(
     slot_bytes = config.head_dim * dtype.itemsize + (2 if dtype == jnp.int8 else 0)
     nbytes = 2 * config.num_layers * batch * config.num_kv_heads * capacity * slot_bytes
     require_memory(
-        f"a cache of batch {batch} and capacity {capacity}", nbytes // (model.mesh.size if model.mesh else 1)
+        f"a cache of batch {batch} and capacity {capacity}", nbytes // sharding.cache_ways(model.mesh, batch)
     )
     if dtype == jnp.int8:
         int8_keys.warn_of_large_key_bias(model)
@@ -126,6 +126,7 @@ def new_cache(
 
 # Keeping the unused model makes the cache appear on the model's device.
 @jax.jit(static_argnums=(1, 2, 3, 4, 5), keep_unused=True)
+@sharding.on_mesh
 def _empty(model: "Decoder", batch: int, capacity: int, dtype: np.dtype, window: int | None, keep_first: int) -> Cache:
     config, quantized = model.config, dtype == jnp.int8
     slots = (config.num_layers, batch, config.num_kv_heads, capacity)
@@ -150,6 +151,10 @@ def _pad(cache: Cache, slots: int) -> Cache:
 
 @jax.jit(static_argnums=1)
 def _repeat(cache: Cache, times: int) -> Cache:
+    return sharding.run_sharded(jax.typeof(cache.kv.keys).sharding.mesh, _repeat_rows, cache, times)
+
+
+def _repeat_rows(cache: Cache, times: int) -> Cache:
     kv = jax.tree.map(lambda leaf: jnp.repeat(leaf, times, axis=1), cache.kv)
     return dataclasses.replace(_copy(cache), kv=kv, lengths=jnp.repeat(cache.lengths, times))
 

@@ -11,7 +11,7 @@ _FLOATS = ("bfloat16", "float16", "float32")
 
 
 def resolve_dtype(dtype: DTypeLike) -> np.dtype:
-    """ "auto" is float32 on a CPU, and bfloat16 elsewhere."""
+    """The type of "auto" is float32 on a CPU, and bfloat16 elsewhere."""
     if isinstance(dtype, str) and dtype == "auto":
         dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     return _one_of("dtype", dtype, _FLOATS)
@@ -19,7 +19,9 @@ def resolve_dtype(dtype: DTypeLike) -> np.dtype:
 
 def resolve_kv_dtype(kv_dtype: DTypeLike | None, model_dtype: DTypeLike) -> np.dtype:
     if kv_dtype is None or (isinstance(kv_dtype, str) and kv_dtype == "auto"):
-        return resolve_dtype(model_dtype)
+        # Before 0.11, XLA's CPU back end copies the whole of a bfloat16 array to change one slot of it.
+        copies_bfloat16 = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11)
+        kv_dtype = "float32" if copies_bfloat16 and model_dtype == jnp.bfloat16 else model_dtype
     return _one_of("kv_dtype", kv_dtype, (*_FLOATS, "int8"))
 
 

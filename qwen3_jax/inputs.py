@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.sharding import without_explicit_axes
 
 Ints = Any
 """An int32 array: NumPy's if its values are known, and otherwise JAX's."""
@@ -56,7 +57,7 @@ def whole_number(name: str, value: object, *, least: int = 1, most: int | None =
 def integers(name: str, values: object) -> Ints:
     """An integer array of any width, so that a value too large for int32 can still be refused."""
     try:
-        array = on_host(values)
+        array = without_explicit_axes(on_host(values))
     except ValueError:
         raise Qwen3Error(f"the rows of {name} differ in length; pad them on the right and pass lengths") from None
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):

@@ -4,13 +4,13 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int32, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float32, Int32, PRNGKeyArray
 
 from qwen3_jax import inputs
 from qwen3_jax.errors import Qwen3Error
@@ -21,7 +21,7 @@ Logits = Float32[Array, "batch vocab"]
 # A top_k below this is served from this many candidates; anything else takes an exact path over the whole vocabulary.
 _CANDIDATES = 64
 _FLOAT32 = np.finfo(np.float32)
-_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+_RANGES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "temperature": ("a number from 0 (greedy) up", lambda value: 0 <= value <= float(_FLOAT32.max)),
     "top_k": ("a whole number from 0 (off) up", lambda value: 0 <= value < math.inf and value == int(value)),
     "top_p": ("a number from 0 to 1 (off)", lambda value: 0 <= value <= 1),
@@ -61,11 +61,11 @@ class Sampling:
             if inputs.traced(value) and jnp.shape(value) == ():
                 object.__setattr__(self, name, jnp.asarray(value, dtype))
                 continue
-            if isinstance(value, np.ndarray | jax.Array) and value.shape == ():
+            if isinstance(value, np.generic | np.ndarray | jax.Array) and value.shape == ():
                 value = value.item()
-            if not isinstance(value, numbers.Real) or isinstance(value, bool) or not allowed(float(value)):
+            if not isinstance(value, numbers.Real) or isinstance(value, bool) or not allowed(value):
                 raise Qwen3Error(f"{name} must be {wanted}, got {value!r}")
-            object.__setattr__(self, name, dtype(min(float(value), 2**31 - 1) if name == "top_k" else float(value)))
+            object.__setattr__(self, name, dtype(min(int(value), 2**31 - 1) if name == "top_k" else float(value)))
 
     def tree_flatten(self) -> tuple[list[Any], None]:
         return [getattr(self, name) for name in _RANGES], None
@@ -86,36 +86,54 @@ def penalize(
     return jnp.where(seen, repeated, logits) - jnp.where(generated, sampling.presence_penalty, 0)
 
 
-def sample(
-    logits: Logits, sampling: Sampling, key: PRNGKeyArray | None
-) -> tuple[Int32[Array, " batch"], Bool[Array, " batch"]]:
-    """A token for each row, and whether it means anything: it does not if a logit is NaN, or all are -inf.
+class Sample(NamedTuple):
+    token: Int32[Array, " batch"]
+    sound: Bool[Array, " batch"]
+    """False if a logit is NaN or all are -inf, in which case the token means nothing."""
+    settled: Bool[Array, ""]
+    """False if the tokens could not be chosen without a branch, and none was allowed."""
 
-    Without a key, the program holds nothing but the greedy choice.
+
+def sample(
+    logits: Logits, sampling: Sampling, key: PRNGKeyArray | None, *, rows: ArrayLike = True, branch: bool = True
+) -> Sample:
+    """A token for each of `rows`. Without a key, the program holds nothing but the greedy choice.
+
+    A GPU waits for the host at each branch. Without one, only greedy choices and a small `top_k` can be served; they
+    give the same tokens either way.
     """
     peak, best = argmax(logits)
-    return best if key is None else _random_token(logits, best, sampling, key), peak > -jnp.inf
+    sound = peak > -jnp.inf
+    if key is None:
+        return Sample(best, sound, jnp.array(True))
 
-
-def _random_token(logits: Logits, best: Array, sampling: Sampling, key: PRNGKeyArray) -> Int32[Array, " batch"]:
     def among(values: Array, ids: Array) -> Array:
         return _draw(jnp.where(kept(values, sampling), _scaled(values, values[:, :1], sampling), -jnp.inf), ids, key)
 
     def unsorted() -> Array:
-        scaled = _scaled(logits, logits.max(-1, keepdims=True), sampling)
+        scaled = _scaled(logits, peak[:, None], sampling)
         return _draw(jnp.where(jnp.exp(scaled) >= sampling.min_p, scaled, -jnp.inf), None, key)
 
-    vocab = logits.shape[-1]
-    # Found before the branch, as a GPU waits for the host at each one, and only they show whether a tie runs past them.
+    vocab, greedy = logits.shape[-1], _is_greedy(sampling)
     values, ids = top_k(logits, min(_CANDIDATES, vocab))
-    last = values[:, -1]
-    all_in_hand = ((last < _kth(values, sampling.top_k)) | (last == -jnp.inf)).all()
+    # If the last candidate passes top_k, as in a long tie, then so may tokens that are not among the candidates.
+    last = values[:, -1:]
+    all_in_hand = ((last < _kth(values, sampling.top_k)) | (last == -jnp.inf)).all(where=(sound & rows)[:, None])
+    if not branch:
+        return Sample(jnp.where(greedy, best, among(values, ids)), sound, greedy | all_in_hand)
     needs_no_order = ((sampling.top_k == 0) | (sampling.top_k >= vocab)) & (sampling.top_p >= 1)
-    greedy = sampling.temperature < _FLOAT32.tiny
     path = jnp.where(greedy, 0, jnp.where(all_in_hand, 1, jnp.where(needs_no_order, 2, 3)))
-    return lax.switch(
-        path, [lambda: best, lambda: among(values, ids), unsorted, lambda: among(*lax.top_k(logits, vocab))]
-    )
+    paths = [lambda: best, lambda: among(values, ids), unsorted, lambda: among(*lax.top_k(logits, vocab))]
+    return Sample(lax.switch(path, paths), sound, jnp.array(True))
+
+
+def may_need_no_branch(sampling: Sampling) -> Bool[Array, ""]:
+    return _is_greedy(sampling) | ((sampling.top_k > 0) & (sampling.top_k < _CANDIDATES))
+
+
+def _is_greedy(sampling: Sampling) -> Bool[Array, ""]:
+    # Devices flush smaller numbers to zero.
+    return jnp.less(sampling.temperature, _FLOAT32.tiny)
 
 
 def kept(values: Float32[Array, "batch candidates"], sampling: Sampling) -> Bool[Array, "batch candidates"]:

@@ -14,15 +14,8 @@ _MAX_COMPARISONS = 2**28
 
 
 def argmax(x: Float32[Array, "batch width"]) -> tuple[Float32[Array, " batch"], Int32[Array, " batch"]]:
-    """Each row's largest value and its first place, in one pass. NaN counts as the largest."""
-
-    def larger(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
-        (a, a_place), (b, b_place) = left, right
-        a_wins = (a > b) | (a != a) | ((a == b) & (a_place < b_place))
-        return lax.select(a_wins, a, b), lax.select(a_wins, a_place, b_place)
-
-    places = lax.broadcasted_iota(jnp.int32, x.shape, 1)
-    return lax.reduce((x, places), (np.float32(-np.inf), np.int32(0)), larger, (1,))
+    """Each row's largest value and its first place. NaN counts as the largest."""
+    return _largest(*_block_maxima(x))
 
 
 def top_k(x: Float32[Array, "batch width"], k: int) -> Top:
@@ -35,10 +28,30 @@ def top_k(x: Float32[Array, "batch width"], k: int) -> Top:
 def by_blocks(x: Float32[Array, "batch width"], k: int) -> Top:
     """The k largest values all lie in the k blocks with the largest maxima."""
     batch, width = x.shape
-    blocks = jnp.pad(x, ((0, 0), (0, -width % _BLOCK)), constant_values=-jnp.inf).reshape(batch, -1, _BLOCK)
-    _, best_blocks = _by_counting(blocks.max(-1), k)
-    values, places = _by_counting(_take(blocks, best_blocks[..., None]).reshape(batch, -1), k)
+    _, best_blocks = _by_counting(_block_maxima(x)[0], k)
+    values, places = _by_counting(_take(_in_blocks(x), best_blocks[..., None]).reshape(batch, -1), k)
     return values, jnp.minimum(_take(best_blocks, places // _BLOCK) * _BLOCK + places % _BLOCK, width - 1)
+
+
+def _in_blocks(x: Array) -> Float32[Array, "batch blocks block"]:
+    return jnp.pad(x, ((0, 0), (0, -x.shape[-1] % _BLOCK)), constant_values=-jnp.inf).reshape(len(x), -1, _BLOCK)
+
+
+def _block_maxima(x: Array) -> tuple[Array, Array]:
+    """The one pass over the whole row, which the compiler shares between `argmax` and `by_blocks`."""
+    blocks = _in_blocks(x)
+    places = jnp.arange(blocks[0].size, dtype=jnp.int32).reshape(blocks.shape[1:])
+    return _largest(blocks, jnp.broadcast_to(places, blocks.shape))
+
+
+def _largest(values: Array, places: Array) -> tuple[Array, Array]:
+    return lax.reduce((values, places), (np.float32(-np.inf), np.int32(0)), _larger, (values.ndim - 1,))
+
+
+def _larger(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+    (a, a_place), (b, b_place) = left, right
+    a_wins = (a > b) | (a != a) | ((a == b) & (a_place < b_place))
+    return lax.select(a_wins, a, b), lax.select(a_wins, a_place, b_place)
 
 
 def _by_counting(x: Array, k: int) -> Top:

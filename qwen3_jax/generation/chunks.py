@@ -1,4 +1,4 @@
-"""Reading a prompt a chunk at a time, so that working memory does not grow with it and few programs serve every length."""
+"""Reading a prompt a chunk at a time, so that working memory stays fixed and few programs serve every length."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

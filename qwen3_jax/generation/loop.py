@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float32, Int8, Int32
 
-from qwen3_jax import inputs
+from qwen3_jax import inputs, sharding
 from qwen3_jax.backend import Choice
 from qwen3_jax.cache import Cache
 from qwen3_jax.errors import Qwen3Error
@@ -21,15 +21,18 @@ from qwen3_jax.generation.room import writable_cache
 from qwen3_jax.generation.scoring import logprobs_of
 from qwen3_jax.generation.stepwise import read_prompt
 from qwen3_jax.inputs import Ints
+from qwen3_jax.memory import require_memory
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.activations import Activations, as_pytree, checked_sites, same_shape
-from qwen3_jax.sampling import Logits, Sampling, penalize, sample
+from qwen3_jax.sampling import Logits, Sampling, may_need_no_branch, penalize, sample
 
 LogitsFn = Callable[[Logits, Int32[Array, "batch new"], Int32[Array, ""]], Logits]
 """`logits_fn(logits, tokens, step)` gives the logits to choose from. `tokens[:, :step]` are the new tokens so far."""
 
 _IN_PROMPT, _IN_OUTPUT = 1, 2
 _END_TOKENS_STEP = 8
+_BURST_BYTES = 10e9
+_UNROLL = True
 
 
 @jax.tree_util.register_dataclass
@@ -59,6 +62,8 @@ class State:
 @dataclasses.dataclass(frozen=True)
 class Run:
     choice: Choice
+    burst: int
+    """See `burst_length`."""
     rules: Rules
     state: State
     cache: Cache
@@ -105,6 +110,7 @@ def start(
     n, record = inputs.whole_number("n", n), checked_sites(record)
     if logprobs is not None:
         logprobs = inputs.whole_number("logprobs", logprobs, least=0, most=vocab_size)
+    _require_output_memory(model, len(tokens) * n, buffer_size, logprobs, record)
     rules = Rules(
         _checked_sampling(sampling, key),
         key,
@@ -125,33 +131,68 @@ def start(
     last = inputs.namespace(tokens, lengths).take_along_axis(tokens, lengths[:, None] - 1, axis=1)[:, 0]
     in_prompt = _ids_in_prompt(tokens, lengths, earlier_tokens, vocab_size)
     state = _first_state(model, cache, last, in_prompt, buffer_size, logprobs, record)
-    return Run(choice, jax.device_put(rules), state, cache)
+    return Run(choice, burst_length(model, choice), jax.device_put(rules), state, cache)
 
 
 def advance(model: Decoder, run: Run, steps: int) -> Run:
     """Launches up to `steps` more tokens. This uses up `run.cache`, while `run.output` stays readable."""
-    state, cache = _advance(model, run.choice, run.rules, run.state, run.cache, np.int32(steps))
+    state, cache = _advance(model, run.choice, run.burst, run.rules, run.state, run.cache, np.int32(steps))
     return dataclasses.replace(run, state=state, cache=cache)
 
 
-@jax.jit(static_argnames="choice", donate_argnames="cache")
+def burst_length(model: Decoder, choice: Choice) -> int:
+    """How many tokens run between two looks at whether to go on. Ask `advance` for a multiple of it.
+
+    A GPU waits about 30 us for the host at each look, but may run the rest of a burst in vain after an end token.
+    """
+    if not choice.fused:
+        return 1
+    weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
+    return next((length for length in (8, 4, 2) if length * weight_bytes <= _BURST_BYTES), 1)
+
+
+@jax.jit(static_argnames=("choice", "burst"), donate_argnames="cache")
+@sharding.on_mesh
 def _advance(
-    model: Decoder, choice: Choice, rules: Rules, state: State, cache: Cache, count: Array
+    model: Decoder, choice: Choice, burst: int, rules: Rules, state: State, cache: Cache, count: Array
 ) -> tuple[State, Cache]:
-    first_step = state.step
+    """Up to `count` steps: in bursts with no branch in them for as long as that works, and the rest one by one."""
+    last_step = state.step + jnp.minimum(count, rules.max_new_tokens - state.step)
 
-    def goes_on(carry: tuple[State, Cache]) -> Array:
-        state, _ = carry
-        return (state.step - first_step < count) & (state.output.finish_reasons == FinishReason.RUNNING).any()
+    def has_steps(state: State, needed: int) -> Array:
+        return (last_step - state.step >= needed) & (state.output.finish_reasons == FinishReason.RUNNING).any()
 
-    return lax.while_loop(goes_on, lambda carry: _next_token(model, choice, rules, *carry), (state, cache))
+    def step(carry: tuple[State, Cache], branch: bool = True) -> tuple[State, Cache]:
+        return _next_token(model, choice, rules, *carry, branch=branch)
+
+    def run_burst(carry: tuple[State, Cache, Array]) -> tuple[State, Cache, Array]:
+        state, cache = lax.fori_loop(0, burst, lambda _, inner: step(inner, branch=False), carry[:2], unroll=_UNROLL)
+        return state, cache, state.step == carry[0].step + burst
+
+    if burst > 1 or (choice.fused and rules.key is not None):
+        start = (state, cache, may_need_no_branch(rules.sampling))
+        state, cache, _ = lax.while_loop(lambda carry: carry[2] & has_steps(carry[0], burst), run_burst, start)
+    return lax.while_loop(lambda carry: has_steps(carry[0], 1), step, (state, cache))
 
 
-def _next_token(model: Decoder, choice: Choice, rules: Rules, state: State, cache: Cache) -> tuple[State, Cache]:
+# Both loops call this, and as a jitted function it is traced and lowered once.
+_decode = jax.jit(steps.decode, static_argnums=(1, 5))
+
+
+def _next_token(
+    model: Decoder, choice: Choice, rules: Rules, state: State, cache: Cache, *, branch: bool
+) -> tuple[State, Cache]:
+    """One step. If every row has ended, or the choice needs a `branch` that it may not take, nothing is taken from it.
+
+    The step can then be run again, since all it has done is to fill a slot that it would fill in the same way.
+    """
     output = state.output
     running = output.finish_reasons == FinishReason.RUNNING
-    logits, cache, recorded = steps.decode(model, choice, state.token, running, cache, tuple(output.activations))
-    token, sound = _choose(logits, rules, state)
+    logits, after, recorded = _decode(model, choice, state.token, running, cache, tuple(output.activations))
+    key = None if rules.key is None else jax.random.fold_in(rules.key, state.step)
+    token, sound, settled = sample(_adjusted(logits, rules, state), rules.sampling, key, rows=running, branch=branch)
+    moved = running & settled
+    cache = dataclasses.replace(after, lengths=cache.lengths + moved)
 
     endings = {
         FinishReason.NAN: ~sound,
@@ -161,22 +202,23 @@ def _next_token(model: Decoder, choice: Choice, rules: Rules, state: State, cach
     }
     reasons = output.finish_reasons
     for reason, applies in endings.items():
-        reasons = jnp.where((reasons == FinishReason.RUNNING) & applies, np.int32(reason), reasons)
+        reasons = jnp.where(moved & (reasons == FinishReason.RUNNING) & applies, np.int32(reason), reasons)
 
-    output = _appended(output, state.step, running & sound, token, logits, recorded)
-    history = jnp.where(jnp.arange(logits.shape[-1]) == token[:, None], _IN_OUTPUT, state.history)
-    return State(state.step + 1, token, history, dataclasses.replace(output, finish_reasons=reasons)), cache
+    output = _appended(output, state.step, moved & sound, token, logits, recorded)
+    is_new = moved[:, None] & (jnp.arange(logits.shape[-1]) == token[:, None])
+    return State(
+        step=state.step + moved.any(),
+        token=jnp.where(moved, token, state.token),
+        history=jnp.where(is_new, _IN_OUTPUT, state.history),
+        output=dataclasses.replace(output, finish_reasons=reasons),
+    ), cache
 
 
-def _choose(logits: Logits, rules: Rules, state: State) -> tuple[Int32[Array, " batch"], Bool[Array, " batch"]]:
-    """A token for each row, and whether the logits were fit to choose from."""
+def _adjusted(logits: Logits, rules: Rules, state: State) -> Logits:
     logits = penalize(logits, rules.sampling, seen=state.history != 0, generated=state.history == _IN_OUTPUT)
     if rules.logits_fn is not None:
         logits = same_shape("logits_fn", rules.logits_fn(logits, state.output.tokens, state.step), logits)
-    if rules.allowed is not None:
-        logits = jnp.where(rules.allowed, logits, -jnp.inf)
-    key = None if rules.key is None else jax.random.fold_in(rules.key, state.step)
-    return sample(logits, rules.sampling, key)
+    return logits if rules.allowed is None else jnp.where(rules.allowed, logits, -jnp.inf)
 
 
 def _appended(
@@ -185,7 +227,8 @@ def _appended(
     """`output` with entry `step` filled in for `rows`."""
 
     def put(buffer: Array, entry: Array, batch_axis: int = 0) -> Array:
-        entry = jnp.where(rows.reshape(-1, *[1] * (entry.ndim - batch_axis - 1)), entry, 0)
+        old = lax.dynamic_index_in_dim(buffer, step, batch_axis + 1, keepdims=False, allow_negative_indices=False)
+        entry = jnp.where(rows.reshape(-1, *[1] * (entry.ndim - batch_axis - 1)), entry, old)
         return lax.dynamic_update_index_in_dim(buffer, entry, step, batch_axis + 1, allow_negative_indices=False)
 
     noted = {"tokens": token}
@@ -199,6 +242,7 @@ def _appended(
 
 
 @jax.jit(static_argnames=("width", "alternatives", "record"))
+@sharding.on_mesh
 def _first_state(
     model: Decoder,
     cache: Cache,
@@ -227,6 +271,13 @@ def _first_state(
     samples = batch // len(last)
     history = in_prompt.astype(jnp.int8) * _IN_PROMPT
     return State(jnp.int32(0), jnp.repeat(last, samples), jnp.repeat(history, samples, axis=0), output)
+
+
+def _require_output_memory(
+    model: Decoder, batch: int, width: int, alternatives: int | None, record: tuple[str, ...]
+) -> None:
+    numbers = 1 + 2 * (alternatives or 0) + len(record) * model.config.num_layers * model.config.hidden_size
+    require_memory(f"an output of {batch} rows and {width} new tokens", 4 * numbers * batch * width)
 
 
 def _ids_in_prompt(tokens: Ints, lengths: Ints, earlier: np.ndarray | None, vocab_size: int) -> ArrayLike:

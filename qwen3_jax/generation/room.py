@@ -36,7 +36,7 @@ def writable_cache(
         for name, value in (asked | {"dtype": kv_dtype}).items():
             if value is not None and value != getattr(cache, name):
                 raise Qwen3Error(
-                    f"the cache's {name} is {getattr(cache, name)}, but the call asks for {value}; pass only one of them"
+                    f"the cache's {name} is {getattr(cache, name)}, but the call asks for {value}; pass just one"
                 )
         capacity, window = cache.capacity, cache.window
     elif capacity is not None:

@@ -6,7 +6,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float32, Int32
 
-from qwen3_jax import inputs
+from qwen3_jax import inputs, sharding
 from qwen3_jax.backend import Choice
 from qwen3_jax.cache import Cache
 from qwen3_jax.errors import Qwen3Error
@@ -69,6 +69,7 @@ def logprobs_of(tokens: Int32[Array, " rows"], logits: Float32[Array, "rows voca
 
 
 @jax.jit(static_argnames=("choice", "alternatives"), donate_argnames="cache")
+@sharding.on_mesh
 def _score_chunk(
     model: Decoder, choice: Choice, alternatives: int, tokens: Array, targets: Array, counts: Array, cache: Cache
 ) -> tuple[Cache, Logprobs]:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from qwen3_jax.backend import Choice, choose_backend, run_on
 from qwen3_jax.cache import Cache
-from qwen3_jax.model import Decoder
+from qwen3_jax.model import Decoder, cpu_matvec
 from qwen3_jax.model.activations import Activations
 from qwen3_jax.model.rope import rotation_at
 from qwen3_jax.model.spans import Chunk, Step
@@ -81,5 +81,13 @@ def _decode(
     else:
         span = Step(positions[:, None], slots, lengths, cache.key_balance, cache.ring, choice.attention)
         x, kv, recorded = model.run_layers(model.embed(token[:, None]), span, cache.kv, record=record)
-        logits = model.unembed(x[:, 0])
+        logits = unembed_last(model, x[:, 0])
     return logits, dataclasses.replace(cache, kv=kv, lengths=positions + active), recorded
+
+
+def unembed_last(model: Decoder, x: Float32[Array, "batch hidden"]) -> Float32[Array, "batch vocab"]:
+    """`model.unembed`, for one token a row."""
+    if not cpu_matvec.suits(x, model.mesh):
+        return model.unembed(x)
+    head = model.embedding if model.head is None else model.head
+    return cpu_matvec.project(model.final_norm(x), head[...][None], 0)

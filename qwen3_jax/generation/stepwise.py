@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float32
 
-from qwen3_jax import inputs
+from qwen3_jax import inputs, sharding
 from qwen3_jax.backend import Choice
 from qwen3_jax.cache import Cache, place_like
 from qwen3_jax.errors import Qwen3Error
@@ -81,6 +81,7 @@ def _given(cache: Cache | None) -> Cache:
 
 
 @jax.jit(static_argnames="choice", donate_argnames="cache")
+@sharding.on_mesh
 def _read_chunk(
     model: Decoder, choice: Choice, tokens: Array, counts: Array, last: Array, cache: Cache
 ) -> _LastAndCache:
@@ -89,10 +90,11 @@ def _read_chunk(
     return jnp.where(counts[:, None] > 0, newest, last), cache
 
 
-_unembed = jax.jit(Decoder.unembed)
+_unembed = jax.jit(steps.unembed_last)
 
 
 @jax.jit(static_argnames="choice", donate_argnames="cache")
+@sharding.on_mesh
 def _decode_step(model: Decoder, choice: Choice, token: Array, cache: Cache) -> tuple[Array, Cache]:
     has_room = cache.lengths < steps.token_limit(model, cache)
     logits, cache, _ = steps.decode(model, choice, token, has_room, cache)

@@ -47,7 +47,7 @@ def checked_sites(sites: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def as_pytree(name: str, function: Callable[..., Array]) -> jax.tree_util.Partial:
-    """A user's function as an argument of `jit`. Arrays that a `Partial` binds are traced, so they may change freely."""
+    """A user's function as an argument of `jit`. Arrays that a `Partial` binds are traced, so they can change."""
     if not callable(function):
         raise Qwen3Error(f"{name} must be a function, got {function!r}")
     return function if isinstance(function, jax.tree_util.Partial) else jax.tree_util.Partial(function)

@@ -12,9 +12,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float32
 
 from pallas_kernels import KeyValues
-from qwen3_jax import inputs
+from qwen3_jax import inputs, sharding
 from qwen3_jax.cache import Cache, new_cache
 from qwen3_jax.config import ModelConfig
+from qwen3_jax.model import cpu_matvec
 from qwen3_jax.model.activations import Activations, Edit, Tap, as_pytree, checked_sites
 from qwen3_jax.model.attention import Attention
 from qwen3_jax.model.linear import project
@@ -22,6 +23,7 @@ from qwen3_jax.model.mlp import MLP
 from qwen3_jax.model.norm import RMSNorm
 from qwen3_jax.model.params import Params, check_params
 from qwen3_jax.model.rope import Rotation, rotation_at
+from qwen3_jax.model.sharded_span import ShardedSpan
 from qwen3_jax.model.spans import Span, Whole
 
 Residual = Float32[Array, "batch time hidden"]
@@ -63,37 +65,45 @@ class Decoder(nnx.Module):
         x = self.hidden(x, lengths=lengths, positions=positions, segment_ids=segment_ids, remat=remat)
         return self.unembed(x)
 
+    @sharding.on_mesh
     def embed(self, tokens: ArrayLike) -> Float32[Array, "*tokens hidden"]:
         """A traced id outside the vocabulary cannot raise, so it gives NaN."""
         rows = self.embedding[...].at[inputs.token_ids("tokens", tokens, self.config.vocab_size)]
         return rows.get(mode="fill", fill_value=np.nan, wrap_negative_indices=False).astype(jnp.float32)
 
+    @sharding.on_mesh
     def run_layers(
         self, x: Residual, span: Span, kv: KeyValues | None = None, *, record: tuple[str, ...] = (), remat: bool = False
     ) -> tuple[Residual, KeyValues | None, Activations]:
         """What the forward pass, prefill and decoding share. The cache is in the carry, so that it changes in place."""
         rotate = rotation_at(span.positions, self.config)
+        span = span if self.mesh is None else ShardedSpan(span)
 
         def step(carry: tuple, scanned: tuple[Layer, Array]) -> tuple[tuple, Activations]:
             (x, kv), (layer, index) = carry, scanned
+            if kv is not None and cpu_matvec.suits(x, self.mesh):
+                layer = cpu_matvec.reading_from_stack(layer, self.layers, index)
             tap = Tap(index, span.positions, self.edits, record)
-            return layer(x, rotate, span, kv, tap), tap.recorded
+            return layer(sharding.by_rows(self.mesh, x), rotate, span, kv, tap), tap.recorded
 
         layers = (self.layers, jnp.arange(self.config.num_layers))
         (x, kv), recorded = lax.scan(jax.checkpoint(step, prevent_cse=False) if remat else step, (x, kv), layers)
         return x, kv, recorded
 
+    @sharding.on_mesh
     def unembed(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocab"]:
         """The final norm and the head."""
         head = self.embedding if self.head is None else self.head
-        return project(self.final_norm(jnp.asarray(x, jnp.float32)), head[...])
+        x = sharding.by_rows(self.mesh, jnp.asarray(x, jnp.float32))
+        return sharding.by_vocabulary(self.mesh, project(self.final_norm(x), head[...]))
 
     def __init__(self, config: ModelConfig, params: Params, mesh: Mesh | None = None):
         """`params` are nested dicts as in `param_shapes(config)`. They are used as they are, not copied."""
         check_params(config, params)
         params = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, params)
         self.config = config
-        self.mesh = mesh
+        self.mesh = sharding.mesh_of(params["embedding"]) if mesh is None else mesh
+        sharding.check_mesh(self.mesh, config)
         self.embedding = nnx.Param(params["embedding"])
         self.layers = Layer(config, params["layers"])
         self.final_norm = RMSNorm(**params["final_norm"], eps=config.norm_eps)
@@ -167,7 +177,7 @@ class Decoder(nnx.Module):
     ) -> Cache:
         """An empty cache for `capacity` tokens a row, in the model's type unless `kv_dtype` (such as "int8") is given.
 
-        With `window` in place of `capacity` it never fills: it keeps the last `window` tokens and the first `keep_first`.
+        With `window` and no `capacity` it never fills: it keeps the last `window` tokens and the first `keep_first`.
         """
         return new_cache(self, batch, capacity, kv_dtype, window, keep_first)
 

@@ -1,6 +1,5 @@
 """Models with random weights, for tests and benchmarks."""
 
-import functools
 import math
 
 import jax
@@ -8,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from jax import lax
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, UInt32
 
+from qwen3_jax import sharding
 from qwen3_jax.config import ModelConfig, named_config
 from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.errors import Qwen3Error
@@ -20,7 +21,9 @@ from qwen3_jax.model.decoder import Decoder
 from qwen3_jax.model.params import Params, shapes_by_path
 
 
-def random_model(config: str | ModelConfig, seed: int = 0, *, dtype: DTypeLike = "auto") -> Decoder:
+def random_model(
+    config: str | ModelConfig, seed: int = 0, *, dtype: DTypeLike = "auto", mesh: Mesh | None = None
+) -> Decoder:
     """A model of this shape, or of a named one such as "qwen3-0.6b". Norm gains and biases are random too.
 
     A seed gives the same weights on every device and, but for rounding, in every type.
@@ -32,11 +35,17 @@ def random_model(config: str | ModelConfig, seed: int = 0, *, dtype: DTypeLike =
     dtype = resolve_dtype(dtype)
     shapes = shapes_by_path(config)
     salts = np.random.default_rng(whole_number("seed", seed, least=0)).integers(2**32, size=len(shapes), dtype="uint32")
+    sharding.check_mesh(mesh, config)
+    out_shardings = None
+    if mesh is not None:
+        places = {path: sharding.param_sharding(mesh, path, shape) for path, shape in shapes.items()}
+        shapes = {path: places[path].shard_shape(shape) for path, shape in shapes.items()}
+        out_shardings = traverse_util.unflatten_dict(places, sep="/")
     require_memory("the model", sum(map(math.prod, shapes.values())) * dtype.itemsize)
-    return Decoder(config, _random_params(salts, config, dtype))
+    make = jax.jit(_random_params, static_argnums=(1, 2), out_shardings=out_shardings)
+    return Decoder(config, make(salts, config, dtype), mesh)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
 def _random_params(salts: UInt32[Array, " params"], config: ModelConfig, dtype: np.dtype) -> Params:
     params = {}
     for salt, (path, shape) in zip(salts, shapes_by_path(config).items(), strict=True):

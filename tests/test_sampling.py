@@ -1,0 +1,138 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from qwen3_jax import Qwen3Error, Sampling
+from qwen3_jax.sampling import kept, penalize, sample
+from qwen3_jax.top_k import by_blocks
+
+DRAWS, VOCAB = 4000, 150
+draw = jax.jit(sample)
+
+
+def logits_for(seed, spread=2.0):
+    return np.random.default_rng(seed).normal(scale=spread, size=VOCAB).astype(np.float32)
+
+
+def probabilities(logits, sampling):
+    weights = np.exp((logits.astype(float) - logits.max()) / sampling.temperature)
+    if 0 < sampling.top_k < len(logits):
+        weights[logits < np.sort(logits)[-sampling.top_k]] = 0
+    order = np.argsort(-weights, kind="stable")
+    weights[order[np.cumsum(weights[order]) - weights[order] >= sampling.top_p * weights.sum()]] = 0
+    weights[weights < sampling.min_p] = 0
+    return weights / weights.sum()
+
+
+WIDE_TIE = np.where(np.arange(VOCAB) < 100, 0, -1).astype(np.float32) + (np.arange(VOCAB) == 50)
+
+
+@pytest.mark.parametrize(
+    ("logits", "options"),
+    [
+        (logits_for(0), {}),
+        (logits_for(0), {"min_p": 0.1}),
+        (logits_for(1), {"top_k": 20, "top_p": 0.95}),
+        (logits_for(1, 0.2), {"top_k": 63}),
+        (logits_for(1, 0.2), {"top_k": 64}),
+        (logits_for(1, 0.2), {"top_k": 100, "top_p": 0.9, "min_p": 0.5}),
+        (logits_for(1, 0.2), {"top_k": 10**12}),
+        (logits_for(2, 0.2), {"top_p": 0.8}),
+        (logits_for(2), {"top_p": 0.8}),
+        (logits_for(3).round(), {"top_k": 4}),
+        (WIDE_TIE, {"top_k": 2}),
+        (np.where(np.arange(VOCAB) % 50, -np.inf, logits_for(4, 0.2)), {"top_k": 20}),
+    ],
+)
+def test_draws_follow_the_filtered_distribution(logits, options):
+    sampling = Sampling(temperature=0.7, **options)
+    tokens, sound, _ = draw(np.tile(logits, (DRAWS, 1)), sampling, jax.random.key(0))
+    counts, expected = np.bincount(tokens, minlength=VOCAB), DRAWS * probabilities(logits, sampling)
+    assert sound.all()
+    assert not counts[expected == 0].any()
+    assert (np.abs(counts - expected) < 4.5 * np.sqrt(expected) + 2).all()
+    assert counts[expected > 15].all()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 1e-45},
+        {"temperature": 1e-37},
+        {"temperature": 5, "top_p": 0},
+        {"temperature": 5, "min_p": 1},
+    ],
+)
+def test_extremes_give_the_likeliest_token(options):
+    logits = np.tile(logits_for(0) * 100, (DRAWS, 1))
+    assert (draw(logits, Sampling(**options), jax.random.key(0))[0] == logits[0].argmax()).all()
+
+
+def test_nan_anywhere_is_noticed_and_ties_go_to_the_first():
+    logits = np.zeros((5, 5000), np.float32)
+    logits[0, 0] = logits[1, -1] = logits[2, 2500] = np.nan
+    logits[3] = -np.inf
+    logits[4, [70, 4000]] = 1
+    tokens, sound, _ = draw(logits, Sampling(), None)
+    assert (sound.tolist(), tokens[4]) == ([False] * 4 + [True], 70)
+
+
+def test_narrowing_by_blocks_is_exact():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4, 5003)).astype(np.float32)
+    x[1] = x[1].round()
+    x[2] = np.sort(x[2])
+    x[3, 10:] = -np.inf
+    values, ids = jax.jit(by_blocks, static_argnums=1)(x, 20)
+    assert_array_equal(values, np.sort(x)[:, :-21:-1])
+    assert_array_equal(np.take_along_axis(x, np.asarray(ids), 1), values)
+    assert all(len(set(row)) == 20 for row in ids.tolist())
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("temperature", [-1, np.inf, "hot", None, True, [1.0], 10**400]),
+        ("top_k", [-1, 1.5, np.inf]),
+        ("top_p", [-0.1, 1.1]),
+        ("min_p", [-0.1, 1.1]),
+        ("repetition_penalty", [0, -1, 1e-60, 1e60]),
+        ("presence_penalty", [np.inf, -np.inf]),
+    ],
+)
+def test_values_out_of_range_are_named(name, values):
+    for value in [*values, np.nan]:
+        with pytest.raises(Qwen3Error, match=f"{name} must be"):
+            Sampling(**{name: value})
+
+
+@pytest.mark.live
+def test_filters_keep_the_same_tokens_as_transformers():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    rng, keep = np.random.default_rng(0), jax.jit(kept)
+    for case in range(300):
+        logits = rng.normal(scale=3, size=(1, 500)).astype(np.float32)
+        top_k, top_p = int(rng.choice([1, 5, 20, 63, 200, 500])), float(rng.choice([0.3, 0.8, 0.95, 1]))
+        temperature, min_p = rng.uniform(0.3, 2), float(rng.choice([0, 0.02, 0.3]))
+        if case % 3 == 0:
+            # Which tokens of a tie top_p drops depends on torch's unstable sort; top_k keeps them all.
+            logits, top_p = logits.round(), 1.0
+        warpers = transformers.LogitsProcessorList(
+            [
+                transformers.TemperatureLogitsWarper(temperature),
+                transformers.TopKLogitsWarper(top_k),
+                *([transformers.TopPLogitsWarper(top_p)] if top_p < 1 else []),
+                transformers.MinPLogitsWarper(min_p),
+            ]
+        )
+        expected = np.flatnonzero(warpers(None, torch.tensor(logits))[0].isfinite())
+        order = np.argsort(-logits[0])
+        sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+        assert sorted(order[np.asarray(keep(logits[:, order], sampling))[0]]) == expected.tolist()
+
+    ids = rng.integers(500, size=(1, 200))
+    seen = np.isin(np.arange(500), ids)[None]
+    expected = transformers.RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor(ids), torch.tensor(logits))
+    assert_allclose(penalize(logits, Sampling(repetition_penalty=1.3), seen, seen), expected, rtol=1e-6)
