@@ -33,7 +33,7 @@ class Block:
         self.token_gmem, self.logits_gmem = token_gmem, logits_gmem
         self.index, self.layers = lax.axis_index("block"), weights_gmem.qkv.shape[0]
         self.mail = mailbox.boxes(mail_gmem, box_shapes(plan, weights_gmem))
-        self.ring = Ring(smem.barriers, copies=2 + len(smem.scales), in_flight=plan.tuning.tiles_in_flight)
+        self.ring = Ring(smem.barriers, copies=2 + len(smem.scales), in_flight=plan.tiles_in_flight)
         self.weight_slots, self.cache_slots = smem.slots
 
     def share(self, *matrices_gmem: Ref) -> Projection:

@@ -59,7 +59,7 @@ def _fetch(block: Block, attention: Split) -> None:
         block.share(w.down.at[layer]).fetch()
 
     if block.plan.small_layers:
-        block.ring.pause = jnp.where(attention.is_short, block.plan.tuning.pause_cycles, 0)
+        block.ring.pause = jnp.where(attention.is_short, block.plan.tuning.small_layer_pause_cycles, 0)
     block.ring.each(block.layers, fetch_layer)
     block.ring.unthrottle()
     block.share(w.head).fetch()

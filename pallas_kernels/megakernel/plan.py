@@ -16,8 +16,10 @@ class Tuning:
     """Messages between blocks queue behind requests for weights, so the fetching is held to what memory can serve."""
 
     tiles_in_flight: int = 3
-    pause_cycles: int = 1050
-    """After each request, where a layer is so small that the messages, not the bytes, set its time."""
+    small_layer_tiles_in_flight: int = 2
+    """Where a layer is so small that the messages, not the bytes, set its time."""
+    small_layer_pause_cycles: int = 1000
+    """After each request, while the context is short."""
     trace_folder: str = ""
     """If set, each launch writes there a trace of every block's phases."""
 
@@ -39,6 +41,10 @@ class Plan:
     @property
     def blocks(self) -> int:
         return self.kv_heads * self.splits
+
+    @property
+    def tiles_in_flight(self) -> int:
+        return self.tuning.small_layer_tiles_in_flight if self.small_layers else self.tuning.tiles_in_flight
 
 
 LANES_PER_TOKEN = 16
