@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.hopper import layouts
+from pallas_kernels.hopper import l2_cache, layouts
 from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.hopper.tensor_cores import PRODUCT, operand_buffer
 from pallas_kernels.matmul import reference
@@ -123,7 +123,7 @@ def _kernel(plan: Plan, eps: float, gmem: Operands, out_gmem: Ref, shared: Share
         channels = pl.ds((part * plan.steps + step) * plan.tile_channels, plan.tile_channels)
         landed = shared.landed.at[stage]
         for i, matrix in enumerate(gmem.matrices):
-            plgpu.copy_gmem_to_smem(matrix.at[layer, features, channels], shared.matrices.at[stage, i], landed)
+            l2_cache.copy_once(matrix.at[layer, features, channels], shared.matrices.at[stage, i], landed)
         if not plan.fused_norm:
             plgpu.copy_gmem_to_smem(x_gmem.at[:, channels], shared.x.at[stage], landed)
 
@@ -142,17 +142,19 @@ def _kernel(plan: Plan, eps: float, gmem: Operands, out_gmem: Ref, shared: Share
 
         return [accumulator[...] for accumulator in accumulators]
 
-    # Every read starts before anything is waited for.
-    if plan.fused_norm:
+    # Every read starts before anything is waited for. The norm's go first, lest they queue behind a ring of weights.
+    if gmem.gain is not None:
+        own_channels = pl.ds(part * plan.part_channels, plan.part_channels)
         plgpu.copy_gmem_to_smem(x_gmem, shared.raw_x, shared.raw_x_landed)
+        gain = layouts.load(gmem.gain.at[layer, own_channels], _X_LAYOUT.reduce(0))
     pl.loop(0, plan.stages)(lambda step: fetch(step, step))
     if gmem.residual is not None:
         residual_gmem = gmem.residual.at[rows_to_finish, features]
         pl.when(finishes)(lambda: plgpu.copy_gmem_to_smem(residual_gmem, shared.residual, shared.residual_landed))
-    bias = None if gmem.bias is None else _load_float32(gmem.bias.at[layer, features], PRODUCT.reduce(1))
+    bias = None if gmem.bias is None else layouts.load_float32(gmem.bias.at[layer, features], PRODUCT.reduce(1))
 
     if gmem.gain is not None:
-        _normalize(shared, gmem.gain.at[layer], pl.ds(part * plan.part_channels, plan.part_channels), eps)
+        _normalize(shared, gain, own_channels, eps)
     products = pl.run_scoped(multiply, *[plgpu.ACC((BLOCK_FEATURES, plan.rows))] * len(gmem.matrices))
     store = functools.partial(_store, shared, out_gmem.at[rows_to_finish, features], bias)
     if plan.parts == 1:
@@ -168,13 +170,13 @@ def _kernel(plan: Plan, eps: float, gmem: Operands, out_gmem: Ref, shared: Share
     plgpu.barrier_wait(shared.products_read)
 
 
-def _normalize(shared: Shared, gain_gmem: Ref, channels: pl.Slice, eps: float) -> None:
+def _normalize(shared: Shared, gain: Array, channels: pl.Slice, eps: float) -> None:
     """Fills `shared.x` with these channels of the normalised `shared.raw_x`."""
-    gain = _load_float32(gain_gmem.at[channels], _X_LAYOUT.reduce(0))
     plgpu.barrier_wait(shared.raw_x_landed)
-    whole = _load_float32(shared.raw_x, _X_LAYOUT)
+    gain = gain.astype(jnp.float32)
+    whole = layouts.load_float32(shared.raw_x, _X_LAYOUT)
     scale = lax.rsqrt((whole * whole).sum(axis=1) * (1 / whole.shape[1]) + eps)
-    x = _load_float32(shared.raw_x.at[:, channels], _X_LAYOUT)
+    x = layouts.load_float32(shared.raw_x.at[:, channels], _X_LAYOUT)
     x = x * layouts.spread(scale, [0], x.shape, _X_LAYOUT) * layouts.spread(gain, [1], x.shape, _X_LAYOUT)
     shared.x[...] = x.astype(shared.x.dtype)
     plgpu.commit_smem()
@@ -202,8 +204,3 @@ def _store(shared: Shared, out_gmem: Ref, bias: Array | None, out: Array, gate: 
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(shared.out, out_gmem)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-
-def _load_float32(ref: Ref, layout: layouts.Layout) -> Array:
-    """Not `layouts.load_float32`, whose faster conversion the interpreter cannot run. Little is converted here."""
-    return layouts.load(ref, layout).astype(jnp.float32)

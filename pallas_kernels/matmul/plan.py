@@ -19,6 +19,9 @@ _MOST_BLOCKS_IN_WIDE_CLUSTERS = 96
 """Clusters of more than two blocks cannot be placed on every SM, and a second wave costs half as much again."""
 
 _MOST_STAGE_BYTES = 48 * 1024
+_MOST_WEIGHT_BYTES_IN_FLIGHT = 128 * 1024
+"""For one block. A deeper ring was slower."""
+
 _MOST_FUSED_NORM_ROWS = 32
 _MOST_FUSED_NORM_ELEMENTS = 16 * 1024
 """Every block normalises all of x for itself. Past this size, a launch of its own is cheaper."""
@@ -68,7 +71,11 @@ def plan_projection(batch: int, features: int, channels: int, *, matrices: int, 
     # Wide tiles suit the memory better than many tiles do.
     widest = min(_MOST_STAGE_BYTES, ring_bytes // 2) // bytes_per_channel
     tile_channels = next((width for width in (256, 128) if width <= widest and channels // parts % width == 0), 64)
-    stages = min(max(2, ring_bytes // (bytes_per_channel * tile_channels)), channels // parts // tile_channels)
+    stages = min(
+        max(2, ring_bytes // (bytes_per_channel * tile_channels)),
+        _MOST_WEIGHT_BYTES_IN_FLIGHT // (2 * matrices * BLOCK_FEATURES * tile_channels),
+        channels // parts // tile_channels,
+    )
     return Plan(rows, channels, parts, tile_channels, stages, fused_norm)
 
 

@@ -13,8 +13,7 @@ import pytest
 from pallas_kernels import device
 from pallas_kernels.matmul import project
 from pallas_kernels.matmul.plan import plan_projection
-
-needs_mosaic = pytest.mark.skipif(not jax.__version__.startswith("0.11."), reason="the kernels need jax 0.11")
+from tests.pallas_kernels.support import interpreted, needs_mosaic
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,13 +131,11 @@ def test_every_plan_covers_the_channels_and_fits_in_shared_memory(batch):
 @needs_mosaic
 @pytest.mark.parametrize("terms", ["gain bias gate residual", ""])
 def test_interpreted_kernel_computes_the_formula(terms):
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
     # 29 tiles are more than the ring holds, and a prime number of them means no cluster, which the interpreter lacks.
     case = Case(8, 128, 29 * 64, terms)
     operands = case.operands()
-    with plgpu.force_gpu_interpret_mode(), jax.default_device(jax.devices("cpu")[0]):
-        case.check(case.function("pallas")(**operands), operands)
+    with jax.default_device(jax.devices("cpu")[0]):
+        case.check(interpreted(lambda operands: case.function("pallas")(**operands))(operands), operands)
 
 
 @pytest.mark.parametrize(

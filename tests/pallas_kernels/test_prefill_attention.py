@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import KeyValues, device, prefill_attention
-
-needs_mosaic = pytest.mark.skipif(not jax.__version__.startswith("0.11."), reason="the kernels need jax 0.11")
+from tests.pallas_kernels.support import needs_mosaic
 
 LAYER = 1
 # Of the largest difference, relative to the largest output of that token: a few roundings of the type.
