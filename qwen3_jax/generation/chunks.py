@@ -39,7 +39,8 @@ def read_in_chunks(
     if inputs.traced(carry) or not inputs.known(*columns, counts):
         return _scan(read, carry, columns, counts, min(widths[-1], time))
 
-    total, done, outputs = int(counts.max()), 0, []
+    total, done = int(counts.max()), 0
+    outputs: list[Any] = []
     while done < total or not outputs:
         width = next((width for width in widths if width >= total - done), widths[-1])
         chunks = [_padded(column[:, done : done + width], width, np) for column in columns]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,6 @@ LogitsFn = Callable[[Logits, Int32[Array, "batch new"], Int32[Array, ""]], Logit
 _IN_PROMPT, _IN_OUTPUT = 1, 2
 _END_TOKENS_STEP = 8
 _BURST_BYTES = 10e9
-_UNROLL = True
 
 
 @jax.tree_util.register_dataclass
@@ -41,10 +41,10 @@ class Rules:
     """How tokens are chosen and when a row ends. All of it is traced, so other values compile nothing."""
 
     sampling: Sampling
-    key: Array | None
-    max_new_tokens: Int32[Array, ""]
+    key: Any
+    max_new_tokens: Int32[ArrayLike, ""]
     eos_token_ids: Int32[Array, " padded"]
-    allowed: Bool[Array, " vocab"] | None
+    allowed: Bool[ArrayLike, " vocab"] | None
     logits_fn: LogitsFn | None
 
 
@@ -120,8 +120,9 @@ def start(
         None if logits_fn is None else as_pytree("logits_fn", logits_fn),
     )
     choice = steps.choose(backend, model, len(tokens) * n, record)
-    shape = {"kv_dtype": kv_dtype, "capacity": capacity, "window": window, "keep_first": keep_first}
-    cache = writable_cache(model, cache, tokens, lengths, max_new_tokens, donate=donate, **shape)
+    cache = writable_cache(
+        model, cache, tokens, lengths, max_new_tokens, donate, kv_dtype, capacity, window, keep_first
+    )
 
     # The loop reads the prompt's last token, so choosing a token is compiled once, and not for each width of prompt.
     if tokens.shape[1] > 1:
@@ -166,7 +167,7 @@ def _advance(
         return _next_token(model, choice, rules, *carry, branch=branch)
 
     def run_burst(carry: tuple[State, Cache, Array]) -> tuple[State, Cache, Array]:
-        state, cache = lax.fori_loop(0, burst, lambda _, inner: step(inner, branch=False), carry[:2], unroll=_UNROLL)
+        state, cache = lax.fori_loop(0, burst, lambda _, inner: step(inner, branch=False), carry[:2])
         return state, cache, state.step == carry[0].step + burst
 
     if burst > 1 or (choice.fused and rules.key is not None):

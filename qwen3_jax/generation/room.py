@@ -20,7 +20,6 @@ def writable_cache(
     tokens: Ints,
     lengths: Ints,
     new_tokens: int,
-    *,
     donate: bool,
     kv_dtype: DTypeLike | None = None,
     capacity: int | None = None,
@@ -31,7 +30,7 @@ def writable_cache(
     batch, time = tokens.shape
     if cache is not None:
         _check_matches(model, cache, batch)
-        kv_dtype = kv_dtype and resolve_kv_dtype(kv_dtype, model.dtype)
+        kv_dtype = None if kv_dtype is None else resolve_kv_dtype(kv_dtype, model.dtype)
         asked = {"capacity": capacity, "window": window, "keep_first": keep_first or None}
         for name, value in (asked | {"dtype": kv_dtype}).items():
             if value is not None and value != getattr(cache, name):

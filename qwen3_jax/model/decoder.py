@@ -1,6 +1,7 @@
 """The model: embed, a scan over the layers, unembed."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ from qwen3_jax.model.sharded_span import ShardedSpan
 from qwen3_jax.model.spans import Span, Whole
 
 Residual = Float32[Array, "batch time hidden"]
+MaybeKV = TypeVar("MaybeKV", KeyValues, None)
 
 
 class Layer(nnx.Module):
@@ -73,8 +75,8 @@ class Decoder(nnx.Module):
 
     @sharding.on_mesh
     def run_layers(
-        self, x: Residual, span: Span, kv: KeyValues | None = None, *, record: tuple[str, ...] = (), remat: bool = False
-    ) -> tuple[Residual, KeyValues | None, Activations]:
+        self, x: Residual, span: Span, kv: MaybeKV, *, record: tuple[str, ...] = (), remat: bool = False
+    ) -> tuple[Residual, MaybeKV, Activations]:
         """What the forward pass, prefill and decoding share. The cache is in the carry, so that it changes in place."""
         rotate = rotation_at(span.positions, self.config)
         span = span if self.mesh is None else ShardedSpan(span)
@@ -187,5 +189,5 @@ def _run_whole(
     model: Decoder, x: Residual, span: Whole, *, record: tuple[str, ...], remat: bool
 ) -> tuple[Residual, Activations]:
     x = jnp.where(span.real[..., None], x.astype(jnp.float32), 0)
-    x, _, recorded = model.run_layers(x, span, record=record, remat=remat)
+    x, _, recorded = model.run_layers(x, span, None, record=record, remat=remat)
     return x, recorded
