@@ -132,7 +132,7 @@ def start(
     last = inputs.namespace(tokens, lengths).take_along_axis(tokens, lengths[:, None] - 1, axis=1)[:, 0]
     in_prompt = _ids_in_prompt(tokens, lengths, earlier_tokens, vocab_size)
     state = _first_state(model, cache, last, in_prompt, buffer_size, logprobs, record)
-    return Run(choice, burst_length(model, choice), jax.device_put(rules), state, cache)
+    return Run(choice, burst_length(model), jax.device_put(rules), state, cache)
 
 
 def advance(model: Decoder, run: Run, steps: int) -> Run:
@@ -141,12 +141,12 @@ def advance(model: Decoder, run: Run, steps: int) -> Run:
     return dataclasses.replace(run, state=state, cache=cache)
 
 
-def burst_length(model: Decoder, choice: Choice) -> int:
+def burst_length(model: Decoder) -> int:
     """How many tokens run between two looks at whether to go on. Ask `advance` for a multiple of it.
 
     A GPU waits about 30 us for the host at each look, but may run the rest of a burst in vain after an end token.
     """
-    if not choice.fused:
+    if jax.default_backend() != "gpu":
         return 1
     weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
     return next((length for length in (8, 4, 2) if length * weight_bytes <= _BURST_BYTES), 1)
@@ -170,7 +170,7 @@ def _advance(
         state, cache = lax.fori_loop(0, burst, lambda _, inner: step(inner, branch=False), carry[:2])
         return state, cache, state.step == carry[0].step + burst
 
-    if burst > 1 or (choice.fused and rules.key is not None):
+    if burst > 1 or (jax.default_backend() == "gpu" and rules.key is not None):
         start = (state, cache, may_need_no_branch(rules.sampling))
         state, cache, _ = lax.while_loop(lambda carry: carry[2] & has_steps(carry[0], burst), run_burst, start)
     return lax.while_loop(lambda carry: has_steps(carry[0], 1), step, (state, cache))
