@@ -1,0 +1,161 @@
+"""Hub ids and folders, with the real hub client against a small hub on this machine."""
+
+import hashlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+import qwen3_jax as qj
+from qwen3_jax.checkpoint import locate
+from tests.checkpoint import support
+
+COMMIT = "a" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = unquote(urlparse(self.path).path).removeprefix("/api/models").strip("/").split("/", 4)
+        _, name, verb, revision, path = (*parts, "", "", "", "")[:5]
+        files = self.server.repositories.get(name)
+        if name == "down":
+            self.answer(503)
+        elif files is None:
+            self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        elif revision not in ("", "main", COMMIT):
+            self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        elif verb == "tree":
+            tree = [
+                {"type": "file", "path": path, "size": len(data), "oid": digest(data)} for path, data in files.items()
+            ]
+            self.answer(200, body=json.dumps(tree).encode())
+        elif verb != "resolve":
+            self.answer(200, body=json.dumps({"id": f"someone/{name}", "sha": COMMIT}).encode())
+        elif name == "gated":
+            self.answer(401, {"X-Error-Code": "GatedRepo"})
+        else:
+            self.server.asked_for.add(path)
+            self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": digest(files[path])}, files[path])
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *args):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+def point_at(monkeypatch, port):
+    monkeypatch.setattr(constants, "ENDPOINT", url := f"http://127.0.0.1:{port}")
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    files = support.contents(support.UNTIED)
+    server.asked_for = set()
+    server.repositories = {
+        "model": files | {"onnx/model.safetensors": b"1", "consolidated.safetensors": b"2", "code.py": b"3"},
+        "gated": files,
+        "gguf": {"model-Q4.gguf": b"GGUF"},
+        "pickled": {"config.json": files["config.json"], "pytorch_model.bin": b"4"},
+        "adapter": {"adapter_config.json": b"{}", "adapter_model.safetensors": b"5"},
+    }
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    point_at(monkeypatch, server.server_port)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    huggingface_hub.close_session()
+    yield server
+    server.shutdown()
+    server.server_close()
+    huggingface_hub.close_session()
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
+def test_small_files_come_first_then_only_the_weights_and_then_the_cache_is_enough(
+    hub, untied_model, closed_port, monkeypatch
+):
+    assert locate("someone/model").name == COMMIT
+    assert hub.asked_for == {"config.json", "generation_config.json", "model.safetensors.index.json"}
+    assert support.same_weights(qj.load_model("someone/model", "float32", revision=COMMIT), untied_model)
+    assert hub.asked_for == set(support.contents(support.UNTIED))
+    point_at(monkeypatch, closed_port)
+    assert support.same_weights(qj.load_model("someone/model", "float32"), untied_model)
+
+
+def test_an_orbax_folder_on_the_hub(hub, converted, tied_model):
+    hub.repositories["orbax"] = support.contents(converted)
+    assert support.same_weights(qj.load_model("someone/orbax", "float32"), tied_model)
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("modle", None, "the hub knows no model someone/modle"),
+        ("gated", None, "someone/gated is gated"),
+        ("model", "v2", "has no revision 'v2'"),
+        ("down", None, "answered HTTP 503"),
+        ("gguf", None, "GGUF"),
+        ("pickled", None, "pickled"),
+        ("adapter", None, "adapter, not a whole model"),
+        ("a--b", None, "neither a folder nor a valid hub id"),
+    ],
+)
+def test_failures_are_told_apart(name, revision, message, hub):
+    with pytest.raises(qj.Qwen3Error, match=message):
+        qj.load_model(f"someone/{name}", revision=revision)
+    assert hub.asked_for <= {"config.json"}
+
+
+def test_unreachable_and_offline(closed_port, monkeypatch):
+    point_at(monkeypatch, closed_port)
+    with pytest.raises(qj.Qwen3Error, match="the hub cannot be reached"):
+        locate("someone/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(qj.Qwen3Error, match="HF_HUB_OFFLINE is set"):
+        locate("someone/model")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("./models/qwn3", r"no folder .*models/qwn3\. Did you mean models/qwen3\?$"),
+        ("models/qwn3", r"no folder .* Did you mean models/qwen3\? As a hub id: the hub knows no model"),
+        ("a/b/c", "no folder .*a/b/c"),
+        ("qwen3-0.6b", "use the hub id 'Qwen/Qwen3-0.6B'"),
+        ("models/qwen3/config.json", "is a file. Name the folder"),
+        ("models", r"has no config\.json\. Did you mean .*qwen3"),
+        ("", "must be a folder or a hub id"),
+        (None, "must be a folder or a hub id"),
+    ],
+)
+def test_a_mistyped_folder(source, message, tmp_path, monkeypatch):
+    support.copy(support.TIED, tmp_path / "models/qwen3")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(qj.Qwen3Error, match=message):
+        locate(source)

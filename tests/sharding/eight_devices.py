@@ -1,0 +1,154 @@
+"""Tests that `test_sharding.py` runs on eight virtual CPU devices."""
+
+import dataclasses
+import json
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import qwen3_jax as qj
+from qwen3_jax.checkpoint import placement, tensor_file
+from qwen3_jax.cli import main
+from tests.checkpoint import support
+from tests.checkpoint.support import same_weights
+from tests.sharding.common import CONFIG, LENGTHS, TOKENS, assert_close, largest_share
+from tests.text import toy
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+
+
+def make_mesh(kind, **sizes):
+    devices = jax.devices()[: np.prod(list(sizes.values()))]
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes), devices=devices)
+
+
+@jax.jit
+def forward(model):
+    return model(TOKENS, lengths=LENGTHS)
+
+
+@pytest.fixture(scope="module")
+def alone():
+    return qj.random_model(CONFIG, dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def folders(alone, tmp_path_factory):
+    return {to: qj.save(alone, tmp_path_factory.mktemp(to), to=to) for to in ("safetensors", "orbax")}
+
+
+def load(folders, mesh, to="safetensors"):
+    return qj.load_model(folders[to], "float32", mesh=mesh)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "to"),
+    [
+        (AUTO, {"model": 2}, "safetensors"),
+        (EXPLICIT, {"data": 1, "model": 4}, "orbax"),
+        (AUTO, {"data": 1, "model": 8}, "orbax"),
+        (EXPLICIT, {"model": 2, "data": 4}, "safetensors"),
+        (EXPLICIT, {"data": 8}, "safetensors"),
+    ],
+)
+def test_logits_match_one_device_and_each_holds_its_share(kind, sizes, to, alone, folders):
+    model = load(folders, make_mesh(kind, **sizes), to)
+    assert same_weights(model, alone)
+    assert largest_share(model.params["layers"]) == pytest.approx(1 / sizes.get("model", 1), rel=0.1)
+    assert_close(forward(model), forward(alone))
+
+
+def generate(model):
+    options = {"sampling": qj.Sampling(temperature=0.8, top_k=8), "key": np.array([0, 1], np.uint32), "logprobs": 0}
+    return qj.generate(model, TOKENS, LENGTHS, max_new_tokens=4, **options)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_generation_with_a_cache_split_by_rows_and_heads(kind, alone, folders):
+    found, expected = generate(load(folders, make_mesh(kind, data=2, model=4))), generate(alone)
+    np.testing.assert_array_equal(found.tokens, expected.tokens)
+    assert_close(found.logprobs, expected.logprobs)
+    assert_close(found.cache.kv.values, expected.cache.kv.values)
+    assert largest_share(found.cache.kv) == 1 / 8
+    assert largest_share(found.cache.grow(found.cache.capacity + 64).kv) == 1 / 8
+
+
+def test_a_decode_step_sums_activations_and_never_gathers_weights_or_cache(folders):
+    model = load(folders, make_mesh(EXPLICIT, data=2, model=4))
+    cache = model.init_cache(1, 128, "int8").repeat(4)
+    assert largest_share(cache.kv) == 1 / 8
+    program = jax.jit(qj.decode_step).lower(model, TOKENS[:, 0], cache).compile().as_text()
+    moved = re.findall(r"= \(?\w+\[([\d,]*)\][^=]* (?:all-\w+|all-to-all|collective-permute)(?:-start)?\(", program)
+    assert moved
+    assert max(np.prod(json.loads(f"[{shape}]")) for shape in moved) <= len(TOKENS) * CONFIG.vocab_size
+
+
+def test_in_a_users_jit_and_mesh_context_with_sharded_tokens(alone, folders):
+    def loss(model, tokens):
+        return (model(tokens) ** 2).mean()
+
+    expected = jax.jit(jax.grad(loss))(alone, TOKENS)
+    with jax.set_mesh(mesh := make_mesh(EXPLICIT, data=2, model=2)):
+        model, tokens = load(folders, mesh), jax.device_put(TOKENS, NamedSharding(mesh, P("data")))
+        gradient = jax.jit(jax.grad(loss))(model, tokens)
+        result = jax.eval_shape(lambda model, tokens: qj.generate(model, tokens, max_new_tokens=2), model, tokens)
+    jax.tree.map(assert_close, gradient.params, expected.params)
+    assert largest_share(gradient.params["layers"]) == pytest.approx(1 / 2, rel=0.05)
+    assert result.tokens.shape == (4, 2)
+
+
+def test_each_byte_is_read_once_and_accelerators_get_the_same_parts(alone, folders, monkeypatch):
+    read_rows, sizes = tensor_file.StoredTensor.read_rows, {}
+
+    def counting(tensor, *arguments):
+        rows = read_rows(tensor, *arguments)
+        sizes.setdefault(tensor.name, []).append(rows.nbytes)
+        return rows
+
+    monkeypatch.setattr(tensor_file.StoredTensor, "read_rows", counting)
+    mesh = make_mesh(EXPLICIT, data=2, model=2)
+    load(folders, mesh)
+    assert sizes["model.layers.0.mlp.up_proj.weight"] == [CONFIG.mlp_size * CONFIG.hidden_size * 4 // 2] * 2
+
+    monkeypatch.setattr(placement, "shares_host_memory", lambda device: False)
+    monkeypatch.setattr(placement, "SLAB_BYTES", 35_000)
+    assert same_weights(load(folders, mesh), alone)
+
+
+@pytest.mark.parametrize("to", ["orbax", "safetensors"])
+def test_what_four_devices_saved_loads_on_one(to, alone, tmp_path):
+    model = qj.random_model(CONFIG, dtype="float32", mesh=make_mesh(EXPLICIT, model=4))
+    assert largest_share(model.params["layers"]) == pytest.approx(1 / 4, rel=0.05)
+    assert qj.Decoder(model.config, model.params).mesh == model.mesh
+    loaded = qj.load_model(qj.save(model, tmp_path / "saved", to=to), "float32")
+    assert loaded.mesh is None
+    assert same_weights(loaded, model)
+    jax.tree.map(assert_close, loaded.params, alone.params)
+
+
+def test_the_command_line(alone, folders, tmp_path, capsys):
+    def run(*flags):
+        with pytest.raises(SystemExit):
+            main(["generate", "Hi", "--model", str(folder), "--max-new-tokens=4", "--temperature=0", "--json", *flags])
+        return capsys.readouterr()
+
+    toy.write_tokenizer(support.copy(folders["orbax"], folder := tmp_path / "model"))
+    result = json.loads(run("--raw", "--tensor-parallel=2").out)
+    tokens = qj.load(folder).tokenizer.encode("Hi") + result["tokens"]
+    logits = np.asarray(jax.jit(lambda model: model([tokens]))(alone))
+    assert logits[0, 1:-1, : toy.VOCAB_SIZE].argmax(-1).tolist() == result["tokens"]
+    assert "does not divide" in run("--tensor-parallel=3").err
+    assert "tensor-parallel" in run("--tensor-parallel=9").err
+
+
+def test_meshes_that_do_not_fit(folders):
+    with pytest.raises(qj.Qwen3Error, match=r"3 devices, which does not divide .* 8 key/value heads.*1 or 2 or 4 or 8"):
+        load(folders, make_mesh(AUTO, model=3))
+    with pytest.raises(qj.Qwen3Error, match="MLP width of 98"):
+        qj.random_model(dataclasses.replace(CONFIG, mlp_size=98), mesh=make_mesh(AUTO, model=4))
+    with pytest.raises(qj.Qwen3Error, match=r"axes must be 'data', 'model' or both.*\('x',\)"):
+        load(folders, make_mesh(AUTO, x=2))
