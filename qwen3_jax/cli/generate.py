@@ -36,7 +36,8 @@ def generate(
         raise Qwen3Error("--system and --thinking act through the chat template, which --raw leaves out. Drop one.")
     if prompt is None and sys.stdin and sys.stdin.isatty():
         raise Qwen3Error("Give a prompt, or - to read it from standard input.")
-    text = terminal.read_stdin() if prompt is None or prompt == "-" else prompt
+    # Editors and `echo` end a text with a newline that its writer did not mean.
+    text = terminal.read_stdin().rstrip("\n") if prompt is None or prompt == "-" else prompt
     if not (text if raw else text.strip()):
         raise Qwen3Error("The prompt is empty. Give some text.")
     messages = [] if system is None else [{"role": "system", "content": system}]

@@ -83,7 +83,7 @@ class Chat:
         finally:
             self._memory = Memory.of(job.cache, request.prompts[0] + job.rows[0].tokens)
 
-        fields = vars(job.results()[0]) | {"text": parser.answer}
+        fields: dict[str, Any] = vars(job.results()[0]) | {"text": parser.answer}
         reply = Reply(**fields, thinking=parser.thinking, tool_calls=parser.tool_calls)
         self.messages.extend([*added, _as_message(reply)])
         return reply

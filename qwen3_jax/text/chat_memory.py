@@ -16,7 +16,7 @@ class Memory:
 
     @classmethod
     def of(cls, cache: Cache | None, tokens: list[int]) -> "Memory | None":
-        return cache and cls(cache, tokens[: _length(cache)])
+        return None if cache is None else cls(cache, tokens[: _length(cache)])
 
     def copy(self) -> "Memory":
         return Memory(self.cache.copy(), self.tokens)

@@ -19,12 +19,11 @@ from qwen3_jax.text.runtime import Runtime
 from qwen3_jax.text.stop_strings import StopScanner
 from qwen3_jax.text.tokenizer import CharacterStream, Tokenizer
 
-# A trip to the host costs about as much as a token on a GPU, so the device runs this long between trips: briefly when
+# A trip to the host costs as much as several tokens on a GPU, so the device runs this long between trips: briefly when
 # someone is watching the text, and otherwise only briefly enough that an interrupt is felt.
-_WATCHED_SECONDS = 0.04
+_WATCHED_SECONDS = 0.1
 _UNWATCHED_SECONDS = 0.5
-# Every host must launch the same programs, so clocks cannot decide there.
-_MULTI_HOST_STEPS = 8
+_SHORT_CHUNK = 8
 
 
 class _Row:
@@ -126,17 +125,28 @@ class Job:
         self._read(self._launch(1), 0.0)
         first_read = time.perf_counter()
         self._first_token_seconds = first_read - started
+        yield
 
         # One chunk is always launched ahead, so that the device works while its last one is turned into text.
-        unread = self._launch(1) if self._running() else None
-        yield
-        tokens_per_second = 0.0
+        # On a GPU a launch returns only when its loop has ended, and it is the length of the chunks that counts.
+        unread = self._launch(self._steps_for(seconds)) if self._running() else None
         while self._running():
-            steps = _MULTI_HOST_STEPS if jax.process_count() > 1 else max(1, int(tokens_per_second * seconds))
-            output, unread = unread, self._launch(steps)
+            output, unread = unread, self._launch(self._steps_for(seconds))
             self._read(output, first_read)
-            tokens_per_second = (max(len(row.tokens) for row in self.rows) - 1) / (time.perf_counter() - first_read)
+            self._runtime.pace[len(self.rows)] = (self._steps_read() - 1) / (time.perf_counter() - first_read)
             yield
+
+    def _steps_for(self, seconds: float) -> int:
+        if jax.process_count() > 1:  # Every host must launch the same programs, so no clock may decide.
+            return _SHORT_CHUNK
+        steps = int(self._runtime.pace.get(len(self.rows), 0) * seconds)
+        if self._request.stops:  # The device runs on past a stop string; keep that waste in step with the work.
+            steps = min(steps, max(_SHORT_CHUNK, self._steps_read() // 2))
+        assert self._run
+        return steps - steps % self._run.burst or max(1, steps)  # Whole bursts are the fastest.
+
+    def _steps_read(self) -> int:
+        return max(len(row.tokens) for row in self.rows)
 
     def _running(self) -> bool:
         return any(row.finish_reason is None for row in self.rows)
@@ -144,6 +154,7 @@ class Job:
     def _start(self) -> None:
         runtime, request = self._runtime, self._request
         tokens, lengths = padded([prompt[self._cached :] for prompt in request.prompts])
+        memory: dict[str, Any]
         if self._first_cache is not None:
             memory = {
                 "cache": self._first_cache,

@@ -41,8 +41,11 @@ class LLM:
         other._runtime = self._runtime.with_model(model)
         return other
 
+    # A str is also a sequence of str, so the first and last of these overlap.
     @overload
-    def generate(self, prompt: Prompt, *, n: None = None, **options: Unpack[Options]) -> Completion: ...
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, *, n: None = None, **options: Unpack[Options]
+    ) -> Completion: ...
     @overload
     def generate(self, prompt: Prompt, *, n: int, **options: Unpack[Options]) -> list[Completion]: ...
     @overload

@@ -67,15 +67,17 @@ def score_continuations(
 
 def text_logprobs(runtime: Runtime, tokens: Sequence[int], segment: int) -> np.ndarray:
     """For every token but the first. The text is cut into segments that share one token, each read from scratch."""
-    parts = []
+    parts: list[np.ndarray] = []
     with prefill_progress(len(tokens), runtime.progress) as progress:
+
+        def report(done: int, _: int) -> None:
+            if progress:
+                progress(len(parts) * (segment - 1) + done, len(tokens) - 1)
+
         for start in range(0, len(tokens) - 1, segment - 1):
-            row, lengths = padded([tokens[start : start + segment]])
-            cache = runtime.model.init_cache(batch=1, **runtime.cache_options(min(segment, len(tokens)), 1))
-            report = progress and (lambda done, _, start=start, to=progress: to(start + done, len(tokens)))
-            scores = generation.score(
-                runtime.model, row, lengths, cache=cache, backend=runtime.backend, donate=True, progress=report
-            )
+            row = np.array([tokens[start : start + segment]], np.int32)
+            memory = runtime.cache_options(min(segment, len(tokens)), 1)
+            scores = generation.score(runtime.model, row, backend=runtime.backend, progress=report, **memory)
             parts.append(_refuse_nan(np.asarray(scores.logprobs))[0])
     return np.concatenate(parts)
 

@@ -43,7 +43,7 @@ def test_generate_streams_the_answer_to_stdout_and_the_speed_to_stderr(run, llm)
     assert "tokens/s" in output.err
 
 
-@pytest.mark.parametrize("saved", ["é\nb".encode(), "é\r\nb".encode("utf-8-sig")])
+@pytest.mark.parametrize("saved", ["é\nb".encode(), "é\r\nb\r\n".encode("utf-8-sig")])
 def test_a_raw_prompt_from_a_file_as_json(run, llm, saved):
     expected = llm.generate("é\nb", max_new_tokens=5)
     printed = json.loads(run("generate", "-", "--raw", "--json", "--max-new-tokens", 5, stdin=saved).out)
