@@ -30,7 +30,7 @@ def ten_turns(llm, chat, **first_options):
     """Each turn must give a fresh call's tokens, and reuse all that it shares with the turn before."""
     seen = []
     for turn in range(10):
-        text, options = f"Name {turn + 1} animals.", first_options if turn % 3 == 0 else {}
+        text, options = f"{turn}+1?", first_options if turn % 3 == 0 else {}
         rendered = llm.tokenizer.render_chat([*chat.messages, {"role": "user", "content": text}])
         prompt = llm.tokenizer.encode(rendered, add_special_tokens=False)
         shared = next((index for index, (a, b) in enumerate(zip(seen, prompt, strict=False)) if a != b), len(seen))
@@ -42,7 +42,7 @@ def ten_turns(llm, chat, **first_options):
 
 def test_ten_turns_on_smollm2():
     llm = qj.load(toy.SMOLLM2, dtype="float32")
-    ten_turns(llm, llm.chat(max_new_tokens=6))
+    ten_turns(llm, llm.chat("Be brief.", max_new_tokens=4))
 
 
 def test_ten_turns_with_qwen3_template_and_thinking(tmp_path):
