@@ -268,6 +268,8 @@ def _architecture(fields: Mapping[str, Any]) -> str:
 
 
 _Size = Annotated[int, pydantic.Field(gt=0, lt=2**31)]
+# Work is done for each layer and head before any tensor is looked at.
+_Count = Annotated[int, pydantic.Field(gt=0, le=1024)]
 _Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 
 
@@ -315,9 +317,9 @@ class _File(pydantic.BaseModel):
     vocab_size: _Size
     hidden_size: _Size
     intermediate_size: _Size
-    num_hidden_layers: Annotated[int, pydantic.Field(gt=0, le=4096)]
-    num_attention_heads: _Size
-    num_key_value_heads: _Size | None = None
+    num_hidden_layers: _Count
+    num_attention_heads: _Count
+    num_key_value_heads: _Count | None = None
     head_dim: _Size | None = None
     rms_norm_eps: _Positive = 1e-6
     max_position_embeddings: _Size | None = None

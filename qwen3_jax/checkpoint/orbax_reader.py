@@ -8,6 +8,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import tensorstore as ts
@@ -54,8 +55,7 @@ class OrbaxReader:
 
     def reads(self, path: str, region: Region, out: np.ndarray) -> Iterator[Read]:
         """One read for each stored chunk that the region touches."""
-        chunk_shape = self._arrays[path].chunk_layout.read_chunk.shape
-        assert chunk_shape is not None
+        chunk_shape = cast(tuple[int, ...], self._arrays[path].chunk_layout.read_chunk.shape)
         for block in itertools.product(*map(_cut_at_multiples, region, chunk_shape)):
             within = [
                 slice(cut.start - part.start, cut.stop - part.start) for cut, part in zip(block, region, strict=True)

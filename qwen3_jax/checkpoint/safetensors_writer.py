@@ -25,7 +25,8 @@ def write_safetensors(weights: Weights, folder: Path, advance: Advance) -> None:
             units.setdefault((path, piece.layer), []).append(piece)
     shards = _split(weights, sorted(units, key=lambda unit: -1 if unit[1] is None else unit[1]))
 
-    index, total = {}, 0
+    index: dict[str, str] = {}
+    total = 0
     for number, shard in enumerate(shards, 1):
         file_name = layout.SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         tensors: dict[str, np.ndarray] = {}

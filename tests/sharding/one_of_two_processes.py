@@ -1,6 +1,8 @@
 """One of the two hosts that `test_sharding.py` joins over loopback."""
 
+import json
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -21,9 +23,12 @@ def main(address, index, folder):
 
     logits = np.asarray(jax.jit(lambda model: model(TOKENS, lengths=LENGTHS))(alone))
     assert_close(jax.jit(lambda model: model(TOKENS, lengths=LENGTHS))(model), logits)
-    result = qj.generate(model, TOKENS, LENGTHS, max_new_tokens=3)
-    np.testing.assert_array_equal(np.asarray(result.tokens)[:, 0], logits[range(4), LENGTHS - 1].argmax(-1))
-    np.testing.assert_array_equal(result.cache.lengths, LENGTHS + 2)
+
+    # The rows are on different hosts, no seed is given and one host is slow, yet both must stay in step.
+    llm = qj.load(folder / "saved-by-one", dtype="float32", mesh=jax.make_mesh((2, 2), ("data", "model")))
+    results = llm.generate(["Hi", "Hello"], max_new_tokens=24, temperature=1.0)
+    pieces = [time.sleep(0.02 * index) or piece for piece in llm.stream("Hi", max_new_tokens=40, temperature=1.0)]
+    (folder / f"text-of-{index}").write_text(json.dumps([[result.text for result in results], "".join(pieces)]))
 
     qj.save(model, folder / "saved-by-four")
     with pytest.raises(qj.Qwen3Error, match="exists"):

@@ -16,6 +16,7 @@ from qwen3_jax import backend
 from tests.checkpoint import support
 from tests.pallas_kernels.support import needs_mosaic, relative_error
 from tests.sharding import common
+from tests.text import toy
 
 HERE = Path(__file__).parent
 
@@ -54,11 +55,12 @@ def test_on_eight_devices():
 
 
 def test_on_two_processes_of_two_devices(model, tmp_path):
-    qj.save(model, tmp_path / "saved-by-one")
+    toy.write_tokenizer(qj.save(model, tmp_path / "saved-by-one"))
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     finish(*(start(2, "-m", "tests.sharding.one_of_two_processes", address, index, tmp_path) for index in (0, 1)))
+    assert (tmp_path / "text-of-0").read_text() == (tmp_path / "text-of-1").read_text()
     for name in ("saved-by-four", "converted-by-0", "converted-by-1", "converted-by-both"):
         assert support.same_weights(qj.load_model(tmp_path / name, "float32"), model)
 
