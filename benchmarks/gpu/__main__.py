@@ -13,24 +13,26 @@ from benchmarks.gpu.harness import Job, run_all
 
 _WEIGHTS_GIB = {"0.6b": 1.2, "1.7b": 3.3, "4b": 7.6, "8b": 15.3}
 
+# transformers compiles for longest, so its jobs come first and share one wait.
 GROUPS = {
-    "decode": [Job("decoding.backends", (size,), weights + 2.5) for size, weights in _WEIGHTS_GIB.items()],
     "transformers": [
         Job("peer.decode_and_prefill", (size, 4096 if size == "8b" else 0), weights * 1.1 + 1)
         for size, weights in _WEIGHTS_GIB.items()
     ],
+    "decode": [Job("decoding.backends", (size,), weights + 2.5) for size, weights in _WEIGHTS_GIB.items()],
     "variations": [Job("decoding.variations", (backend,), 7) for backend in ("megakernel", "pallas")],
     "text": [Job("text.streaming_and_cold_start", (), 4.5)],
     "long": [
         Job("decoding.backends", ("0.6b", ("megakernel", "pallas"), 8192), 7),
         Job("decoding.longest_prompt", (), 18),
     ],
-    "prefill": [Job("decoding.prefill", ("8b", 4096), 20)],
-    "batch": [
-        Job("decoding.backends", (size, ("pallas",), 1024, batch), gibibytes)
-        for size, batch, gibibytes in (("0.6b", 8, 4.5), ("0.6b", 64, 12), ("8b", 8, 20), ("8b", 64, 30))
-    ],
     "attention": [Job("kernels.attention", shape, 5) for shape in ((1, 32768), (64, 2048))],
+    "batch": [
+        Job("decoding.batched", ("8b", 64), 32),
+        Job("decoding.batched", ("8b", 8, 4096), 22),
+        Job("decoding.batched", ("0.6b", 64), 13),
+        Job("decoding.batched", ("0.6b", 8), 4.5),
+    ],
 }
 
 
@@ -44,7 +46,7 @@ def main() -> None:
 
     query = ["nvidia-smi", "--id=0", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     card, mebibytes = subprocess.run(query, capture_output=True, text=True, check=True).stdout.split(", ")
-    jobs = [Job("kernels.read_bandwidth", (), 5), *(job for group in options.groups or GROUPS for job in GROUPS[group])]
+    jobs = [*(job for group in options.groups or GROUPS for job in GROUPS[group]), Job("kernels.read_bandwidth", (), 5)]
     figures = run_all(jobs, int(mebibytes) / 1024 - 1)
     if options.json:
         options.json.write_text(json.dumps(figures, indent=1) + "\n")

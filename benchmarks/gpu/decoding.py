@@ -66,11 +66,9 @@ def _measure(timers: dict[str, Callable[[], float]]) -> Measure:
     return lambda: {name: timer() for name, timer in timers.items()}
 
 
-def backends(
-    size: str, names: tuple[str, ...] = ("megakernel", "pallas", "xla"), context: int = 128, batch: int = 1
-) -> Measure:
+def backends(size: str, names: tuple[str, ...] = ("megakernel", "pallas", "xla"), context: int = 128) -> Measure:
     model = _model(size)
-    return _measure({f"{size} {batch}x{context} {n}": step_timer(model, context, batch, backend=n) for n in names})
+    return _measure({f"{size} 1x{context} {name}": step_timer(model, context, backend=name) for name in names})
 
 
 def variations(backend: str) -> Measure:
@@ -85,8 +83,15 @@ def variations(backend: str) -> Measure:
     )
 
 
-def prefill(size: str, length: int) -> Measure:
+def batched(size: str, batch: int, prefill_length: int = 0) -> Measure:
     model = _model(size)
+    timers = {f"{size} {batch}x1024 pallas": step_timer(model, 1024, batch, backend="pallas")}
+    if prefill_length:
+        timers[f"{size} prefill {prefill_length}"] = prefill_timer(model, prefill_length)
+    return _measure(timers)
+
+
+def prefill_timer(model: qj.Decoder, length: int) -> Callable[[], float]:
     prompt, cache = random_prompt(model, 1, length), model.init_cache(1, length)
 
     def run() -> np.ndarray:
@@ -95,7 +100,7 @@ def prefill(size: str, length: int) -> Measure:
         return np.asarray(logits).argmax(-1, keepdims=True)
 
     check_tokens(model, prompt, checked := run())
-    return lambda: {f"{size} prefill {length}": 1e3 * median_seconds(lambda: np.testing.assert_equal(run(), checked))}
+    return lambda: 1e3 * median_seconds(lambda: np.testing.assert_equal(run(), checked))
 
 
 def longest_prompt() -> Measure:

@@ -37,7 +37,7 @@ def median_seconds(run: Callable[[], object], repeats: int = 5) -> float:
 def run_all(jobs: Sequence[Job], card_gibibytes: float) -> Figures:
     """Takes as many jobs at once as fit the card. A job that fails prints why and gives no figures."""
     waves: list[list[Job]] = []
-    for job in sorted(jobs, key=lambda job: -job.gibibytes):
+    for job in jobs:
         fitting = (w for w in waves if sum(j.gibibytes + _CONTEXT_GIB for j in [*w, job]) < card_gibibytes)
         if (wave := next(fitting, None)) is None:
             waves.append(wave := [])

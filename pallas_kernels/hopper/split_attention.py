@@ -25,7 +25,8 @@ from pallas_kernels.key_values import KeyValues
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     tile_tokens: int = 64
-    buffer_bytes: int = 64 * 1024
+    slots: int = 2
+    buffer_bytes: int = 160 * 1024
     blocks_per_multiprocessor: int = 2
     most_splits: int = 32
 
@@ -97,7 +98,7 @@ def _lanes(group: int, head_dim: int) -> int:
 
 def _scratch(attention: Attention, stack: KeyValues, masked: bool) -> list:
     tile_shapes = [(TUNING.tile_tokens, *part.shape[4:]) for part in cache_tiles.parts(stack)]
-    slots = max(1, TUNING.buffer_bytes // (2 * math.prod(tile_shapes[0]) * stack.keys.dtype.itemsize))
+    slots = min(TUNING.slots, TUNING.buffer_bytes // (2 * math.prod(tile_shapes[0]) * stack.keys.dtype.itemsize))
     tiles: list[Ref] = [
         plgpu.SMEM((slots, *s), part.dtype) for s, part in zip(tile_shapes, cache_tiles.parts(stack), strict=True)
     ]
