@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Int32
 
 from pallas_kernels.key_values import KeyValues
@@ -29,6 +30,15 @@ def per_row(name: str, counts: ArrayLike, batch: int) -> Int32[Array, " batch"]:
     return counts
 
 
+def layer_index(layer: ArrayLike, layers: int) -> Int32[Array, ""]:
+    """A traced index cannot raise, so it is clamped, as JAX does: a kernel must not leave its buffers."""
+    if isinstance(layer, jax.core.Tracer):
+        return jnp.clip(layer.astype(jnp.int32), 0, layers - 1)
+    if not 0 <= np.asarray(layer) < layers:
+        raise ValueError(f"layer must be from 0 to {layers - 1}, got {layer}")
+    return jnp.asarray(layer, jnp.int32)
+
+
 def as_stack(kv: KeyValues, layer: ArrayLike | None) -> tuple[KeyValues, Int32[Array, ""]]:
     """Checks a cache, and gives it a layer axis if it is a single layer's."""
     if kv.keys.ndim != (4 if layer is None else 5):
@@ -47,9 +57,12 @@ def as_stack(kv: KeyValues, layer: ArrayLike | None) -> tuple[KeyValues, Int32[A
             raise ValueError(f"{name} must be given for an int8 cache and for no other; the cache is {kv.keys.dtype}")
         if scales is not None:
             check_shape(name, scales, kv.keys.shape[:-1])
+            if scales.dtype != jnp.float16:
+                raise ValueError(f"{name} must be float16, got {scales.dtype}")
+    kv = jax.tree.map(jnp.asarray, kv)
     if layer is None:
         return jax.tree.map(lambda leaf: leaf[None], kv), jnp.int32(0)
-    return kv, jnp.asarray(layer, jnp.int32)
+    return kv, layer_index(layer, len(kv.keys))
 
 
 def check_queries(q: Array, stack: KeyValues) -> None:

@@ -2,11 +2,15 @@
 
 TILE_ROWS = 8
 TILE_BYTES = 16 * 1024
+MOST_COLUMNS = 47 * 1024
+"""The float32 vector shares a block's memory with at least two tiles."""
 
 
 def unsupported_matrix(rows: int, columns: int) -> str | None:
     if rows % TILE_ROWS or columns % 32:
         return f"weights need a multiple of {TILE_ROWS} rows and of 32 columns, got {rows} by {columns}"
+    if columns > MOST_COLUMNS:
+        return f"weights may have at most {MOST_COLUMNS} columns, got {columns}"
     return None
 
 

@@ -144,7 +144,8 @@ def _why_not_fused(model: Decoder, batch: int, needs_module: str | None) -> str 
 
 def _why_no_megakernel(model: Decoder, batch: int) -> str | None:
     try:
-        make_plan(kernel_weights(model), batch, model.config.head_dim, model.dtype, Tuning())
+        # An int8 cache needs the most shared memory, so a plan for it shows that any cache has one.
+        make_plan(kernel_weights(model), batch, model.config.head_dim, "int8", Tuning())
     except ValueError as obstacle:
         return str(obstacle)
     return None

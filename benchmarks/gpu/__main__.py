@@ -27,6 +27,7 @@ GROUPS = {
         Job("decoding.longest_prompt", (), 18),
     ],
     "attention": [Job("kernels.attention", shape, 5) for shape in ((1, 32768), (64, 2048))],
+    "compile": [Job("kernels.megakernel_compilation", (), 4)],
     "batch": [
         Job("decoding.batched", ("8b", 64), 32),
         Job("decoding.batched", ("8b", 8, 4096), 22),
@@ -47,10 +48,13 @@ def main() -> None:
     query = ["nvidia-smi", "--id=0", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     card, mebibytes = subprocess.run(query, capture_output=True, text=True, check=True).stdout.split(", ")
     jobs = [*(job for group in options.groups or GROUPS for job in GROUPS[group]), Job("kernels.read_bandwidth", (), 5)]
-    figures = run_all(jobs, int(mebibytes) / 1024 - 1)
+    results = run_all(jobs, int(mebibytes) / 1024 - 1)
+    figures = {name: value for found in results.values() for name, value in found.items()}
     if options.json:
         options.json.write_text(json.dumps(figures, indent=1) + "\n")
     print(f"\n{card}\n\n{report.speeds(figures)}\n\n{report.targets(figures)}")
+    if failed := [job for job in jobs if job not in results]:
+        raise SystemExit(f"These failed, and their figures are missing above: {failed}")
 
 
 if __name__ == "__main__":

@@ -34,18 +34,18 @@ def median_seconds(run: Callable[[], object], repeats: int = 5) -> float:
     return statistics.median(once() for _ in range(repeats))
 
 
-def run_all(jobs: Sequence[Job], card_gibibytes: float) -> Figures:
-    """Takes as many jobs at once as fit the card. A job that fails prints why and gives no figures."""
+def run_all(jobs: Sequence[Job], card_gibibytes: float) -> dict[Job, Figures]:
+    """Takes as many jobs at once as fit the card. A job that fails prints why, and is left out of the result."""
     waves: list[list[Job]] = []
     for job in jobs:
         fitting = (w for w in waves if sum(j.gibibytes + _CONTEXT_GIB for j in [*w, job]) < card_gibibytes)
         if (wave := next(fitting, None)) is None:
             waves.append(wave := [])
         wave.append(job)
-    return {name: value for wave in waves for name, value in _run_wave(wave, card_gibibytes).items()}
+    return {job: figures for wave in waves for job, figures in _run_wave(wave, card_gibibytes).items()}
 
 
-def _run_wave(jobs: Sequence[Job], card_gibibytes: float) -> Figures:
+def _run_wave(jobs: Sequence[Job], card_gibibytes: float) -> dict[Job, Figures]:
     context = multiprocessing.get_context("spawn")
     started = []
     for job in jobs:
@@ -55,21 +55,20 @@ def _run_wave(jobs: Sequence[Job], card_gibibytes: float) -> Figures:
         theirs.close()
         started.append((job, process, ours))
 
-    def answer(job: Job, pipe: Any) -> Any:
+    def answer(pipe: Any) -> Any:
         try:
             return pipe.recv()
         except EOFError:
-            print(f"FAILED: {job}", flush=True)
             return None
 
-    figures: Figures = {}
-    for job, process, pipe in [entry for entry in started if answer(entry[0], entry[2])]:
+    results = {}
+    for job, process, pipe in [(job, process, pipe) for job, process, pipe in started if answer(pipe)]:
         pipe.send("measure")
-        found = answer(job, pipe) or {}
-        print(*(f"{name}: {value:.6g}" for name, value in found.items()), sep="\n", flush=True)
-        figures |= found
+        if figures := answer(pipe):
+            print(*(f"{name}: {value:.6g}" for name, value in figures.items()), sep="\n", flush=True)
+            results[job] = figures
         process.join()
-    return figures
+    return results
 
 
 def _serve(job: Job, share_of_card: float, pipe: Any) -> None:

@@ -7,14 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+import qwen3_jax as qj
 from benchmarks.gpu.harness import Measure, median_seconds
 from pallas_kernels import KeyValues, decode_attention, device
 from pallas_kernels.hopper import layouts
 from pallas_kernels.kv_write.reference import quantize
+from qwen3_jax.config import config_names
+from qwen3_jax.model import param_shapes
 
 Q_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 _CALLS, _CALLS_PER_GRAPH = 640, 32
@@ -80,17 +84,21 @@ def attention(batch: int, context: int) -> Measure:
 
     time_major = jax.tree.map(lambda x: x.swapaxes(1, 2), plain)
     sides = {
-        "xla": _chained(functools.partial(theirs, "xla"), q, time_major),
-        "cudnn": _chained(functools.partial(theirs, "cudnn"), q, time_major),
-        "bfloat16": _chained(ours, q, plain),
-        "int8": _chained(ours, q, list(map(as_int8, plain))),
+        "xla": (functools.partial(theirs, "xla"), time_major),
+        "cudnn": (functools.partial(theirs, "cudnn"), time_major),
+        "bfloat16": (ours, plain),
+        "int8": (ours, list(map(as_int8, plain))),
     }
-    want = np.asarray(sides["xla"](), np.float32)
+    chains = {name: _chained(attend, q, caches) for name, (attend, caches) in sides.items()}
+    # A chain soon makes its queries so small that the keys no longer matter, so a single call is checked as well.
+    results = {name: (jax.jit(attend)(q, caches[0]), chains[name]()) for name, (attend, caches) in sides.items()}
+    for name, found in results.items():
+        for got, want in zip(np.array(found, np.float32), np.array(results["xla"], np.float32), strict=True):
+            error = np.linalg.norm(got - want) / np.linalg.norm(want)
+            assert error < 2e-2, f"{name} differs from XLA by {error:.1e}"
 
     def milliseconds(name: str) -> float:
-        error = np.linalg.norm(np.asarray(sides[name](), np.float32) - want) / np.linalg.norm(want)
-        assert error < 2e-2, f"{name} differs from XLA by {error:.1e}"
-        return median_seconds(lambda: sides[name]().block_until_ready(), repeats=3) / _CALLS * 1e3
+        return median_seconds(lambda: chains[name]().block_until_ready(), repeats=3) / _CALLS * 1e3
 
     return lambda: {f"attention {batch}x{context} {name}": milliseconds(name) for name in sides}
 
@@ -106,3 +114,17 @@ def _chained(attend: Callable[..., jax.Array], q: jax.Array, caches: list[KeyVal
         return lax.fori_loop(0, _CALLS // 2, pair, q, unroll=_CALLS_PER_GRAPH // 2)
 
     return functools.partial(jax.jit(run).lower(q, caches).compile(), q, caches)
+
+
+def megakernel_compilation() -> Measure:
+    """Seconds to trace, lower and compile `decode_step` for each size, from shapes alone."""
+
+    def seconds(name: str) -> float:
+        config = qj.named_config(name)
+        shapes = traverse_util.path_aware_map(lambda _, s: jax.ShapeDtypeStruct(s, jnp.bfloat16), param_shapes(config))
+        model = qj.Decoder(config, shapes)
+        cache = jax.eval_shape(lambda model: model.init_cache(1, 1024), model)
+        step = jax.jit(functools.partial(qj.decode_step, backend="megakernel"))
+        return median_seconds(lambda: step.lower(model, np.int32([1]), cache).compile(), repeats=1)
+
+    return lambda: {f"{name} compile s": seconds(name) for name in config_names()}

@@ -75,6 +75,10 @@ def _targets(f: Figures) -> Iterator[Target]:
         yield Target(
             f"first token from a cold start, {backend}", f[f"{backend} cold start s"], "{:.1f} s", 15, None, True
         )
+    compilations = [seconds for name, seconds in f.items() if name.endswith("compile s")]
+    yield Target(
+        "megakernel's compilation, slowest size", max(compilations, default=math.nan), "{:.1f} s", 15, None, True
+    )
     for size in ("0.6b", "8b"):
         for batch in (8, 64):
             reached = floor(f, size, batch * (1024 + 64)) / f[f"{size} {batch}x1024 pallas"]

@@ -11,6 +11,9 @@ from pallas_kernels.hopper.softmax import Partial
 from pallas_kernels.hopper.split_attention import Block, split_attention
 from pallas_kernels.key_values import KeyValues
 
+_MOST_QUERY_NUMBERS = 32 * 128
+"""What fits a block's shared memory. A larger group takes several launches."""
+
 
 def decode_attention(
     q: jax.Array, stack: KeyValues, layer: jax.Array, lengths: jax.Array, mask: jax.Array | None
@@ -19,11 +22,17 @@ def decode_attention(
     operands.require(tiles.unsupported_head(head_dim, multiple=32))
     kv_heads = stack.keys.shape[2]
     group = q_heads // kv_heads
-    padding = -group % WARPS if group > HEADS_PER_WARP else 0
-    grouped = jnp.pad(q.reshape(batch, kv_heads, group, head_dim), [(0, 0), (0, 0), (0, padding), (0, 0)])
-    stack = cache_tiles.with_aligned_scales(stack)
-    out = split_attention(_begin, grouped, stack, layer, lengths, mask, group + padding, q.dtype)
-    return out[:, :, :group].reshape(q.shape)
+    grouped, stack = q.reshape(batch, kv_heads, group, head_dim), cache_tiles.with_aligned_scales(stack)
+
+    def attend(queries: jax.Array) -> jax.Array:
+        heads = queries.shape[2]
+        padding = -heads % WARPS if heads > HEADS_PER_WARP else 0
+        queries = jnp.pad(queries, [(0, 0), (0, 0), (0, padding), (0, 0)])
+        return split_attention(_begin, queries, stack, layer, lengths, mask, heads + padding, q.dtype)[:, :, :heads]
+
+    most = _MOST_QUERY_NUMBERS // head_dim // WARPS * WARPS
+    parts = [attend(grouped[:, :, first : first + most]) for first in range(0, group, most)]
+    return jnp.concatenate(parts, axis=2).reshape(q.shape)
 
 
 def _begin(block: Block, q_gmem: Ref) -> int:

@@ -57,7 +57,8 @@ def updating(
             result_ref[...] = result
 
     placeholder = None if result_type is None else jnp.zeros_like(result_type)
-    result, updated, *_ = pl.run_state(run)((placeholder, with_aligned_scales(stack), *scratch))
+    state: tuple = (placeholder, with_aligned_scales(stack), *scratch)
+    result, updated, *_ = pl.run_state(run)(state)
     return result, view(updated, lambda part: part[:, :, :, : stack.capacity])
 
 

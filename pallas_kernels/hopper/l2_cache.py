@@ -27,7 +27,7 @@ def copy_once(source_gmem: Ref, destination_smem: Ref, barrier: Ref) -> None:
         copy = [op for op in ir.InsertionPoint.current.block.operations if isinstance(op, copy_type)][-1]
         create_policy = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
         policy = mgpu_utils.inline_ptx(create_policy, result_types=ir.IntegerType.get_signless(64))
-        operands = (copy.dstMem, copy.tmaDescriptor, list(copy.coordinates), copy.mbar, [])
+        operands: tuple = (copy.dstMem, copy.tmaDescriptor, list(copy.coordinates), copy.mbar, [])
         copy_type(*operands, l2CacheHint=policy, predicate=copy.predicate)
         copy.erase()
 

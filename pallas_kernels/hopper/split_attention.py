@@ -26,7 +26,7 @@ from pallas_kernels.key_values import KeyValues
 class Tuning:
     tile_tokens: int = 64
     slots: int = 2
-    buffer_bytes: int = 160 * 1024
+    buffer_bytes: int = 128 * 1024
     blocks_per_multiprocessor: int = 2
     most_splits: int = 32
 

@@ -32,6 +32,6 @@ def _write_kv(
     keys, values = (layouts.load(ref.at[row, token], layout) for ref in (keys_gmem, values_gmem))
 
     @pl.when((token < counts_gmem[row]) & (slot >= 0) & (slot < stack_gmem.capacity))
-    def _() -> None:
+    def _store() -> None:
         stored = cache_tiles.encode(keys, values, stack_gmem, layout)
         cache_tiles.store(cache_tiles.at(stack_gmem, layer, row, slice(None), slot), stored)

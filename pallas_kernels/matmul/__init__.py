@@ -39,7 +39,8 @@ def project(
 ) -> Float[Array, "batch out"]:
     """`residual + silu(h @ gate.T) * (h @ weights.T + bias)`, without the terms that are not given.
 
-    `h` is `x`, RMS-normalised in float32 if there is a `gain`, and rounded to the weights' type. Sums are float32.
+    `h` is `x`, RMS-normalised in float32 if there is a `gain`, and rounded to the weights' type (the kernel for
+    a single row does not round it). Sums are float32.
     With `layer`, the weights, gain, bias and gate are stacks, of which that layer is read in place.
     """
     if x.ndim != 2 or weights.ndim != (2 if layer is None else 3):
@@ -73,7 +74,7 @@ def project(
     return run(
         x,
         weights,
-        None if layer is None else jnp.asarray(layer, jnp.int32),
+        None if layer is None else operands.layer_index(layer, len(weights)),
         gain=gain,
         eps=eps,
         bias=bias,

@@ -14,7 +14,7 @@ from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.hopper.projection import ROWS, Projection
 from pallas_kernels.hopper.ring import Ring
 
-_SLOTS = 6
+_MOST_SLOTS = 6
 
 
 def project(
@@ -32,15 +32,16 @@ def project(
     _, rows, columns = weights.shape
     # A power of two divides a model's sizes evenly, and 128 of an H100's 132 multiprocessors saturate its memory.
     blocks = min(rows // tiles.TILE_ROWS, 1 << device.multiprocessors().bit_length() - 1)
+    slots = min(_MOST_SLOTS, 2 + 4 * (tiles.MOST_COLUMNS - columns) // tiles.TILE_BYTES)
     matrices = [projection.in_boxes(matrix) for matrix in (gate, weights) if matrix is not None]
     return plgpu.kernel(
         functools.partial(_matvec, blocks, eps),
         out_type=jax.ShapeDtypeStruct((1, rows), out_dtype),
         scratch_types=[
-            projection.tile_slots(_SLOTS, weights.dtype),
+            projection.tile_slots(slots, weights.dtype),
             projection.vector_buffer(columns, weights.dtype),
             projection.squares_buffer(),
-            Ring.barriers(_SLOTS, copies=1),
+            Ring.barriers(slots, copies=1),
         ],
         grid=(blocks,),
         grid_names=("block",),

@@ -24,6 +24,8 @@ def decode_token(
     `"megakernel"` does so in one launch, at batch 1; `"pallas"` in six launches a layer.
     An id outside the vocabulary gives NaN logits.
     """
+    if implementation not in ("xla", "pallas", "megakernel"):
+        raise ValueError(f"implementation must be 'xla', 'pallas' or 'megakernel', got {implementation!r}")
     stack, _ = operands.as_stack(stack, layer=0)
     _, batch, _, _, head_dim = stack.keys.shape
     token = operands.per_row("token", token, batch)

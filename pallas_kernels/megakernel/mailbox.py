@@ -48,7 +48,7 @@ def send(box: Ref, x: jax.Array, layout: Layout, layer: jax.Array | int) -> None
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
     def store(_: Any, box: ir.Value, words: mgpu.FragmentedArray) -> None:
-        width = words.layout.vector_length
+        width = layout.to_mgpu().vector_length
         pointer, places = _places(box, words.layout)
         for index, offset in places:
             scalars = [vector.extract(words.registers[index], [], [i]) for i in range(width)]
@@ -70,8 +70,8 @@ def receive(boxes: Sequence[Ref], layouts: Sequence[Layout], layer: jax.Array | 
             *(_places(box, array.layout) for box, array in zip(boxes, arrays, strict=True)), strict=True
         )
         loads = [
-            _Load(box, index, offset, array.layout.vector_length)
-            for box, array in enumerate(arrays)
+            _Load(box, index, offset, layout.to_mgpu().vector_length)
+            for box, layout in enumerate(layouts)
             for index, offset in places[box]
         ]
         words = iter(
@@ -86,7 +86,9 @@ def receive(boxes: Sequence[Ref], layouts: Sequence[Layout], layer: jax.Array | 
         )
         for load in loads:
             loaded = [next(words) for _ in range(load.width)]
-            arrays[load.box].registers[load.index] = vector.from_elements(ir.VectorType.get((load.width,), f32), loaded)
+            arrays[load.box].registers[load.register] = vector.from_elements(
+                ir.VectorType.get((load.width,), f32), loaded
+            )
         return arrays
 
     return poll(list(boxes), _stamp(layer))
@@ -94,7 +96,7 @@ def receive(boxes: Sequence[Ref], layouts: Sequence[Layout], layer: jax.Array | 
 
 class _Load(NamedTuple):
     box: int
-    index: tuple[int, ...]
+    register: tuple[int, ...]
     offset: int
     width: int
 
@@ -133,14 +135,14 @@ def _room(shape: Sequence[int]) -> int:
     return pl.cdiv(math.prod(shape), _LINE_WORDS) * _LINE_WORDS
 
 
-def _places(box: ir.Value, layout: mgpu.TiledLayout) -> tuple[ir.Value, list[tuple[tuple[int, ...], int]]]:
+def _places(box: ir.Value, layout: Any) -> tuple[ir.Value, list[tuple[tuple[int, ...], int]]]:
     """The address of this thread's first vector, and the register index and byte offset of each of its vectors."""
     box_type = ir.MemRefType(box.type)
     shape, (strides, _) = tuple(box_type.shape), box_type.get_strides_and_offset()
     one_tile = mgpu.memref_reshape(box, (*[1] * len(shape), *shape))
     *_, pointer = next(mgpu.FragmentedArray.transfer_tiled(one_tile, 16, layout, shape, optimized=False))
-    strides = layout.tiling.tile_strides(tuple(strides))
-    return pointer, [(index, 4 * int(np.dot(index, strides))) for index in np.ndindex(layout.registers_shape(shape))]
+    steps = layout.tiling.tile_strides(tuple(strides))
+    return pointer, [(index, 4 * int(np.dot(index, steps))) for index in np.ndindex(layout.registers_shape(shape))]
 
 
 def _vector_suffix(width: int) -> str:

@@ -48,9 +48,13 @@ class Plan:
 
 
 LANES_PER_TOKEN = 16
-_MOST_SPLITS = 32
+_MOST_SPLITS = 64
+"""One warpgroup merges a head's splits in its registers."""
 _MOST_SLOTS = 13
-_SMALL_BUFFERS_KIB = 6
+_THREADS = 128
+_BUFFER_ALIGNMENT = 1024
+_TILE_OF_VECTOR_BYTES = 4096
+_SMALL_BUFFERS_BYTES = 6 * 1024
 """Barriers, a band's results, a norm's squares, and Mosaic's scratch for reductions."""
 
 TRACE_EVENTS_PER_LAYER = 24
@@ -79,14 +83,15 @@ def make_plan(weights: Weights, batch: int, head_dim: int, cache_dtype: DTypeLik
     if splits < 1:
         raise ValueError(f"the megakernel needs a block for each of {kv_heads} KV heads, and can have {most_blocks}")
 
-    # The buffers of `Scratch`, in 32-bit words. Pallas rounds each up to 1 KiB, and the vector is in whole tiles.
-    parts = (128 // LANES_PER_TOKEN + 1) * group
-    vector = math.ceil(max(columns for _, columns in shapes) / 1024) * 1024
-    trace = 4 * TRACE_EVENTS_PER_LAYER * (layers + 1) if tuning.trace_folder else 0
     tile_tokens = tiles.TILE_BYTES // (2 * head_dim * jnp.dtype(cache_dtype).itemsize)
-    scales = [_MOST_SLOTS * tile_tokens // 2] * 2 if jnp.dtype(cache_dtype) == jnp.int8 else []
-    words = (vector, hidden, group * head_dim, parts, parts, parts * head_dim, trace, *scales)
-    taken = 1024 * (sum(math.ceil(count / 256) for count in words) + _SMALL_BUFFERS_KIB)
+    parts = (_THREADS // LANES_PER_TOKEN + 1) * group
+    buffer_bytes = [  # Those of `Scratch`, but for the ring.
+        _round_up(4 * max(columns for _, columns in shapes), _TILE_OF_VECTOR_BYTES),
+        *(4 * floats for floats in (hidden, group * head_dim, parts, parts, parts * head_dim)),
+        *[2 * _MOST_SLOTS * tile_tokens] * (2 if jnp.dtype(cache_dtype) == jnp.int8 else 0),
+        16 * TRACE_EVENTS_PER_LAYER * (layers + 1) if tuning.trace_folder else 0,
+    ]
+    taken = sum(_round_up(size, _BUFFER_ALIGNMENT) for size in buffer_bytes) + _SMALL_BUFFERS_BYTES
     slots = min((device.SHARED_MEMORY_BYTES - taken) // tiles.TILE_BYTES, _MOST_SLOTS)
     if slots < 2:
         raise ValueError(f"the megakernel has no shared memory left for weights beside {taken} bytes of activations")
@@ -94,3 +99,7 @@ def make_plan(weights: Weights, batch: int, head_dim: int, cache_dtype: DTypeLik
     layer_bytes = sum(math.prod(matrix.shape[1:]) for matrix in matrices) * weights.qkv.dtype.itemsize
     small_layers = layer_bytes < 2 * kv_heads * splits * slots * tiles.TILE_BYTES
     return Plan(kv_heads, group, head_dim, splits, slots, tile_tokens, small_layers, tuning)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,9 +1,11 @@
 import itertools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import decode_attention, device
+from pallas_kernels import KeyValues, decode_attention, device, write_kv
 from tests.pallas_kernels import support
 
 pytestmark = support.needs_mosaic
@@ -55,6 +57,7 @@ SHAPES = [
         itertools.product(range(32, 257, 32), ("bfloat16", "int8", "float16", "float32"))
     )
 ]
+SHAPES += [(1, 40, 256, "float32", False)]  # Too large a group for one launch.
 QWEN3_SHAPES = [(8, group, 128, dtype, False) for group in (2, 4, 5, 8) for dtype in ("bfloat16", "int8")]
 
 
@@ -73,13 +76,27 @@ def test_any_batch_and_capacity(lengths, capacity, dtype):
     check(support.with_poisoned_outputs, lengths, capacity, 8, 4, 128, dtype, False)
 
 
+@pytest.mark.gpu
+def test_reaches_the_end_of_a_cache_of_over_two_billion_numbers():
+    shape = (2, 1, 8, 2**20 + 1024, 128)
+    kv = KeyValues(*(jnp.zeros(shape, "int8") for _ in "kv"), *(jnp.zeros(shape[:-1], "float16") for _ in "kv"))
+    new = support.normal(np.random.default_rng(0), (1, 1, 8, 128), "float32")
+
+    @jax.jit(donate_argnums=0)
+    def write_and_read(kv):
+        kv = write_kv(kv, new, new, [kv.capacity - 1], [1], layer=1, implementation="pallas")
+        return kernel(30 * new[0], kv, [kv.capacity], None), kv
+
+    assert support.relative_error(write_and_read(kv)[0], new[0]) < 1e-2
+
+
 @pytest.mark.parametrize(("dtype", "multiprocessors"), [("bfloat16", 1), ("int8", 2)])
 def test_interpreted(dtype, multiprocessors, monkeypatch):
     monkeypatch.setattr(device, "multiprocessors", lambda: multiprocessors)
     check(support.interpreted, [5, 100], 128, 1, 2, 32, dtype, dtype == "int8")
 
 
-@pytest.mark.parametrize("shape", SHAPES[::5] + QWEN3_SHAPES[:2], ids=str)
+@pytest.mark.parametrize("shape", SHAPES[::8] + SHAPES[1:4] + QWEN3_SHAPES[:2], ids=str)
 def test_lowers(shape):
     support.lower_for_cuda(kernel, *make_case([1, 2], 9, *shape)[0])
 

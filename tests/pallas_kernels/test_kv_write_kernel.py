@@ -71,3 +71,12 @@ def test_interpreted(cache_dtype):
 @pytest.mark.parametrize("shape", SHAPES[::2], ids=str)
 def test_lowers(shape):
     support.lower_for_cuda(writer("pallas"), *make_case(*shape))
+
+
+@pytest.mark.parametrize("layer", [-1, 2])
+def test_stays_inside_the_stack(layer):
+    args = make_case(1, 32, "float32", "float32", time=2, starts=(0,), counts=(2,))
+    with pytest.raises(ValueError, match=f"layer must be from 0 to 1, got {layer}"):
+        write_kv(*args, layer=layer, implementation="pallas")
+    traced = support.interpreted(lambda layer: write_kv(*args, layer=layer, implementation="pallas"))(layer)
+    assert support.same_bits(traced, write_kv(*args, layer=min(max(layer, 0), 1)))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.matmul import project
+from pallas_kernels.tiles import MOST_COLUMNS
 from tests.pallas_kernels import support
 
 pytestmark = support.needs_mosaic
@@ -36,6 +37,7 @@ SHAPES = [
     (1536, 576, "float32", ("gain", "gate", "bias", "residual")),
     (8, 32, "bfloat16", ("gain",)),
     (18992, 896, "bfloat16", ()),
+    (16, MOST_COLUMNS, "bfloat16", ()),
 ]
 
 
@@ -46,6 +48,6 @@ def test_matches_float64(shape):
     assert support.relative_error(support.with_poisoned_outputs(kernel)(*args)[0], want) < support.ROUNDING["float32"]
 
 
-@pytest.mark.parametrize("shape", [SHAPES[0], SHAPES[4], SHAPES[5]], ids=str)
+@pytest.mark.parametrize("shape", [SHAPES[0], SHAPES[4], SHAPES[5], SHAPES[-1]], ids=str)
 def test_lowers(shape):
     support.lower_for_cuda(kernel, *make_case(*shape)[0])

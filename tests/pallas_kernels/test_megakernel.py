@@ -148,7 +148,7 @@ BOUNDS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2, "int8": 5e-2}
 
 
 def check_on_gpu(config, dtype, cache_dtype, capacity=1096):
-    edges = [edge + side for edge in range(32, capacity, 32) for side in (-1, 0)]
+    edges = [edge + side for edge in range(32, min(capacity, 1100), 32) for side in (-1, 0)]
     places = [(slot, slot + 1) for slot in (0, 1, *edges, capacity - 1)]
     places += [(5, capacity), (capacity, capacity)]  # A ring that has wrapped, and a row that writes nothing.
     found = errors(
@@ -187,6 +187,9 @@ def test_qwen3_shapes_match_float32(size, layers, dtype, cache_dtype):
         ({"qk_norm": False, "qkv_bias": True}, "float32", "float32", 200),
         ({"num_heads": 2, "tied_head": False}, "float16", "int8", 301),
         ({"hidden_size": 576, "mlp_size": 1536, "num_heads": 9, "num_kv_heads": 3}, "bfloat16", "bfloat16", 7),
+        ({"hidden_size": 896, "mlp_size": 4864, "num_heads": 14, "num_layers": 1}, "float32", "float32", 4000),
+        ({"hidden_size": 32, "num_heads": 8, "num_kv_heads": 4}, "float32", "float32", 100),  # A single split.
+        ({"head_dim": 128}, "float32", "float32", 8200),
     ],
     ids=str,
 )
@@ -203,6 +206,14 @@ def test_an_id_outside_the_vocabulary_gives_nan(implementation):
     assert np.isfinite(step(weights, np.int32([3]), kv, position)[0]).all()
     for token in (-1, SMALL.vocab_size):
         assert np.isnan(step(weights, np.int32([token]), kv, position)[0]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [192, 256])
+def test_separate_kernels_take_wider_heads(head_dim):
+    config, places = dataclasses.replace(SMALL, head_dim=head_dim), [(0, 1), (64, 65), (99, 100)]
+    found = errors(support.with_poisoned_outputs, ["pallas"], config, "float32", "float32", 100, places)
+    assert found["pallas"].max() < BOUNDS["float32"]
 
 
 def test_the_reference_matches_float32():
@@ -241,7 +252,7 @@ def test_separate_kernels_lower():
         ({"head_dim": 256}, 1, 132, "head_dim of 64 or 128"),
         ({"vocab_size": 1001}, 1, 132, "got 1001 by 192"),
         ({"num_heads": 32}, 1, 132, "at most 8 query heads"),
-        ({"mlp_size": 65536}, 1, 132, "no shared memory left"),
+        ({"mlp_size": 48128}, 1, 132, "no shared memory left"),
     ],
 )
 def test_refuses_before_launch(changes, batch, multiprocessors, reason, monkeypatch):
