@@ -45,24 +45,28 @@ def main() -> None:
             return process
 
         process, began = start_writing(), time.perf_counter()
-        while not (destination / "tokenizer_config.json").exists() and process.poll() is None:
+        old_inode = destination.stat().st_ino
+        while process.poll() is None and destination.stat().st_ino == old_inode:
             time.sleep(0.002)
         until_swap = time.perf_counter() - began
         if process.wait():
             sys.exit("the conversion fails even when it is left alone")
 
         outcomes: collections.Counter[str] = collections.Counter()
-        for delay in np.linspace(0, 1.1 * until_swap, options.kills):
-            process = start_writing()
-            time.sleep(delay)
-            process.kill()
-            ending = "killed" if process.wait() else "had ended"
+        for fraction in np.linspace(0, 1.1, options.kills):
+            while True:
+                process = start_writing()
+                time.sleep(delay := fraction * until_swap)
+                process.kill()
+                if process.wait():
+                    break
+                until_swap *= 0.8  # It had already ended, which tests nothing.
             state = whole[checksum(destination)]
             qj.convert(options.source, destination, to=options.to, overwrite=True)
             if whole[checksum(destination)] != "new" or staging_folder(destination).parent.exists():
                 sys.exit(f"the rerun after {delay:.2f} s did not leave just the new checkpoint")
-            print(f"{delay:5.2f} s: {ending}; the {state} checkpoint is whole; the rerun succeeded", flush=True)
-            outcomes[f"{ending}, {state}"] += 1
+            print(f"{delay:5.2f} s: killed; the {state} checkpoint is whole; the rerun succeeded", flush=True)
+            outcomes[state] += 1
     print(dict(outcomes))
 
 
