@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -63,9 +62,9 @@ class Sampling:
                 continue
             if isinstance(value, np.generic | np.ndarray | jax.Array) and value.shape == ():
                 value = value.item()
-            if not isinstance(value, numbers.Real) or isinstance(value, bool) or not allowed(value):
+            if not isinstance(value, int | float) or isinstance(value, bool) or not allowed(value):
                 raise Qwen3Error(f"{name} must be {wanted}, got {value!r}")
-            object.__setattr__(self, name, dtype(min(int(value), 2**31 - 1) if name == "top_k" else float(value)))
+            object.__setattr__(self, name, dtype(min(value, 2**31 - 1) if name == "top_k" else value))
 
     def tree_flatten(self) -> tuple[list[Any], None]:
         return [getattr(self, name) for name in _RANGES], None

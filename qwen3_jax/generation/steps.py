@@ -90,4 +90,4 @@ def unembed_last(model: Decoder, x: Float32[Array, "batch hidden"]) -> Float32[A
     if not cpu_matvec.suits(x, model.mesh):
         return model.unembed(x)
     head = model.embedding if model.head is None else model.head
-    return cpu_matvec.project(model.final_norm(x), head[...][None], 0)
+    return cpu_matvec.project(model.final_norm(x), head[...])

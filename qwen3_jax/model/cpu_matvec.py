@@ -19,7 +19,6 @@ Module = TypeVar("Module", bound=nnx.Module)
 
 _MAX_TOKENS = 4
 _TILE_ROWS = 16
-_LANES = 1
 
 
 def suits(x: Array, mesh: Mesh | None) -> bool:
@@ -48,22 +47,23 @@ class _StackedLinear:
 
 
 def project(
-    x: Float32[Array, "*tokens in"], stack: Float[Array, "layers out in"], index: ArrayLike
+    x: Float32[Array, "*tokens in"], weight: Float[Array, "*layers out in"], *layer: ArrayLike
 ) -> Float32[Array, "*tokens out"]:
-    """`x @ stack[index].T`, in float32."""
-    _, outputs, inputs = stack.shape
+    """`x @ weight[layer].T`, in float32."""
+    outputs, inputs = weight.shape[-2:]
     vectors = x.reshape(-1, inputs)
 
     def rows(first: ArrayLike, count: int) -> Float32[Array, "count tokens"]:
         # Without the barrier, jax 0.10 widens a whole bfloat16 stack to float32 ahead of the loop.
-        source, first = lax.optimization_barrier((stack, first))
-        tile = lax.dynamic_slice(source, (index, first, 0), (1, count, inputs), allow_negative_indices=False)
-        tile = tile[0].astype(jnp.float32)
+        source, first = lax.optimization_barrier((weight, first))
+        sizes = (*[1] * len(layer), count, inputs)
+        tile = lax.dynamic_slice(source, (*layer, first, 0), sizes, allow_negative_indices=False)
+        tile = tile.reshape(count, inputs).astype(jnp.float32)
         return jnp.stack([tile @ vector for vector in vectors], axis=-1)
 
-    lane = outputs // (_LANES * _TILE_ROWS) * _TILE_ROWS
-    starts = [jnp.arange(i * lane, (i + 1) * lane, _TILE_ROWS) for i in range(_LANES if lane else 0)]
-    parts = [lax.map(lambda first: rows(first, _TILE_ROWS), firsts).reshape(lane, -1) for firsts in starts]
-    if rest := outputs - _LANES * lane:
-        parts.append(rows(outputs - rest, rest))
+    tiled = outputs - outputs % _TILE_ROWS
+    parts = [rows(tiled, outputs - tiled)] if tiled < outputs else []
+    if tiled:
+        tiles = lax.map(lambda first: rows(first, _TILE_ROWS), jnp.arange(0, tiled, _TILE_ROWS))
+        parts.insert(0, tiles.reshape(tiled, -1))
     return jnp.concatenate(parts).T.reshape(*x.shape[:-1], outputs)
