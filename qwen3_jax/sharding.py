@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from pallas_kernels import KeyValues
@@ -66,7 +66,7 @@ def param_sharding(mesh: Mesh | None, path: str, shape: tuple[int, ...]) -> Shar
     """With no mesh, the default device."""
     if mesh is None:
         default = jax.config.values["jax_default_device"]  # None, the name of a platform, or a device.
-        return SingleDeviceSharding(
+        return make_single_device_sharding(
             jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
         )
     split = _SPLIT_AXIS.get(path)

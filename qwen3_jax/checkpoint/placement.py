@@ -138,7 +138,7 @@ def _empty_arrays(part: _Part) -> list[jax.Array]:
 
 def _slab_writers(part: _Part) -> list[Callable[..., jax.Array]]:
     def compiled(device: Any) -> Callable[..., jax.Array]:
-        place = jax.sharding.SingleDeviceSharding(device)
+        place = jax.sharding.make_single_device_sharding(device)
         shapes = (region_shape(part.region), part.slab_shape)
         arrays = [jax.ShapeDtypeStruct(shape, part.dtype, sharding=place) for shape in shapes]
         return _write_slab.lower(*arrays, np.int32(0)).compile()
