@@ -16,6 +16,7 @@ import safetensors.numpy
 
 from pallas_kernels import KeyValues
 from qwen3_jax.cache import Cache, place_like
+from qwen3_jax.dtypes import resolve_kv_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.text.chat_memory import Memory
 from qwen3_jax.text.fingerprint import model_fingerprint
@@ -110,7 +111,7 @@ def _cache_settings(runtime: Runtime) -> dict[str, Any]:
     config = runtime.model.config
     scaling = config.rope_scaling and dataclasses.asdict(config.rope_scaling)
     return {
-        "dtype": str(runtime.model.dtype if runtime.kv_dtype is None else runtime.kv_dtype),
+        "dtype": resolve_kv_dtype(runtime.kv_dtype, runtime.model.dtype).name,
         "window": runtime.window,
         "keep_first": runtime.keep_first,
         "rope_theta": config.rope_theta,
