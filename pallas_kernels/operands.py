@@ -41,6 +41,8 @@ def layer_index(layer: ArrayLike, layers: int) -> Int32[Array, ""]:
 
 def as_stack(kv: KeyValues, layer: ArrayLike | None) -> tuple[KeyValues, Int32[Array, ""]]:
     """Checks a cache, and gives it a layer axis if it is a single layer's."""
+    if not isinstance(kv, KeyValues):
+        raise ValueError(f"the cache must be a KeyValues, got {type(kv).__name__}")
     if kv.keys.ndim != (4 if layer is None else 5):
         raise ValueError(
             "keys must be [batch, kv_heads, capacity, head_dim], or a stack of those with `layer`; "

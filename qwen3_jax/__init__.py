@@ -4,7 +4,7 @@ from qwen3_jax.cache import Cache
 from qwen3_jax.checkpoint import convert, load_model, save
 from qwen3_jax.config import ModelConfig, RopeScaling, named_config
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.generation import FinishReason, Generation, Scores, decode_step, generate, prefill, score
+from qwen3_jax.generation import FinishReason, Generation, TokenScores, decode_step, generate, prefill, score
 from qwen3_jax.model import Decoder, random_model
 from qwen3_jax.sampling import Sampling
 from qwen3_jax.text.chat import Chat
@@ -27,9 +27,9 @@ __all__ = [
     "RopeScaling",
     "Sampling",
     "Score",
-    "Scores",
     "Stream",
     "TokenLogprob",
+    "TokenScores",
     "Tokenizer",
     "convert",
     "decode_step",

@@ -60,6 +60,8 @@ def integers(name: str, values: object) -> Ints:
         array = without_explicit_axes(on_host(values))
     except ValueError:
         raise Qwen3Error(f"the rows of {name} differ in length; pad them on the right and pass lengths") from None
+    if isinstance(array, np.ndarray) and array.dtype.kind == "U":
+        raise Qwen3Error(f"{name} must be integers, got text. Use llm.tokenizer.encode, or llm.generate for text")
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise Qwen3Error(f"{name} must be integers, got {array.dtype}")
     return array

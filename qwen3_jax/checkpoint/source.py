@@ -67,6 +67,7 @@ def _checked(folder: Path) -> Path:
         return folder
     foreign.refuse(str(folder), names)
     inner = [*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")]
+    inner = inner or list(folder.parent.glob("config.json"))
     advice = f"Did you mean {min(inner).parent}?" if inner else "It is not a checkpoint, or is an incomplete one"
     raise Qwen3Error(f"{folder} has no config.json. {advice}")
 

@@ -92,6 +92,8 @@ def save(
     Under `jax.distributed`, every process calls this to write Orbax, with a path that they all share.
     """
     _check_format(to)
+    if to == "orbax" and Path(path).suffix == ".safetensors":
+        raise Qwen3Error(f"{path} would be an Orbax folder. For safetensors, give a folder's name and to='safetensors'")
     model = model_or_llm if isinstance(model_or_llm, Decoder) else getattr(model_or_llm, "model", None)
     if not isinstance(model, Decoder):
         raise Qwen3Error(f"save takes a Decoder or an LLM, got {type(model_or_llm).__name__}")

@@ -81,8 +81,8 @@ def _obey(line: str, conversation: Chat) -> bool:
         case ["/save", path]:
             conversation.save(path)
             terminal.show_aside(f"[saved; go on with --resume {path}]\n")
-        case [word] if word.startswith("/") and word[1:].isalpha():
-            terminal.show_aside(_HELP)
+        case [word, *_] if word.startswith("/") and word[1:].isalpha():
+            terminal.show_aside(f"[not understood, and not sent] {_HELP}")
         case _:
             return False
     return True

@@ -103,7 +103,7 @@ def start(
     `buffer_size` is the width of the output, so that one program serves every `max_new_tokens` up to it. Only ids
     that are `allowed` are chosen. `earlier_tokens` are those in `cache`, padded with -1, for the repetition penalty.
     """
-    vocab_size = model.config.vocab_size
+    vocab_size = steps.vocab_size(model)
     tokens, lengths = inputs.prompt(tokens, lengths, vocab_size)
     max_new_tokens = inputs.whole_number("max_new_tokens", max_new_tokens, most=2**31 - 1)
     buffer_size = inputs.whole_number("buffer_size", buffer_size or max_new_tokens, least=max_new_tokens)
@@ -117,7 +117,7 @@ def start(
         np.int32(max_new_tokens),
         _padded_end_tokens(eos_token_ids, vocab_size),
         allowed,
-        None if logits_fn is None else as_pytree("logits_fn", logits_fn),
+        None if logits_fn is None else as_pytree("logits_fn", logits_fn, ("logits", "tokens", "step")),
     )
     choice = steps.choose(backend, model, len(tokens) * n, record)
     cache = writable_cache(

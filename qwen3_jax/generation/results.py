@@ -49,7 +49,7 @@ class Generation(Output):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Scores:
+class TokenScores:
     """Entry `t` is about token `t + 1`, given the tokens up to `t`. Everything is 0 past a row's length."""
 
     logprobs: Float32[Array, "batch time-1"]

@@ -12,7 +12,7 @@ from qwen3_jax.cache import Cache
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import steps
 from qwen3_jax.generation.chunks import Progress, read_in_chunks
-from qwen3_jax.generation.results import Scores
+from qwen3_jax.generation.results import TokenScores
 from qwen3_jax.generation.room import writable_cache
 from qwen3_jax.inputs import Ints
 from qwen3_jax.model import Decoder
@@ -37,13 +37,13 @@ def score(
     backend: str = "auto",
     donate: bool = False,
     progress: Progress | None = None,
-) -> Scores:
+) -> TokenScores:
     """The log-probability of each token after the first, and the `logprobs` likeliest tokens in its place.
 
     The text is read through a cache, as `generate` would read it, and logits exist for only a few tokens at a time.
     The other arguments are those of `generate`.
     """
-    tokens, lengths = inputs.prompt(tokens, lengths, model.config.vocab_size)
+    tokens, lengths = inputs.prompt(tokens, lengths, steps.vocab_size(model))
     if tokens.shape[1] < 2:
         raise Qwen3Error("tokens must be at least 2 wide, as the first token is only context and gets no score")
     alternatives = inputs.whole_number("logprobs", logprobs, least=0, most=model.config.vocab_size)
@@ -55,7 +55,7 @@ def score(
 
     columns = [tokens[:, :-1], tokens[:, 1:]]
     cache, (chosen, top_tokens, top_logprobs) = read_in_chunks(read, cache, columns, lengths - 1, progress=progress)
-    return Scores(logprobs=chosen, top_tokens=top_tokens, top_logprobs=top_logprobs, cache=cache)
+    return TokenScores(logprobs=chosen, top_tokens=top_tokens, top_logprobs=top_logprobs, cache=cache)
 
 
 def logprobs_of(tokens: Int32[Array, " rows"], logits: Float32[Array, "rows vocab"], alternatives: int) -> Logprobs:

@@ -9,10 +9,18 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from qwen3_jax.backend import Choice, choose_backend, run_on
 from qwen3_jax.cache import Cache
+from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model import Decoder, cpu_matvec
 from qwen3_jax.model.activations import Activations
 from qwen3_jax.model.rope import rotation_at
 from qwen3_jax.model.spans import Chunk, Step
+
+
+def vocab_size(model: Decoder) -> int:
+    """The first thing that each public function asks of its model, so it is here that anything else is refused."""
+    if not isinstance(model, Decoder):
+        raise Qwen3Error(f"model must be a Decoder, such as llm.model, got {type(model).__name__}")
+    return model.config.vocab_size
 
 
 def choose(backend: str, model: Decoder, batch: int, record: tuple[str, ...] = ()) -> Choice:

@@ -34,7 +34,7 @@ def prefill(
     `cache` stays valid unless `donate`, which saves its copy. Long prompts are read in chunks that suit the device,
     or of `chunk_size`; outside a trace, `progress(done, total)` is called after each.
     """
-    tokens, lengths = inputs.prompt(tokens, lengths, model.config.vocab_size)
+    tokens, lengths = inputs.prompt(tokens, lengths, steps.vocab_size(model))
     choice = steps.choose(backend, model, len(tokens))
     if chunk_size is not None:
         inputs.whole_number("chunk_size", chunk_size)
@@ -47,7 +47,7 @@ def decode_step(
     model: Decoder, token: ArrayLike, cache: Cache, *, backend: str = "auto", donate: bool = False
 ) -> tuple[Float32[Array, "batch vocab"], Cache]:
     """Appends one token to each row, and gives the logits after it. `cache` stays valid unless `donate`."""
-    token = inputs.token_ids("token", token, model.config.vocab_size)
+    token = inputs.token_ids("token", token, steps.vocab_size(model))
     if token.ndim != 1 or not token.size:
         raise Qwen3Error(f"token must be [batch], one id for each row, got shape {token.shape}")
     choice = steps.choose(backend, model, len(token))

@@ -1,6 +1,7 @@
 """Reading and changing what flows through a layer."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 
 import jax
@@ -46,10 +47,14 @@ def checked_sites(sites: str | Iterable[str]) -> tuple[str, ...]:
     return sites
 
 
-def as_pytree(name: str, function: Callable[..., Array]) -> jax.tree_util.Partial:
+def as_pytree(name: str, function: Callable[..., Array], parameters: tuple[str, ...]) -> jax.tree_util.Partial:
     """A user's function as an argument of `jit`. Arrays that a `Partial` binds are traced, so they can change."""
     if not callable(function):
         raise Qwen3Error(f"{name} must be a function, got {function!r}")
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError:
+        raise Qwen3Error(f"{name} must take ({', '.join(parameters)}), got {inspect.signature(function)}") from None
     return function if isinstance(function, jax.tree_util.Partial) else jax.tree_util.Partial(function)
 
 

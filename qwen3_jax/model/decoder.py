@@ -164,7 +164,8 @@ class Decoder(nnx.Module):
         The names are those of `activations`. Edits that this model already has come first.
         """
         edited = Decoder(self.config, self.params, self.mesh)
-        added = {site: (as_pytree(site, edits[site]),) for site in checked_sites(edits)}
+        parameters = ("value", "layer", "positions")
+        added = {site: (as_pytree(site, edits[site], parameters),) for site in checked_sites(edits)}
         edited.edits = nnx.data({site: self.edits.get(site, ()) + added.get(site, ()) for site in self.edits | added})
         return edited
 

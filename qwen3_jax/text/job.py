@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from qwen3_jax import inputs
 from qwen3_jax.cache import Cache
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, loop
@@ -182,6 +183,8 @@ class Job:
                 **memory,
             )
         self._first_cache = None
+        if inputs.traced(self._run.output.tokens):
+            raise Qwen3Error("Text cannot be generated inside jax.jit. There, call qj.generate(llm.model, tokens).")
 
     def _launch(self, steps: int) -> Sequence[jax.Array]:
         assert self._run

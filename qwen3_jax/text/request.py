@@ -132,13 +132,18 @@ def as_batch(prompt: Prompt | Sequence[Prompt]) -> tuple[list[Any], bool]:
         return [prompt], False
     if isinstance(prompt, Sequence) and all(isinstance(row, Sequence) for row in prompt):
         return list(prompt), True
-    raise Qwen3Error(f"prompt must be a str, a list of messages, or a list of either, got {prompt!r:.80}.")
+    raise Qwen3Error(
+        f"prompt must be a str, a list of messages, or a list of either, got {prompt!r:.80}. "
+        "qj.generate takes token ids."
+    )
 
 
 def checked_options(options: Mapping[str, Any], allowed: type = Options) -> dict[str, Any]:
     """The options that are set."""
     known = list(allowed.__annotations__)
     for name in options:
+        if name == "do_sample":
+            raise Qwen3Error("There is no option 'do_sample'. A temperature above 0 samples, and 0 is greedy.")
         if name not in known:
             closest = difflib.get_close_matches(name, known, n=1)
             advice = f"Did you mean {closest[0]}?" if closest else f"The options are {', '.join(known)}."
