@@ -4,6 +4,7 @@ The kernels are imported only when they are asked for, since they need a newer J
 """
 
 from pallas_kernels.decode_attention import decode_attention
+from pallas_kernels.expert_matvec import project_experts
 from pallas_kernels.key_values import KeyValues
 from pallas_kernels.kv_write import write_kv
 from pallas_kernels.matmul import project
@@ -19,5 +20,6 @@ __all__ = [
     "decode_token",
     "prefill_attention",
     "project",
+    "project_experts",
     "write_kv",
 ]

@@ -73,7 +73,7 @@ def stage_normed(x: jax.Array, gain: jax.Array, eps: float, vector_smem: Ref, sq
     return Vector(vector_smem, scale)
 
 
-def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+def swiglu(gate: jax.Array, up: jax.Array | float) -> jax.Array:
     return gate * layouts.reciprocal(1 + jnp.exp(-gate)) * up
 
 

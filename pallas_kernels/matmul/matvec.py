@@ -1,6 +1,7 @@
 """The projection of a single row on Hopper: the megakernel's `Projection` as a launch of its own."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -29,14 +30,22 @@ def project(
     residual: jax.Array | None,
     out_dtype: jnp.dtype,
 ) -> jax.Array:
-    _, rows, columns = weights.shape
+    rows = weights.shape[1]
     # A power of two divides a model's sizes evenly, and 128 of an H100's 132 multiprocessors saturate its memory.
     blocks = min(rows // tiles.TILE_ROWS, 1 << device.multiprocessors().bit_length() - 1)
-    slots = min(_MOST_SLOTS, 2 + 4 * (tiles.MOST_COLUMNS - columns) // tiles.TILE_BYTES)
     matrices = [projection.in_boxes(matrix) for matrix in (gate, weights) if matrix is not None]
+    out = jax.ShapeDtypeStruct((1, rows), out_dtype)
+    run = kernel(functools.partial(_matvec, blocks, eps), "matvec", out, blocks, weights)
+    return run(x, matrices, None if layer is None else layer[None], gain, bias, residual)
+
+
+def kernel(body: Callable, name: str, out: jax.ShapeDtypeStruct, blocks: int, weights: jax.Array) -> Callable:
+    """`body` as a kernel, with the threads and the scratch that `multiply_share` needs for these weights."""
+    columns = weights.shape[-1]
+    slots = min(_MOST_SLOTS, 2 + 4 * (tiles.MOST_COLUMNS - columns) // tiles.TILE_BYTES)
     return plgpu.kernel(
-        functools.partial(_matvec, blocks, eps),
-        out_type=jax.ShapeDtypeStruct((1, rows), out_dtype),
+        body,
+        out_type=out,
         scratch_types=[
             projection.tile_slots(slots, weights.dtype),
             projection.vector_buffer(columns, weights.dtype),
@@ -48,8 +57,8 @@ def project(
         num_threads=2,
         thread_name="role",
         compiler_params=layouts.COMPILER_PARAMS,
-        kernel_name="matvec",
-    )(x, matrices, None if layer is None else layer[None], gain, bias, residual)
+        kernel_name=name,
+    )
 
 
 def _matvec(
@@ -62,16 +71,9 @@ def _matvec(
     bias_gmem: Ref | None,
     residual_gmem: Ref | None,
     out_gmem: Ref,
-    tiles_smem: Ref,
-    vector_smem: Ref,
-    squares_smem: Ref,
-    barriers: list[Ref],
+    *scratch: Ref,
 ) -> None:
     layer = 0 if layer_gmem is None else layer_gmem[0]
-    block = lax.axis_index("block")
-
-    def share() -> Projection:
-        return Projection([matrix.at[layer] for matrix in matrices_gmem], block, blocks, Ring(barriers), tiles_smem)
 
     def finish(rows: pl.Slice, *products: jax.Array) -> None:
         out = products[-1]
@@ -83,6 +85,29 @@ def _matvec(
             out += layouts.load(residual_gmem.at[0, rows], ROWS)
         out_gmem[0, rows] = out.astype(out_gmem.dtype)
 
+    matrices = [matrix.at[layer] for matrix in matrices_gmem]
+    gain = None if gain_gmem is None else gain_gmem.at[layer]
+    multiply_share(x_gmem.at[0], matrices, gain, eps, lax.axis_index("block"), blocks, finish, *scratch)
+
+
+def multiply_share(
+    x_gmem: Ref,
+    matrices_gmem: list[Ref],
+    gain_gmem: Ref | None,
+    eps: float,
+    block: jax.Array,
+    blocks: int,
+    finish: Callable[..., None],
+    tiles_smem: Ref,
+    vector_smem: Ref,
+    squares_smem: Ref,
+    barriers: list[Ref],
+) -> None:
+    """One block's share of the rows of `matrices @ x`: one thread fetches the weights, and the other multiplies."""
+
+    def share() -> Projection:
+        return Projection(matrices_gmem, block, blocks, Ring(barriers), tiles_smem)
+
     @pl.when(lax.axis_index("role") == 0)
     def _produce() -> None:
         mine = share()
@@ -91,12 +116,12 @@ def _matvec(
 
     @pl.when(lax.axis_index("role") == 1)
     def _consume() -> None:
-        layout = layouts.flat(x_gmem.shape[1])
-        x = layouts.load_float32(x_gmem.at[0], layout)
+        layout = layouts.flat(x_gmem.shape[0])
+        x = layouts.load_float32(x_gmem, layout)
         if gain_gmem is None:
             vector_smem[: x.size] = x
             vector = projection.Vector(vector_smem)
         else:
-            gain = layouts.load(gain_gmem.at[layer], layout)
+            gain = layouts.load(gain_gmem, layout)
             vector = projection.stage_normed(x, gain, eps, vector_smem, squares_smem)
         share().multiply(vector, finish)

@@ -1,0 +1,40 @@
+"""One token's projections by its chosen experts, which reads no other expert's weights."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Float32, Int32
+
+from pallas_kernels import operands, tiles
+from pallas_kernels.expert_matvec import reference
+
+
+def project_experts(
+    x: Float[Array, "#chosen in"],
+    weights: Float[Array, "layers experts out in"],
+    chosen: Int32[Array, " chosen"],
+    *,
+    layer: ArrayLike,
+    gain: Float[Array, "layers in"] | None = None,
+    eps: float = 1e-6,
+    gate: Float[Array, "layers experts out in"] | None = None,
+    implementation: operands.Implementation = "xla",
+) -> Float32[Array, "chosen out"]:
+    """Row `i` is `project` by expert `chosen[i]` of that layer. `x` has one row for all, or one for each."""
+    if x.ndim != 2 or weights.ndim != 4 or chosen.ndim != 1:
+        raise ValueError(
+            "x must be [1 or chosen, in], weights [layers, experts, out, in] and chosen a vector; "
+            f"got shapes {x.shape}, {weights.shape} and {chosen.shape}"
+        )
+    layers, _, features, channels = weights.shape
+    operands.check_shape("x", x, (1 if len(x) == 1 else len(chosen), channels))
+    if gain is not None:
+        operands.check_shape("gain", gain, (layers, channels))
+    if gate is not None and (gate.shape, gate.dtype) != (weights.shape, weights.dtype):
+        raise ValueError(f"gate must have the weights' shape and type, got {gate.dtype} {gate.shape}")
+    run = reference.project_experts
+    if operands.wants_kernel(implementation):
+        if reason := tiles.unsupported_matrix(features, channels):
+            raise ValueError(reason)
+        from pallas_kernels.expert_matvec import hopper
+
+        run = hopper.project_experts
+    return run(x, weights, chosen, jnp.asarray(layer, jnp.int32), gain, eps, gate)
