@@ -1,8 +1,8 @@
 """Fast, readable Qwen3 inference in JAX. Start with `load` for text, or `load_model` for tokens."""
 
-from qwen3_jax.cache import Cache
+from qwen3_jax.cache import Cache, Snapshot
 from qwen3_jax.checkpoint import convert, load_model, save
-from qwen3_jax.config import ModelConfig, RopeScaling, named_config
+from qwen3_jax.config import DeltaNetConfig, ExpertsConfig, ModelConfig, RopeScaling, named_config
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, Generation, TokenScores, decode_step, generate, prefill, score
 from qwen3_jax.model import Decoder, random_model
@@ -19,6 +19,8 @@ __all__ = [
     "Chat",
     "Completion",
     "Decoder",
+    "DeltaNetConfig",
+    "ExpertsConfig",
     "FinishReason",
     "Generation",
     "ModelConfig",
@@ -27,6 +29,7 @@ __all__ = [
     "RopeScaling",
     "Sampling",
     "Score",
+    "Snapshot",
     "Stream",
     "TokenLogprob",
     "TokenScores",

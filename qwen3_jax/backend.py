@@ -12,8 +12,10 @@ from pallas_kernels import Weights, matmul, tiles
 from pallas_kernels.megakernel.plan import Tuning, make_plan
 from pallas_kernels.operands import Implementation
 from pallas_kernels.prefill_attention import why_unsupported as why_no_prefill_kernel
+from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model import Decoder
+from qwen3_jax.model.params import shapes_by_path
 
 Result = TypeVar("Result")
 
@@ -29,7 +31,7 @@ class Choice:
     by_name: bool = False
     """Whether the caller asked for it, in which case nothing else may run."""
     fused: bool = False
-    """Whether `kernel_steps` runs a decode step, in place of the module."""
+    """Whether `kernel_steps` or `kernel_layers` runs a decode step, in place of the module."""
 
     @property
     def attention(self) -> Implementation:
@@ -87,6 +89,11 @@ def run_on(choice: Choice, step: Callable[..., Result], *args: Any) -> Result:
     return guarded(*args)
 
 
+def is_dense(config: ModelConfig) -> bool:
+    """Whether the layers are the plain kind, which `pallas_kernels.decode_token` computes."""
+    return config.norm == "rms" and not (config.experts or config.delta_net or config.attention_gate or config.rope_dim)
+
+
 def kernel_weights(model: Decoder) -> Weights:
     """The module's own arrays, under the kernels' names."""
     params = model.params
@@ -137,12 +144,26 @@ def _why_not_fused(model: Decoder, batch: int, needs_module: str | None) -> str 
         return "fused kernels run on one device, and the model is sharded"
     if config.out_bias or config.mlp_bias:
         return "fused kernels add a bias only to q, k and v"
+    if config.norm == "layer" or config.activation != "swiglu" or config.head_bias:
+        return "fused kernels have no LayerNorm, GELU or bias on the head"
+    if not is_dense(config):
+        return _why_no_kernel_layers(model, batch)
     shapes = kernel_weights(model).matrix_shapes
     reasons = [matmul.why_unsupported(batch, rows, columns, model.dtype) for rows, columns in shapes]
     return next(filter(None, reasons), tiles.unsupported_new_token(config.group_size, config.head_dim))
 
 
+def _why_no_kernel_layers(model: Decoder, batch: int) -> str | None:
+    if batch > 1:
+        return f"this architecture's fused kernels take a batch of 1, got {batch}"
+    shapes = shapes_by_path(model.config)
+    paths = ["embedding", *(path for path in shapes if path.endswith("weight") and "shared_gate" not in path)]
+    return next(filter(None, (tiles.unsupported_matrix(*shapes[path][-2:]) for path in paths)), None)
+
+
 def _why_no_megakernel(model: Decoder, batch: int) -> str | None:
+    if not is_dense(model.config):
+        return "the megakernel has no experts, linear attention, attention gate, partial RoPE or (1 + gain) norm"
     try:
         # An int8 cache needs the most shared memory, so a plan for it shows that any cache has one.
         make_plan(kernel_weights(model), batch, model.config.head_dim, "int8", Tuning())

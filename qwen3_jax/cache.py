@@ -2,23 +2,35 @@
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float32, Int32
+from jaxtyping import Array, ArrayLike, Bool, Float32, Int32
 
 from pallas_kernels import KeyValues
 from qwen3_jax import inputs, int8_keys, sharding
 from qwen3_jax.dtypes import resolve_kv_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.memory import require_memory
+from qwen3_jax.recurrent import Recurrent, recurrent_shapes
 from qwen3_jax.ring import Ring
 
 if TYPE_CHECKING:
     from qwen3_jax.model import Decoder
+
+Tree = TypeVar("Tree")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A point in a cache's past, from `cache.snapshot`. It holds no keys or values."""
+
+    lengths: Int32[Array, " batch"]
+    recurrent: Recurrent | None
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +45,8 @@ class Cache:
     """In an int8 cache, the powers of two that the keys were divided by; queries are multiplied by them."""
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
     keep_first: int = dataclasses.field(default=0, metadata={"static": True})
+    recurrent: Recurrent | None = None
+    """The state of a hybrid model's linear layers. Then `kv` has only the other layers."""
 
     @property
     def batch(self) -> int:
@@ -63,7 +77,9 @@ class Cache:
         if self.window is not None:
             raise Qwen3Error(f"a cache with window={self.window} never fills, so it cannot grow")
         capacity = inputs.whole_number("capacity", capacity, least=self.capacity)
-        require_memory(f"a cache of capacity {capacity}", _bytes_on_a_device(self) * capacity // self.capacity)
+        growing = _bytes_on_a_device(dataclasses.replace(self, recurrent=None))
+        needed = growing * capacity // self.capacity + _bytes_on_a_device(self) - growing
+        require_memory(f"a cache of capacity {capacity}", needed)
         return _pad(self, capacity - self.capacity)
 
     def repeat(self, times: int) -> Self:
@@ -73,7 +89,35 @@ class Cache:
         return _repeat(self, times)
 
     def truncate(self, lengths: ArrayLike) -> Self:
-        """This cache with only each row's first `lengths` tokens. It shares this one's buffers."""
+        """This cache with only each row's first `lengths` tokens. It shares this one's buffers.
+
+        A hybrid model's state cannot unlearn tokens, so each row keeps all or none. `restore` goes back further.
+        """
+        cut = self._with_lengths(lengths)
+        if self.recurrent is None:
+            return cut
+        kept, held = inputs.on_host(cut.lengths), inputs.on_host(self.lengths)
+        if not inputs.known(kept, held) or ((kept > 0) & (kept < held)).any():
+            raise Qwen3Error(
+                "a hybrid model's cache has a recurrent state, so truncate can only keep all of a row or none of it, "
+                "and only outside a trace. To go back, take cache.snapshot() beforehand and pass it to cache.restore"
+            )
+        return cut if kept.all() else dataclasses.replace(cut, recurrent=_forget(self.recurrent, kept == 0))
+
+    def snapshot(self) -> Snapshot:
+        """What `restore` needs to come back to this point. It outlives the donation of this cache."""
+        return _copy(Snapshot(self.lengths, self.recurrent))
+
+    def restore(self, snapshot: Snapshot) -> Self:
+        """This cache as it was at `snapshot`, since when it must only have been appended to. It shares its `kv`."""
+        shapes = jax.tree.map(jnp.shape, Snapshot(self.lengths, self.recurrent))
+        if not isinstance(snapshot, Snapshot) or jax.tree.map(jnp.shape, snapshot) != shapes:
+            raise Qwen3Error("snapshot must come from cache.snapshot(), of a cache with this model and batch")
+        if inputs.traced(self, snapshot):
+            raise Qwen3Error("restore cannot check a snapshot under a trace; call it outside your jit")
+        return dataclasses.replace(self._with_lengths(snapshot.lengths), recurrent=_copy(snapshot).recurrent)
+
+    def _with_lengths(self, lengths: ArrayLike) -> Self:
         kept, held = inputs.integers("lengths", lengths), inputs.on_host(self.lengths)
         if kept.shape not in ((), held.shape):
             raise Qwen3Error(f"lengths must be one number, or one for each of {self.batch} rows, got {kept.shape}")
@@ -115,7 +159,8 @@ def new_cache(
             raise Qwen3Error("keep_first must be 0 for this model, whose own sliding_window hides the first tokens")
 
     slot_bytes = config.head_dim * dtype.itemsize + (2 if dtype == jnp.int8 else 0)
-    nbytes = 2 * config.num_layers * batch * config.num_kv_heads * capacity * slot_bytes
+    nbytes = 2 * config.num_kv_layers * batch * config.num_kv_heads * capacity * slot_bytes
+    nbytes += 4 * sum(map(math.prod, recurrent_shapes(config.delta_net, batch)))
     require_memory(
         f"a cache of batch {batch} and capacity {capacity}", nbytes // sharding.cache_ways(model.mesh, batch)
     )
@@ -129,16 +174,26 @@ def new_cache(
 @sharding.on_mesh
 def _empty(model: "Decoder", batch: int, capacity: int, dtype: np.dtype, window: int | None, keep_first: int) -> Cache:
     config, quantized = model.config, dtype == jnp.int8
-    slots = (config.num_layers, batch, config.num_kv_heads, capacity)
+    slots = (config.num_kv_layers, batch, config.num_kv_heads, capacity)
     vectors = jnp.zeros((*slots, config.head_dim), dtype)
     scales = jnp.zeros(slots, jnp.float16) if quantized else None
     balance = int8_keys.key_balance(model) if quantized else None
-    return Cache(KeyValues(vectors, vectors, scales, scales), jnp.zeros(batch, jnp.int32), balance, window, keep_first)
+    recurrent = Recurrent.empty(config.delta_net, batch) if config.delta_net else None
+    kv = KeyValues(vectors, vectors, scales, scales)
+    return Cache(kv, jnp.zeros(batch, jnp.int32), balance, window, keep_first, recurrent)
 
 
 @jax.jit
-def _copy(cache: Cache) -> Cache:
-    return jax.tree.map(jnp.copy, cache)
+def _copy(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.copy, tree)
+
+
+@jax.jit
+def _forget(recurrent: Recurrent, rows: Bool[Array, " batch"]) -> Recurrent:
+    def cleared(recurrent: Recurrent) -> Recurrent:
+        return jax.tree.map(lambda leaf: jnp.where(rows.reshape(-1, *[1] * (leaf.ndim - 2)), 0, leaf), recurrent)
+
+    return sharding.run_sharded(jax.typeof(recurrent.state).sharding.mesh, cleared, recurrent)
 
 
 @jax.jit(static_argnums=1)
@@ -155,8 +210,8 @@ def _repeat(cache: Cache, times: int) -> Cache:
 
 
 def _repeat_rows(cache: Cache, times: int) -> Cache:
-    kv = jax.tree.map(lambda leaf: jnp.repeat(leaf, times, axis=1), cache.kv)
-    return dataclasses.replace(_copy(cache), kv=kv, lengths=jnp.repeat(cache.lengths, times))
+    kv, recurrent = jax.tree.map(lambda leaf: jnp.repeat(leaf, times, axis=1), (cache.kv, cache.recurrent))
+    return dataclasses.replace(_copy(cache), kv=kv, recurrent=recurrent, lengths=jnp.repeat(cache.lengths, times))
 
 
 def _bytes_on_a_device(cache: Cache) -> int:

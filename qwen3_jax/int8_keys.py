@@ -24,17 +24,19 @@ def key_balance(model: "Decoder") -> Float32[Array, "layers head_dim"] | None:
     """
     if (k_norm := model.layers.attention.k_norm) is None:
         return None
-    pairs = jnp.maximum(*jnp.split(jnp.abs(k_norm.gain[...].astype(jnp.float32)), 2, axis=-1))
-    exponents = jnp.nan_to_num(jnp.round(jnp.log2(pairs / jnp.median(pairs, axis=-1, keepdims=True))))
-    return jnp.tile(jnp.ldexp(1.0, exponents.clip(-_MAX_EXPONENT, _MAX_EXPONENT).astype(jnp.int32)), 2)
+    turning, still = jnp.split(jnp.abs(k_norm.scale.astype(jnp.float32)), [model.config.rotated_dim], axis=-1)
+    pairs = jnp.maximum(*jnp.split(turning, 2, axis=-1))
+    sizes = jnp.concatenate([pairs, pairs, still], axis=-1)
+    exponents = jnp.nan_to_num(jnp.round(jnp.log2(sizes / jnp.median(sizes, axis=-1, keepdims=True))))
+    return jnp.ldexp(1.0, exponents.clip(-_MAX_EXPONENT, _MAX_EXPONENT).astype(jnp.int32))
 
 
 def warn_of_large_key_bias(model: "Decoder") -> None:
     config, bias = model.config, model.layers.attention.qkv.bias
     if bias is None or config.qk_norm or not inputs.known(rows := inputs.on_host(bias.get_value())):
         return
-    heads = rows.reshape(config.num_layers, config.num_kv_heads, config.group_size + 2, config.head_dim)
-    largest = np.abs(heads[:, :, -2].astype(np.float32)).max(axis=(1, 2))
+    heads = rows.reshape(len(rows), config.num_kv_heads, -1, config.head_dim)
+    largest = np.abs(heads[:, :, config.group_size].astype(np.float32)).max(axis=(1, 2))
     if largest.max() >= _LARGE_BIAS:
         warnings.warn(
             f"this model's key bias reaches {largest.max():.0f} in layer {largest.argmax()}, which is too large for an "

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from pallas_kernels import KeyValues
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.recurrent import Recurrent
 
 DATA, MODEL = "data", "model"
 
@@ -31,6 +32,18 @@ _SPLIT_AXIS = {
     "layers/mlp/up/weight": 1,
     "layers/mlp/up/bias": 1,
     "layers/mlp/down/weight": 2,
+    # Each device has a slice of every expert, so that all have the same work whichever experts are chosen.
+    "layers/mlp/experts/gate/weight": 2,
+    "layers/mlp/experts/up/weight": 2,
+    "layers/mlp/experts/down/weight": 3,
+    "layers/mlp/shared/gate/weight": 1,
+    "layers/mlp/shared/up/weight": 1,
+    "layers/mlp/shared/down/weight": 2,
+    "layers/delta_net/inputs/weight": 1,
+    "layers/delta_net/conv": 1,
+    "layers/delta_net/log_rate": 1,
+    "layers/delta_net/step_bias": 1,
+    "layers/delta_net/out/weight": 2,
 }
 
 
@@ -53,11 +66,13 @@ def check_mesh(mesh: Mesh | None, config: ModelConfig) -> None:
     if not mesh.axis_names or not set(mesh.axis_names) <= {DATA, MODEL}:
         raise Qwen3Error(f"the mesh's axes must be '{DATA}', '{MODEL}' or both, {example}, got {mesh.axis_names}")
     ways = mesh.shape.get(MODEL, 1)
-    if config.num_kv_heads % ways or config.mlp_size % ways:
-        fits = [n for n in range(1, config.num_kv_heads + 1) if not (config.num_kv_heads % n or config.mlp_size % n)]
+    key_heads = config.delta_net.key_heads if config.delta_net else 0
+    if (common := math.gcd(config.num_kv_heads, config.mlp_size, key_heads)) % ways:
+        fits = [n for n in range(1, common + 1) if not common % n]
+        linear = f", {key_heads} linear key heads" if key_heads else ""
         raise Qwen3Error(
             f"the mesh's '{MODEL}' axis has {ways} devices, which does not divide the model's {config.num_kv_heads} "
-            f"key/value heads and MLP width of {config.mlp_size}. Give it {' or '.join(map(str, fits))}, "
+            f"key/value heads{linear} and MLP width of {config.mlp_size}. Give it {' or '.join(map(str, fits))}, "
             f"and put other devices on the '{DATA}' axis"
         )
 
@@ -79,7 +94,7 @@ def batch_and_head_axes(mesh: AnyMesh, batch: int) -> tuple[str | None, str | No
 
 
 def cache_spec(mesh: AnyMesh, batch: int) -> P:
-    """For each array of a stacked `KeyValues`, which starts `[layers, batch, kv_heads]`."""
+    """For each array of a stacked `KeyValues` or a `Recurrent`, which starts `[layers, batch, heads]`."""
     return P(None, *batch_and_head_axes(mesh, batch))
 
 
@@ -160,11 +175,11 @@ def run_sharded(mesh: AnyMesh | None, function: Callable[..., Any], *args: Any, 
 
 def _result_specs(mesh: AnyMesh, results: Any) -> Any:
     def specs(part: Any) -> Any:
-        if isinstance(part, KeyValues):
+        if isinstance(part, KeyValues | Recurrent):
             return jax.tree.map(lambda leaf: cache_spec(mesh, leaf.shape[1]), part)
         return P()
 
-    return jax.tree.map(specs, results, is_leaf=lambda part: isinstance(part, KeyValues))
+    return jax.tree.map(specs, results, is_leaf=lambda part: isinstance(part, KeyValues | Recurrent))
 
 
 def _dividing(mesh: AnyMesh, axis: str, size: int) -> str | None:

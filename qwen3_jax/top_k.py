@@ -28,8 +28,8 @@ def top_k(x: Float32[Array, "batch width"], k: int) -> Top:
 def by_blocks(x: Float32[Array, "batch width"], k: int) -> Top:
     """The k largest values all lie in the k blocks with the largest maxima."""
     batch, width = x.shape
-    _, best_blocks = _by_counting(_block_maxima(x)[0], k)
-    values, places = _by_counting(_take(_in_blocks(x), best_blocks[..., None]).reshape(batch, -1), k)
+    _, best_blocks = by_counting(_block_maxima(x)[0], k)
+    values, places = by_counting(_take(_in_blocks(x), best_blocks[..., None]).reshape(batch, -1), k)
     return values, jnp.minimum(_take(best_blocks, places // _BLOCK) * _BLOCK + places % _BLOCK, width - 1)
 
 
@@ -54,7 +54,7 @@ def _larger(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Arra
     return lax.select(a_wins, a, b), lax.select(a_wins, a_place, b_place)
 
 
-def _by_counting(x: Array, k: int) -> Top:
+def by_counting(x: Array, k: int) -> Top:
     """Ranks each value by counting those ahead of it: more work than a sort, but two launches and fully parallel."""
     if x.size * x.shape[-1] > _MAX_COMPARISONS:
         return _plain(x, k)

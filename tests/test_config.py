@@ -22,6 +22,7 @@ FIELDS = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 40960,
 }
+MOE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 32768}
 
 
@@ -48,14 +49,9 @@ def test_each_published_config_loads_or_is_refused_by_name():
         "Qwen3-4B-Instruct-2507": {"rope_theta": 5e6, "max_context": 262144},
         "Qwen2.5-0.5B": {"head_dim": 64, "qkv_bias": True, "out_bias": False, "qk_norm": False, "sliding_window": None},
     }
-    refused = {
-        "awq": "AWQ",
-        "gptq": "GPTQ",
-        "mlx": "MLX",
-        "30B-A3B": "qwen3_moe",
-        "Next": "qwen3_next",
-        "3.5": "qwen3_5",
-    }
+    refused = {"awq": "AWQ", "gptq": "GPTQ", "mlx": "MLX"}
+    # The text models' parameters, in billions.
+    sizes = {"Qwen3-30B-A3B": 30.5, "Qwen3-Next-80B-A3B": 79.7, "Qwen3.5-27B": 26.9}
     paths = list(REAL.glob("*/*/config.json"))
     assert len(paths) >= 19
     for path in paths:
@@ -64,6 +60,11 @@ def test_each_published_config_loads_or_is_refused_by_name():
             assert read_config(path) == named_config(same_as[name])
         elif name in has:
             assert has[name].items() <= dataclasses.asdict(read_config(path)).items()
+        elif name in sizes:
+            config = read_config(path)
+            assert round(sum(map(math.prod, shapes_by_path(config).values())) / 1e9, 1) == sizes[name]
+            assert (config.layer_group, config.rope_dim) in (((False,), None), ((True, True, True, False), 64))
+            assert parse_config(config_fields(config, "bfloat16", json.loads(path.read_text()))) == config
         else:
             (word,) = (word for part, word in refused.items() if part in name)
             with pytest.raises(Qwen3Error, match=word):
@@ -93,6 +94,13 @@ def test_yarn_in_each_spelling_and_as_an_argument(spelling):
     [
         ({}, {"head_dim": 128, "qk_norm": True, "tied_head": False, "rope_theta": 1e4}),
         ({"model_type": "llama", "num_key_value_heads": None}, {"head_dim": 16, "num_kv_heads": 4, "qk_norm": False}),
+        (MOE | {"use_sliding_window": True}, {"mlp_size": 8, "head_dim": 16, "sliding_layers": (0, 1, 2)}),
+        (
+            {"model_type": "starcoder2", "use_bias": False, "hidden_act": "gelu"},
+            {"mlp_bias": False, "activation": "gelu"},
+        ),
+        ({"model_type": "phi3", "sliding_window": 9}, {"sliding_layers": (0, 1, 2), "norm_eps": 1e-5}),
+        ({"model_type": "qwen3_5_text", "full_attention_interval": 2}, {"layer_group": (True, False, True)}),
         ({"attention_bias": True}, {"qkv_bias": True, "out_bias": True}),
         ({"sliding_window": 8, "max_window_layers": 0}, {"sliding_window": None}),
         ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 3}, {"sliding_window": None}),
@@ -126,7 +134,18 @@ def test_options_are_read_and_written_back(changes, expected):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
-        ({"layer_types": ["linear_attention"] * 3}, "layer_types.0"),
+        ({"layer_types": ["linear_attention"] * 3}, "layer_types has linear_attention"),
+        (MOE | {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        (MOE | {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        (MOE | {"num_experts_per_tok": 5}, "cannot choose 5 experts out of 4"),
+        ({"model_type": "qwen3_5"}, "text_config must be a dict"),
+        ({"model_type": "qwen3_5", "text_config": FIELDS | {"hidden_act": "gelu"}}, "text_config.hidden_act"),
+        ({"model_type": "qwen3_5_text"}, "some, but not all"),
+        ({"model_type": "qwen3_5_text", "attn_output_gate": False}, "attn_output_gate"),
+        ({"rope_parameters": {"mrope_section": [2, 2, 2]}}, "mrope_section"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling is not implemented"),
+        ({"model_type": "starcoder2", "hidden_act": "silu"}, "hidden_act"),
         ({"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
         ({"layer_types": ["sliding_attention"] * 3}, "needs use_sliding_window"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 8}}, "AWQ.*Use the unquantized"),

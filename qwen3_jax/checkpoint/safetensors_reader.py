@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Iterator
@@ -14,11 +15,14 @@ import numpy as np
 from qwen3_jax.checkpoint import names, shards
 from qwen3_jax.checkpoint.reader import THREADS, Read, Region, cast_into
 from qwen3_jax.checkpoint.tensor_file import FP8, StoredTensor, list_tensors
-from qwen3_jax.config import ModelConfig
+from qwen3_jax.config import MAX_EXPERTS, ModelConfig
 from qwen3_jax.errors import Qwen3Error
 
 # Small enough that a type conversion finds its rows still in the processor's cache.
 _RUN_ELEMENTS = 1 << 20
+# The vision tower, and the layer that drafts further tokens.
+_NOT_TEXT = ("model.visual.", "visual.", "mtp.")
+_STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class SafetensorsReader:
@@ -46,12 +50,11 @@ class SafetensorsReader:
 
     def reads(self, path: str, region: Region, out: np.ndarray) -> Iterator[Read]:
         for piece in self._pieces[path]:
-            if piece.layer is None:
-                (rows, *columns), target = region, out
-            elif region[0].start <= piece.layer < region[0].stop:
-                (_, rows, *columns), target = region, out[piece.layer - region[0].start]
-            else:
+            leading = [index for index in (piece.layer, piece.expert) if index is not None]
+            if not all(part.start <= index < part.stop for index, part in zip(leading, region, strict=False)):
                 continue
+            rows, *columns = region[len(leading) :]
+            target = out[tuple(index - part.start for index, part in zip(leading, region, strict=False))]
             last = min(rows.stop, piece.param_start + piece.rows)
             step = max(1, _RUN_ELEMENTS // math.prod(piece.tensor_shape[1:]))
             for start in range(max(rows.start, piece.param_start), last, step):
@@ -66,6 +69,8 @@ class SafetensorsReader:
         rows = tensor.read_rows(start, stop)
         if tensor.dtype == FP8:
             rows = self._dequantize(tensor, start, rows)
+        if rows.ndim == 3:  # A convolution's weights have an axis for their one input channel.
+            rows = rows[:, 0]
         cast_into(out, rows[:, *columns], str(tensor))
         return out.nbytes
 
@@ -131,16 +136,35 @@ class SafetensorsReader:
 def _tensors_by_name(files: list[Path]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for tensor in (tensor for file in files for tensor in list_tensors(file)):
-        # A model that was saved without its head has no "model." prefix.
-        name = f"model.{tensor.name}" if tensor.name.startswith(("layers.", "norm.", "embed_tokens.")) else tensor.name
-        if name in tensors:
-            raise Qwen3Error(f"{tensor} is also in {tensors[name].file.name}. Move the file that is out of date away")
-        tensors[name] = tensor
+        if tensor.name.startswith(_NOT_TEXT):
+            continue
+        for part in _by_expert(tensor):
+            if (name := names.plain_name(part.name)) in tensors:
+                raise Qwen3Error(f"{part} is also in {tensors[name].file.name}. Move the file that is out of date away")
+            tensors[name] = part
     return tensors
 
 
+def _by_expert(tensor: StoredTensor) -> list[StoredTensor]:
+    """Some checkpoints keep a layer's experts in two tensors. Their parts are those that others store one by one."""
+    module, _, leaf = tensor.name.rpartition(".")
+    if not module.endswith("mlp.experts") or leaf not in _STACKED_EXPERTS or len(tensor.shape) != 3:
+        return [tensor]
+    (experts, rows, columns), parts = tensor.shape, _STACKED_EXPERTS[leaf]
+    if not 0 < experts <= MAX_EXPERTS or rows % len(parts):
+        return [tensor]
+    shape = (rows // len(parts), columns)
+    size = math.prod(shape) * tensor.dtype.itemsize
+    return [
+        dataclasses.replace(
+            tensor, name=f"{module}.{expert}.{part}.weight", shape=shape, offset=tensor.offset + i * size
+        )
+        for i, (expert, part) in enumerate(itertools.product(range(experts), parts))
+    ]
+
+
 def _scale_name(name: str) -> str:
-    return f"{name if name.startswith(('model.', 'lm_head.')) else 'model.' + name}_scale_inv"
+    return f"{names.plain_name(name)}_scale_inv"
 
 
 def _same_values(first: StoredTensor, second: StoredTensor) -> bool:

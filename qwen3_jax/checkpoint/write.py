@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, Protocol
@@ -165,6 +166,8 @@ def _write(
 
 def _write_small_files(weights: Weights, source: Path | None, folder: Path) -> None:
     original = read_json_object(source / layout.CONFIG) if source else None
+    if original and "vision_config" in original:
+        warnings.warn("only the text model is written: the vision and mtp tensors are left out", stacklevel=2)
     fields = config_fields(weights.config, weights.dtypes["embedding"].name, original)
     (folder / layout.CONFIG).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     for name in layout.COMPANIONS:

@@ -15,7 +15,7 @@ from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import loop
 from qwen3_jax.model import random_model
 from qwen3_jax.text.runtime import Runtime
-from qwen3_jax.text.summary import tree_bytes, weight_bytes
+from qwen3_jax.text.summary import step_weight_bytes, tree_bytes
 
 
 class _Timing(NamedTuple):
@@ -112,8 +112,6 @@ def _time(runtime: Runtime, prompt: np.ndarray, new_tokens: int) -> _Timing:
 
 
 def _step_bytes(runtime: Runtime, timing: _Timing, context: int) -> int:
-    """What one step must read. Of an embedding that is not also the head, that is next to nothing."""
-    model = runtime.model
-    unread = 0 if model.config.tied_head else tree_bytes(model.params["embedding"])
+    """What one step must read of weights, keys and values."""
     slots = context if runtime.window is None else min(context, runtime.window + runtime.keep_first)
-    return weight_bytes(model) - unread + slots * timing.slot_bytes
+    return step_weight_bytes(runtime.model, len(timing.tokens)) + slots * timing.slot_bytes

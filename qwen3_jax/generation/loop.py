@@ -170,7 +170,9 @@ def _advance(
         state, cache = lax.fori_loop(0, burst, lambda _, inner: step(inner, branch=False), carry[:2])
         return state, cache, state.step == carry[0].step + burst
 
-    if burst > 1 or (jax.default_backend() == "gpu" and rules.key is not None):
+    # A sampled step of a burst may have to be run again, which would put its token into a recurrent state twice.
+    sampled = rules.key is not None
+    if (burst > 1 or (jax.default_backend() == "gpu" and sampled)) and not (sampled and cache.recurrent):
         start = (state, cache, may_need_no_branch(rules.sampling))
         state, cache, _ = lax.while_loop(lambda carry: carry[2] & has_steps(carry[0], burst), run_burst, start)
     return lax.while_loop(lambda carry: has_steps(carry[0], 1), step, (state, cache))
@@ -185,7 +187,7 @@ def _next_token(
 ) -> tuple[State, Cache]:
     """One step. If every row has ended, or the choice needs a `branch` that it may not take, nothing is taken from it.
 
-    The step can then be run again, since all it has done is to fill a slot that it would fill in the same way.
+    Unless the cache has a recurrent state, the step can then be run again: it would fill its slot in the same way.
     """
     output = state.output
     running = output.finish_reasons == FinishReason.RUNNING
@@ -256,8 +258,9 @@ def _first_state(
     config, batch = model.config, cache.batch
 
     def activations(site: str) -> Float32[Array, "layers batch new ..."]:
-        entry = (config.num_heads, cache.capacity) if site == "attention_weights" else (config.hidden_size,)
-        return jnp.zeros((config.num_layers, batch, width, *entry), jnp.float32)
+        if site == "attention_weights":
+            return jnp.zeros((config.num_kv_layers, batch, width, config.num_heads, cache.capacity), jnp.float32)
+        return jnp.zeros((config.num_layers, batch, width, config.hidden_size), jnp.float32)
 
     full = cache.lengths >= steps.token_limit(model, cache)
     output = Output(

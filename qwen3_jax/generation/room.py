@@ -1,5 +1,6 @@
 """Getting the cache that a call may write into, once it is known to be large enough."""
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -9,6 +10,7 @@ from qwen3_jax.dtypes import resolve_kv_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.inputs import Ints
 from qwen3_jax.model import Decoder
+from qwen3_jax.recurrent import recurrent_shapes
 
 # Calls of similar sizes then share their programs, and the kernels get whole tiles.
 _CAPACITY_STEP = 256
@@ -60,8 +62,12 @@ def _check_matches(model: Decoder, cache: Cache, batch: int) -> None:
     if cache.batch != batch:
         raise Qwen3Error(f"the cache has batch {cache.batch}, but the tokens have batch {batch}")
     config, (layers, _, kv_heads, _, head_dim) = model.config, cache.kv.keys.shape
-    if (found := (layers, kv_heads, head_dim)) != (wanted := (config.num_layers, config.num_kv_heads, config.head_dim)):
+    if (found := (layers, kv_heads, head_dim)) != (
+        wanted := (config.num_kv_layers, config.num_kv_heads, config.head_dim)
+    ):
         raise Qwen3Error(f"the cache is another model's: its layers, KV heads and head_dim are {found}, not {wanted}")
+    if [leaf.shape for leaf in jax.tree.leaves(cache.recurrent)] != recurrent_shapes(config.delta_net, batch):
+        raise Qwen3Error("the cache is another model's: its recurrent state does not fit this model's linear layers")
 
 
 def _check_room(held: np.ndarray, lengths: np.ndarray, new_tokens: int, context: int, capacity: int | None) -> None:

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
-from qwen3_jax.backend import Choice, choose_backend, run_on
+from qwen3_jax import kernel_layers, kernel_steps
+from qwen3_jax.backend import Choice, choose_backend, is_dense, run_on
 from qwen3_jax.cache import Cache
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model import Decoder, cpu_matvec
 from qwen3_jax.model.activations import Activations
+from qwen3_jax.model.layer import Held
 from qwen3_jax.model.rope import rotation_at
 from qwen3_jax.model.spans import Chunk, Step
 
@@ -57,9 +59,9 @@ def _read_chunk(choice: Choice, model: Decoder, tokens: Array, counts: Array, ca
         choice.attention,
         choice.prefill_attention(model, cache.dtype),
     )
-    x, kv, _ = model.run_layers(model.embed(tokens), span, cache.kv)
+    x, held, _ = model.run_layers(model.embed(tokens), span, Held(cache.kv, cache.recurrent))
     x = jnp.where((index < room[:, None])[..., None], x, jnp.nan)
-    return x, dataclasses.replace(cache, kv=kv, lengths=starts + counts)
+    return x, dataclasses.replace(cache, **held._asdict(), lengths=starts + counts)
 
 
 def decode(
@@ -81,16 +83,18 @@ def _decode(
     slots = jnp.where(active, cache.ring.slot(positions) if cache.ring else positions, cache.capacity)
     lengths = jnp.minimum(positions + 1, cache.capacity)
     recorded: Activations = {}
-    if choice.fused:
-        from qwen3_jax import kernel_steps
-
+    span = Step(positions[:, None], slots, lengths, active[:, None], cache.key_balance, cache.ring, choice.attention)
+    held = Held(cache.kv, cache.recurrent)
+    if not choice.fused:
+        x, held, recorded = model.run_layers(model.embed(token[:, None]), span, held, record=record)
+        logits = unembed_last(model, x[:, 0])
+    elif is_dense(model.config):
         cos, sin = rotation_at(positions, model.config)
         logits, kv = kernel_steps.decode(model, choice, token, cache.kv, slots, lengths, cos, sin, cache.key_balance)
+        held = Held(kv)
     else:
-        span = Step(positions[:, None], slots, lengths, cache.key_balance, cache.ring, choice.attention)
-        x, kv, recorded = model.run_layers(model.embed(token[:, None]), span, cache.kv, record=record)
-        logits = unembed_last(model, x[:, 0])
-    return logits, dataclasses.replace(cache, kv=kv, lengths=positions + active), recorded
+        logits, held = kernel_layers.decode(model, token, span, held)
+    return logits, dataclasses.replace(cache, **held._asdict(), lengths=positions + active), recorded
 
 
 def unembed_last(model: Decoder, x: Float32[Array, "batch hidden"]) -> Float32[Array, "batch vocab"]:
@@ -98,4 +102,5 @@ def unembed_last(model: Decoder, x: Float32[Array, "batch hidden"]) -> Float32[A
     if not cpu_matvec.suits(x, model.mesh):
         return model.unembed(x)
     head = model.embedding if model.head is None else model.head
-    return cpu_matvec.project(model.final_norm(x), head[...])
+    logits = cpu_matvec.project(model.final_norm(x), head[...])
+    return logits if model.head_bias is None else logits + model.head_bias[...]

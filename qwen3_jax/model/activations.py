@@ -23,6 +23,8 @@ class Tap:
     """What a layer passes each activation through. With nothing to record or edit, it adds nothing to the program."""
 
     layer: Int32[Array, ""]
+    index: Int32[Array, ""]
+    """The layer's entry in the cache, which in a hybrid model counts only the layers of its kind."""
     positions: Int32[Array, "batch time"]
     edits: Mapping[str, tuple[Edit, ...]]
     record: tuple[str, ...]

@@ -4,18 +4,13 @@ XLA copies a layer's matrix out of the stack before it multiplies by it, which t
 Here it copies a few rows at a time instead, and they are still in the processor's cache when they are multiplied.
 """
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Float32
 
 from qwen3_jax.model.linear import Linear
-
-Module = TypeVar("Module", bound=nnx.Module)
 
 _MAX_TOKENS = 4
 _TILE_ROWS = 16
@@ -25,19 +20,9 @@ def suits(x: Array, mesh: Mesh | None) -> bool:
     return jax.default_backend() == "cpu" and mesh is None and x.size // x.shape[-1] <= _MAX_TOKENS
 
 
-def reading_from_stack(layer: Module, layers: Module, index: Array) -> Module:
-    """`layer`, which is entry `index` of `layers`, with projections that read their weights from there."""
+class StackedLinear:
+    """Entry `index` of a stacked `Linear`."""
 
-    def is_linear(node: object) -> bool:
-        return isinstance(node, Linear)
-
-    def swap(own: object, stacked: Linear) -> object:
-        return _StackedLinear(stacked, index) if is_linear(own) else own
-
-    return jax.tree.map(swap, layer, layers, is_leaf=is_linear)
-
-
-class _StackedLinear:
     def __init__(self, stacked: Linear, index: Array):
         self.weight, self.bias, self.index = stacked.weight, stacked.bias, index
 

@@ -1,52 +1,27 @@
 """The model: embed, a scan over the layers, unembed."""
 
 from collections.abc import Iterable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float32
 
-from pallas_kernels import KeyValues
 from qwen3_jax import inputs, sharding
 from qwen3_jax.cache import Cache, new_cache
 from qwen3_jax.config import ModelConfig
-from qwen3_jax.model import cpu_matvec
 from qwen3_jax.model.activations import Activations, Edit, Tap, as_pytree, checked_sites
-from qwen3_jax.model.attention import Attention
+from qwen3_jax.model.layer import Held, Layer, Residual
 from qwen3_jax.model.linear import project
-from qwen3_jax.model.mlp import MLP
-from qwen3_jax.model.norm import RMSNorm
+from qwen3_jax.model.norm import Norm
 from qwen3_jax.model.params import Params, check_params
-from qwen3_jax.model.rope import Rotation, rotation_at
+from qwen3_jax.model.rope import rotation_at
 from qwen3_jax.model.sharded_span import ShardedSpan
 from qwen3_jax.model.spans import Span, Whole
-
-Residual = Float32[Array, "batch time hidden"]
-MaybeKV = TypeVar("MaybeKV", KeyValues, None)
-
-
-class Layer(nnx.Module):
-    """Every layer at once: each parameter has a leading layer axis, which the scan takes off."""
-
-    def __init__(self, config: ModelConfig, params: Params):
-        self.attention_norm = RMSNorm(**params["attention_norm"], eps=config.norm_eps)
-        self.attention = Attention(config, params["attention"])
-        self.mlp_norm = RMSNorm(**params["mlp_norm"], eps=config.norm_eps)
-        self.mlp = MLP(params["mlp"])
-
-    def __call__(
-        self, x: Residual, rotate: Rotation, span: Span, kv: KeyValues | None, tap: Tap
-    ) -> tuple[Residual, KeyValues | None]:
-        attended, kv = self.attention(self.attention_norm(x), rotate, span, kv, tap)
-        x += tap("attention", attended)
-        x += tap("mlp", self.mlp(self.mlp_norm(x)))
-        return tap("residual", x), kv
+from qwen3_jax.model.stack import Place, reading_from_stack, scan_layers
 
 
 class Decoder(nnx.Module):
@@ -75,29 +50,30 @@ class Decoder(nnx.Module):
 
     @sharding.on_mesh
     def run_layers(
-        self, x: Residual, span: Span, kv: MaybeKV, *, record: tuple[str, ...] = (), remat: bool = False
-    ) -> tuple[Residual, MaybeKV, Activations]:
+        self, x: Residual, span: Span, held: Held, *, record: tuple[str, ...] = (), remat: bool = False
+    ) -> tuple[Residual, Held, Activations]:
         """What the forward pass, prefill and decoding share. The cache is in the carry, so that it changes in place."""
         rotate = rotation_at(span.positions, self.config)
         span = span if self.mesh is None else ShardedSpan(span)
 
-        def step(carry: tuple, scanned: tuple[Layer, Array]) -> tuple[tuple, Activations]:
-            (x, kv), (layer, index) = carry, scanned
-            if kv is not None and cpu_matvec.suits(x, self.mesh):
-                layer = cpu_matvec.reading_from_stack(layer, self.layers, index)
-            tap = Tap(index, span.positions, self.edits, record)
-            return layer(sharding.by_rows(self.mesh, x), rotate, span, kv, tap), tap.recorded
+        def step(carry: tuple[Residual, Held], layer: Layer, place: Place) -> tuple[tuple, Activations]:
+            x, held = carry
+            if held.kv is not None:
+                layer = reading_from_stack(layer, self.layers, place, x, self.mesh)
+            tap = Tap(*place, span.positions, self.edits, record)
+            return layer(sharding.by_rows(self.mesh, x), rotate, span, held, tap), tap.recorded
 
-        layers = (self.layers, jnp.arange(self.config.num_layers))
-        (x, kv), recorded = lax.scan(jax.checkpoint(step, prevent_cse=False) if remat else step, (x, kv), layers)
-        return x, kv, recorded
+        run = jax.checkpoint(step, prevent_cse=False) if remat else step
+        (x, held), recorded = scan_layers(self.config, self.layers, run, (x, held))
+        return x, held, recorded
 
     @sharding.on_mesh
     def unembed(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocab"]:
         """The final norm and the head."""
         head = self.embedding if self.head is None else self.head
         x = sharding.by_rows(self.mesh, jnp.asarray(x, jnp.float32))
-        return sharding.by_vocabulary(self.mesh, project(self.final_norm(x), head[...]))
+        logits = sharding.by_vocabulary(self.mesh, project(self.final_norm(x), head[...]))
+        return logits if self.head_bias is None else logits + self.head_bias[...]
 
     def __init__(self, config: ModelConfig, params: Params, mesh: Mesh | None = None):
         """`params` are nested dicts as in `param_shapes(config)`. They are used as they are, not copied."""
@@ -108,8 +84,9 @@ class Decoder(nnx.Module):
         sharding.check_mesh(self.mesh, config)
         self.embedding = nnx.Param(params["embedding"])
         self.layers = Layer(config, params["layers"])
-        self.final_norm = RMSNorm(**params["final_norm"], eps=config.norm_eps)
+        self.final_norm = Norm(config.norm, config.norm_eps, **params["final_norm"])
         self.head = None if config.tied_head else nnx.Param(params["head"])
+        self.head_bias = nnx.Param(params["head_bias"]) if config.head_bias else None
         self.edits: dict[str, tuple[Edit, ...]] = nnx.data({})
 
     @property
@@ -151,7 +128,8 @@ class Decoder(nnx.Module):
         """The named activations of a forward pass, after any edits, each stacked by layer.
 
         "attention" and "mlp" are what those blocks add to the residual stream, and "residual" is the stream after the
-        layer: `[layers, batch, time, hidden]`. "attention_weights" is `[layers, batch, heads, time, time]`.
+        layer: `[layers, batch, time, hidden]`. "attention_weights" is `[layers, batch, heads, time, time]`; in a
+        hybrid model, only the full-attention layers have it.
         """
         tokens, lengths = inputs.prompt(tokens, lengths, self.config.vocab_size)
         x = self.embed(tokens)
@@ -190,5 +168,5 @@ def _run_whole(
     model: Decoder, x: Residual, span: Whole, *, record: tuple[str, ...], remat: bool
 ) -> tuple[Residual, Activations]:
     x = jnp.where(span.real[..., None], x.astype(jnp.float32), 0)
-    x, _, recorded = model.run_layers(x, span, None, record=record, remat=remat)
+    x, _, recorded = model.run_layers(x, span, Held(), record=record, remat=remat)
     return x, recorded

@@ -51,7 +51,9 @@ def _random_params(salts: UInt32[Array, " params"], config: ModelConfig, dtype: 
     for salt, (path, shape) in zip(salts, shapes_by_path(config).items(), strict=True):
         noise = _uniform(salt, shape)
         if path.endswith("gain"):
-            value = 1 + noise / 2
+            value = noise / 2 if config.norm == "rms_plus_one" and "delta_net" not in path else 1 + noise / 2
+        elif path.endswith("log_rate"):
+            value = 3 * noise - 2  # From heads that remember hundreds of tokens to heads that remember one.
         elif path.endswith("bias"):
             value = noise / 2
         else:

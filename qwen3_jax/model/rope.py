@@ -1,4 +1,4 @@
-"""Rotary position embeddings, half-split: channel `i` turns with channel `i + head_dim / 2`."""
+"""Rotary position embeddings, half-split: channel `i` turns with channel `i + pairs`. Any further ones stay."""
 
 import math
 from typing import NamedTuple
@@ -16,8 +16,9 @@ class Rotation(NamedTuple):
 
     def __call__(self, x: Float32[Array, "*tokens heads head_dim"]) -> Float32[Array, "*tokens heads head_dim"]:
         cos, sin = self.cos[..., None, :], self.sin[..., None, :]
-        low, high = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+        pairs = cos.shape[-1]
+        low, high, *rest = jnp.split(x, [pairs] if 2 * pairs == x.shape[-1] else [pairs, 2 * pairs], axis=-1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, *rest], axis=-1)
 
 
 def rotation_at(positions: Int[Array, "*tokens"], config: ModelConfig) -> Rotation:
@@ -28,7 +29,7 @@ def rotation_at(positions: Int[Array, "*tokens"], config: ModelConfig) -> Rotati
 
 def frequencies(config: ModelConfig) -> Float32[np.ndarray, " pairs"]:
     """Radians a token, for each pair of channels."""
-    plain = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    plain = config.rope_theta ** -(np.arange(0, config.rotated_dim, 2) / config.rotated_dim)
     if (scaling := config.rope_scaling) is None:
         return plain.astype(np.float32)
     match scaling.kind:
@@ -47,10 +48,10 @@ def _yarn_ramp(config: ModelConfig, scaling: RopeScaling) -> np.ndarray:
     """0 at the pair that turns `beta_fast` times over the original context, and 1 at the one for `beta_slow`."""
 
     def pair_with(turns: float) -> float:
-        return config.head_dim / 2 * math.log(scaling.original_context / (2 * math.pi * turns), config.rope_theta)
+        return config.rotated_dim / 2 * math.log(scaling.original_context / (2 * math.pi * turns), config.rope_theta)
 
     first, last = pair_with(scaling.beta_fast), pair_with(scaling.beta_slow)
     if scaling.truncate:
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, config.head_dim - 1)
-    return (np.arange(config.head_dim // 2) - first) / (last - first or 1e-3)
+    first, last = max(first, 0), min(last, config.rotated_dim - 1)
+    return (np.arange(config.rotated_dim // 2) - first) / (last - first or 1e-3)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels import KeyValues
 from qwen3_jax import sharding
@@ -27,6 +27,14 @@ class ShardedSpan:
     def key_balance(self) -> Float32[Array, "layers head_dim"] | None:
         return self.span.key_balance
 
+    @property
+    def real(self) -> Bool[Array, "batch time"]:
+        return self.span.real
+
+    @property
+    def segment_ids(self) -> Int32[Array, "batch time"] | None:
+        return self.span.segment_ids
+
     def attend(
         self, q: Queries, k: NewKeys, v: NewKeys, kv: KeyValues | None, tap: Tap, window: Array | None
     ) -> tuple[Queries, KeyValues | None]:
@@ -35,7 +43,7 @@ class ShardedSpan:
             return self.span.attend(q, k, v, kv, tap, window)
 
         def local(span: Span, q: Array, k: Array, v: Array, kv: KeyValues | None, layer: Array, window: Any) -> tuple:
-            return span.attend(q, k, v, kv, Tap(layer, span.positions, {}, ()), window)
+            return span.attend(q, k, v, kv, Tap(layer, layer, span.positions, {}, ()), window)
 
         mesh = jax.sharding.get_abstract_mesh()
         rows, heads = sharding.batch_and_head_axes(mesh, len(q))
@@ -47,4 +55,4 @@ class ShardedSpan:
             in_specs=(P(rows), by_head, by_head, by_head, cache, P(), P()),
             out_specs=(by_head, cache),
             check_vma=False,  # Kernels do not say how their results vary over the mesh.
-        )(span, q, k, v, kv, tap.layer, window)
+        )(span, q, k, v, kv, tap.index, window)

@@ -32,10 +32,17 @@ class Span(Protocol):
     @property
     def key_balance(self) -> Float32[Array, "layers head_dim"] | None: ...
 
+    @property
+    def real(self) -> Bool[Array, "batch time"]:
+        """False for padding, which comes after a row's real tokens."""
+
+    @property
+    def segment_ids(self) -> Int32[Array, "batch time"] | None: ...
+
     def attend(
         self, q: Queries, k: NewKeys, v: NewKeys, kv: KeyValues | None, tap: Tap, window: Array | None
     ) -> tuple[Queries, KeyValues | None]:
-        """Caches `k` and `v` in layer `tap.layer`, and attends. `window` is that layer's sliding window."""
+        """Caches `k` and `v` in layer `tap.index`, and attends. `window` is that layer's sliding window."""
 
 
 @jax.tree_util.register_dataclass
@@ -71,6 +78,8 @@ class Whole:
         positions, real = inputs.per_token("positions", positions, batch, time), tokens < lengths[:, None]
         if inputs.known(positions, real) and (needed := positions[real].max() + 1) > config.max_context:
             raise Qwen3Error(f"the input spans {needed} positions, but the model's context is {config.max_context}")
+        if config.delta_net and inputs.known(segments, real):
+            _check_unbroken(segments, real)
         return cls(positions, segments, real)
 
     def attend(
@@ -101,20 +110,25 @@ class Chunk:
     ring: Ring | None = dataclasses.field(metadata={"static": True})
     write: Implementation = dataclasses.field(metadata={"static": True})
     attention: Implementation = dataclasses.field(metadata={"static": True})
+    segment_ids: None = None
+
+    @property
+    def real(self) -> Bool[Array, "batch time"]:
+        return jnp.arange(self.positions.shape[1]) < self.counts[:, None]
 
     def attend(
         self, q: Queries, k: NewKeys, v: NewKeys, kv: KeyValues | None, tap: Tap, window: Array | None
     ) -> tuple[Queries, KeyValues]:
         assert kv is not None
         if self.ring is None:
-            kv = pallas_kernels.write_kv(kv, k, v, self.starts, self.counts, layer=tap.layer, implementation=self.write)
-            return self._read(q, kv, tap.layer, self.starts, tap, window), kv
+            kv = pallas_kernels.write_kv(kv, k, v, self.starts, self.counts, layer=tap.index, implementation=self.write)
+            return self._read(q, kv, tap.index, self.starts, tap, window), kv
         # Written straight into the ring, the chunk's last tokens would replace keys that its first ones still need.
-        line, offsets = self.ring.unroll(kv, tap.layer, self.starts, room=q.shape[1])
+        line, offsets = self.ring.unroll(kv, tap.index, self.starts, room=q.shape[1])
         line = pallas_kernels.write_kv(line, k, v, offsets, self.counts, layer=0)
         window = jnp.minimum(self.ring.window, self.ring.window if window is None else window)
         mixed = self._read(q, line, jnp.int32(0), offsets, tap, window)
-        return mixed, self.ring.roll_up(line, kv, tap.layer, self.starts, self.counts)
+        return mixed, self.ring.roll_up(line, kv, tap.index, self.starts, self.counts)
 
     def _read(self, q: Queries, kv: KeyValues, layer: Array, offsets: Array, tap: Tap, window: Array | None) -> Queries:
         keep_first = self.ring.keep_first if self.ring else 0
@@ -136,15 +150,17 @@ class Step:
     positions: Int32[Array, "batch 1"]
     slots: Int32[Array, " batch"]
     lengths: Int32[Array, " batch"]
+    real: Bool[Array, "batch 1"]
     key_balance: Float32[Array, "layers head_dim"] | None
     ring: Ring | None = dataclasses.field(metadata={"static": True})
     implementation: Implementation = dataclasses.field(metadata={"static": True})
+    segment_ids: None = None
 
     def attend(
         self, q: Queries, k: NewKeys, v: NewKeys, kv: KeyValues | None, tap: Tap, window: Array | None
     ) -> tuple[Queries, KeyValues]:
         assert kv is not None
-        layer, implementation, ones = tap.layer, self.implementation, jnp.ones_like(self.slots)
+        layer, implementation, ones = tap.index, self.implementation, jnp.ones_like(self.slots)
         kv = pallas_kernels.write_kv(kv, k, v, self.slots, ones, layer=layer, implementation=implementation)
         held = self.ring.held(self.positions[:, 0] + 1) if self.ring else jnp.arange(kv.capacity)[None]
         recent = None if window is None else self.positions - held < window
@@ -156,6 +172,15 @@ class Step:
             q[:, 0], kv, self.lengths, layer=layer, mask=recent, implementation=implementation
         )
         return mixed[:, None], kv
+
+
+def _check_unbroken(segments: np.ndarray, real: np.ndarray) -> None:
+    for row, (ids, kept) in enumerate(zip(segments, real, strict=True)):
+        if np.count_nonzero(np.diff(ids[kept])) >= len(np.unique(ids[kept])):
+            raise Qwen3Error(
+                f"row {row} of segment_ids comes back to an earlier id, but this model's linear layers start afresh "
+                "at each change of id. Keep each segment's tokens together"
+            )
 
 
 def _causal(queries: Array, keys: Array, window: Array | None) -> Bool[Array, "... queries keys"]:

@@ -73,15 +73,15 @@ class Chat:
         chat_file.write(Path(path).expanduser(), saved, self._runtime)
 
     def _turn(self, added: list[dict[str, Any]], request: Request, parser: ReplyParser) -> Generator[str, None, Reply]:
-        cache, cached = reuse(self._memory, self._runtime, request.prompts[0], request.max_new_tokens)
-        job = Job(self._runtime, self._reader.tokenizer, request, cache, cached)
+        memory = reuse(self._memory, self._runtime, request.prompts[0], request.max_new_tokens)
+        job = Job(self._runtime, self._reader.tokenizer, request, memory, takes_snapshot=True)
         self._memory = None  # The job donates the cache.
         try:
             yield from filter(None, map(parser.push, job.pieces()))
             if rest := parser.flush():
                 yield rest
         finally:
-            self._memory = Memory.of(job.cache, request.prompts[0] + job.rows[0].tokens)
+            self._memory = Memory.of(job.cache, request.prompts[0] + job.rows[0].tokens, job.snapshots)
 
         fields: dict[str, Any] = vars(job.results()[0]) | {"text": parser.answer}
         reply = Reply(**fields, thinking=parser.thinking, tool_calls=parser.tool_calls)

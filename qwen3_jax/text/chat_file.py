@@ -15,10 +15,12 @@ import safetensors
 import safetensors.numpy
 
 from pallas_kernels import KeyValues
-from qwen3_jax.cache import Cache, place_like
+from qwen3_jax.cache import Cache, Snapshot, place_like
+from qwen3_jax.config import ModelConfig
 from qwen3_jax.dtypes import resolve_kv_dtype
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.text.chat_memory import Memory
+from qwen3_jax.recurrent import Recurrent
+from qwen3_jax.text.chat_memory import MAX_SNAPSHOTS, Memory
 from qwen3_jax.text.fingerprint import model_fingerprint
 from qwen3_jax.text.runtime import Runtime
 
@@ -110,6 +112,7 @@ def _metadata(path: Path) -> dict[str, str]:
 def _cache_settings(runtime: Runtime) -> dict[str, Any]:
     config = runtime.model.config
     scaling = config.rope_scaling and dataclasses.asdict(config.rope_scaling)
+    block = _block_settings(config)
     return {
         "dtype": resolve_kv_dtype(runtime.kv_dtype, runtime.model.dtype).name,
         "window": runtime.window,
@@ -118,7 +121,14 @@ def _cache_settings(runtime: Runtime) -> dict[str, Any]:
         "rope_scaling": scaling,
         "norm_eps": config.norm_eps,
         "layer_windows": list(config.layer_windows),
+        **({} if block == ["rms", "swiglu", None, None, []] else {"block": block}),
     }
+
+
+def _block_settings(config: ModelConfig) -> list[Any]:
+    """The options that the weights' shapes do not show. Chats with the dense block are stored without them."""
+    experts = config.experts and dataclasses.asdict(config.experts)
+    return [config.norm, config.activation, config.rope_dim, experts, list(config.layers_with("delta_net"))]
 
 
 def _tensors(memory: Memory) -> dict[str, np.ndarray]:
@@ -127,6 +137,11 @@ def _tensors(memory: Memory) -> dict[str, np.ndarray]:
     arrays = {name: leaf[:, :, :, : length[0]] for name, leaf in vars(cache.kv).items() if leaf is not None}
     if cache.key_balance is not None:
         arrays["key_balance"] = cache.key_balance
+    if cache.recurrent:
+        arrays |= vars(cache.recurrent)
+    for number, snapshot in enumerate(memory.snapshots):
+        parts = {"length": snapshot.lengths, **vars(snapshot.recurrent)}
+        arrays |= {f"snapshots.{number}.{name}": array for name, array in parts.items()}
     tensors = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     return tensors | {"tokens": np.array(memory.tokens, np.int32), "length": length}
 
@@ -147,4 +162,18 @@ def _memory(tensors: dict[str, np.ndarray], runtime: Runtime) -> Memory | None:
     if empty.key_balance is not None:
         balance = tensors["key_balance"].reshape(empty.key_balance.shape)
         cache = dataclasses.replace(cache, key_balance=place_like(balance, empty.key_balance))
-    return Memory.of(cache, tensors["tokens"].tolist())
+    if empty.recurrent is None:
+        return Memory.of(cache, tensors["tokens"].tolist())
+
+    def whole(name: str, like: jax.Array) -> jax.Array:
+        if (tensors[name].shape, tensors[name].dtype) != (like.shape, like.dtype):
+            raise ValueError(name)
+        return place_like(tensors[name], like)
+
+    def snapshot(prefix: str) -> Snapshot:
+        state = Recurrent(**{name: whole(prefix + name, leaf) for name, leaf in vars(empty.recurrent).items()})
+        return Snapshot(whole(f"{prefix}length", empty.lengths), state)
+
+    prefixes = [f"snapshots.{number}." for number in range(MAX_SNAPSHOTS) if f"snapshots.{number}.length" in tensors]
+    cache = dataclasses.replace(cache, recurrent=snapshot("").recurrent)
+    return Memory.of(cache, tensors["tokens"].tolist(), [snapshot(prefix) for prefix in prefixes])

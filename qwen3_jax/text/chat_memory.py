@@ -1,11 +1,15 @@
 """A chat's cache, and which tokens it holds."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
-from qwen3_jax.cache import Cache
+from qwen3_jax.cache import Cache, Snapshot
 from qwen3_jax.text.runtime import Runtime
+
+# A template may rewrite every reply since the user last spoke, which with tools is several turns back.
+MAX_SNAPSHOTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,29 +17,34 @@ class Memory:
     cache: Cache
     tokens: list[int]
     """What the cache holds. It may hold more after these: the device runs ahead of a stop string or an interrupt."""
+    snapshots: tuple[Snapshot, ...] = ()
+    """For a hybrid model, whose state cannot be trimmed, the points that it can go back to. The newest is last."""
 
     @classmethod
-    def of(cls, cache: Cache | None, tokens: list[int]) -> "Memory | None":
-        return None if cache is None else cls(cache, tokens[: _length(cache)])
+    def of(cls, cache: Cache | None, tokens: list[int], snapshots: Sequence[Snapshot] = ()) -> "Memory | None":
+        return None if cache is None else cls(cache, tokens[: _length(cache)], tuple(snapshots[-MAX_SNAPSHOTS:]))
 
     def copy(self) -> "Memory":
-        return Memory(self.cache.copy(), self.tokens)
+        return dataclasses.replace(self, cache=self.cache.copy())
 
 
-def reuse(memory: Memory | None, runtime: Runtime, prompt: list[int], new_tokens: int) -> tuple[Cache | None, int]:
-    """A cache with the longest start of `prompt` that is known and room for the rest, and the length of that start."""
+def reuse(memory: Memory | None, runtime: Runtime, prompt: list[int], new_tokens: int) -> Memory | None:
+    """The longest start of `prompt` that is known, in a cache with room for the rest."""
     if memory is None:
-        return None, 0
+        return None
     cache, kept = memory.cache, _common_prefix(memory.tokens, prompt[:-1])  # The last token gives the first logits.
-    if cache.window is not None:
-        if kept < _length(cache) > cache.capacity:  # A ring that has wrapped cannot go back.
-            return None, 0
-    elif (needed := len(prompt) + new_tokens) > cache.capacity:
+    snapshots = tuple(snapshot for snapshot in memory.snapshots if _length(snapshot) <= kept)
+    if kept < _length(cache):
+        wrapped = cache.window is not None and _length(cache) > cache.capacity  # Then a ring cannot go back.
+        if wrapped or (cache.recurrent and not snapshots):
+            return None
+        cache = cache.restore(snapshots[-1]) if cache.recurrent else cache.truncate(kept)
+    if cache.window is None and (needed := len(prompt) + new_tokens) > cache.capacity:
         cache = cache.grow(runtime.cache_options(needed, 1)["capacity"])
-    return cache.truncate(kept), kept
+    return Memory.of(cache, prompt, snapshots)
 
 
-def _length(cache: Cache) -> int:
+def _length(cache: Cache | Snapshot) -> int:
     return int(np.asarray(cache.lengths)[0])
 
 

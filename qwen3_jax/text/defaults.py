@@ -38,6 +38,10 @@ class _EndTokens(pydantic.BaseModel):
         return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
 
 
+class _Config(_EndTokens):
+    text_config: _EndTokens = _EndTokens()
+
+
 class _File(_EndTokens, extra="allow"):
     do_sample: bool | None = None
     temperature: float | None = None
@@ -88,5 +92,6 @@ def read_defaults(folder: Path, tokenizer_end: int | None) -> GenerationDefaults
 
     ends = file.ids
     if not ends:
-        ends = read_json(folder / "config.json", _EndTokens).ids + ([] if tokenizer_end is None else [tokenizer_end])
+        config = read_json(folder / "config.json", _Config)
+        ends = (config.ids or config.text_config.ids) + ([] if tokenizer_end is None else [tokenizer_end])
     return GenerationDefaults(**values, stop=file.stop_strings, eos_token_ids=tuple(dict.fromkeys(ends)))

@@ -11,14 +11,15 @@ import numpy as np
 from qwen3_jax import inputs
 from qwen3_jax.cache import Cache
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.generation import FinishReason, loop
+from qwen3_jax.generation import FinishReason, loop, prefill
 from qwen3_jax.text.batching import padded, prefill_progress
+from qwen3_jax.text.chat_memory import Memory
 from qwen3_jax.text.logprobs import token_logprobs
 from qwen3_jax.text.request import DEFAULT_NEW_TOKENS, Request
 from qwen3_jax.text.results import Completion
 from qwen3_jax.text.runtime import Runtime
 from qwen3_jax.text.stop_strings import StopScanner
-from qwen3_jax.text.tokenizer import CharacterStream, Tokenizer
+from qwen3_jax.text.tokenizer import CharacterStream, Tokenizer, last_turn_start
 
 # A trip to the host costs as much as several tokens on a GPU, so the device runs this long between trips: briefly when
 # someone is watching the text, and otherwise only briefly enough that an interrupt is felt.
@@ -67,13 +68,26 @@ class _Row:
 
 
 class Job:
-    """`cache`, which is donated, holds the first `cached` tokens of a single prompt."""
+    """`memory`, whose cache is donated, holds the first tokens of a single prompt.
+
+    With `takes_snapshot`, a hybrid model adds one to `snapshots` where the reply's turn opens. Templates write an
+    earlier reply otherwise than it was prompted, so the next prompt may agree with this one only up to there.
+    """
 
     def __init__(
-        self, runtime: Runtime, tokenizer: Tokenizer, request: Request, cache: Cache | None = None, cached: int = 0
+        self,
+        runtime: Runtime,
+        tokenizer: Tokenizer,
+        request: Request,
+        memory: Memory | None = None,
+        *,
+        takes_snapshot: bool = False,
     ):
-        self._runtime, self._tokenizer, self._request, self._cached = runtime, tokenizer, request, cached
-        self._first_cache = cache
+        self._runtime, self._tokenizer, self._request = runtime, tokenizer, request
+        self._first_cache: Cache | None = memory.cache if memory else None
+        self._cached = len(memory.tokens) if memory else 0
+        self.snapshots = list(memory.snapshots if memory else ())
+        self._takes_snapshot = takes_snapshot and runtime.model.config.delta_net is not None
         self._run: loop.Run | None = None
         self._first_token_seconds = 0.0
         self.rows = [_Row(tokenizer, prompt, request) for prompt in request.prompts for _ in range(request.n)]
@@ -154,12 +168,13 @@ class Job:
 
     def _start(self) -> None:
         runtime, request = self._runtime, self._request
-        tokens, lengths = padded([prompt[self._cached :] for prompt in request.prompts])
+        cached = self._read_to_snapshot() if self._takes_snapshot else self._cached
+        tokens, lengths = padded([prompt[cached:] for prompt in request.prompts])
         memory: dict[str, Any]
         if self._first_cache is not None:
             memory = {
                 "cache": self._first_cache,
-                "earlier_tokens": np.array([request.prompts[0][: self._cached]], np.int32),
+                "earlier_tokens": np.array([request.prompts[0][:cached]], np.int32),
             }
         else:
             memory = runtime.cache_options(tokens.shape[1] + request.max_new_tokens, len(self.rows))
@@ -185,6 +200,20 @@ class Job:
         self._first_cache = None
         if inputs.traced(self._run.output.tokens):
             raise Qwen3Error("Text cannot be generated inside jax.jit. There, call qj.generate(llm.model, tokens).")
+
+    def _read_to_snapshot(self) -> int:
+        """Gives how many tokens the cache then holds."""
+        runtime, (prompt,) = self._runtime, self._request.prompts
+        if (point := last_turn_start(self._tokenizer, prompt)) <= self._cached:
+            return self._cached
+        options = runtime.cache_options(len(prompt) + self._request.max_new_tokens, 1)
+        cache = self._first_cache or runtime.model.init_cache(1, **options)
+        tokens = np.array([prompt[self._cached : point]], np.int32)
+        with prefill_progress(tokens.shape[1], runtime.progress) as progress:
+            _, cache = prefill(runtime.model, tokens, cache, backend=runtime.backend, donate=True, progress=progress)
+        self._first_cache = cache
+        self.snapshots.append(cache.snapshot())
+        return point
 
     def _launch(self, steps: int) -> Sequence[jax.Array]:
         assert self._run

@@ -29,6 +29,12 @@ def describe(runtime: Runtime, defaults: GenerationDefaults | None) -> dict[str,
         "cache": f"{cache.dtype}, {tree_bytes(cache.kv) / 2**10:.1f} KiB a token",
         "back end": f"{choice.name}, as {choice.reason}",
     }
+    if experts := config.experts:
+        shared = f", and a shared one of size {experts.shared_size:,}" if experts.shared_size else ""
+        facts["experts"] = f"{experts.chosen} of {experts.count} for each token{shared}"
+    if linear := config.delta_net:
+        facts["attention"] += f" in {config.num_kv_layers} layers; Gated DeltaNet in {len(linear.layers)}"
+        facts["cache"] += f", and a state of {tree_bytes(cache.recurrent) / 2**20:.1f} MiB a row"
     if model.mesh is not None:
         facts["mesh"] = ", ".join(f"{axis}={size}" for axis, size in model.mesh.shape.items())
     if defaults is not None:
@@ -44,6 +50,16 @@ def parameter_count(model: Decoder) -> int:
 
 def weight_bytes(model: Decoder) -> int:
     return tree_bytes(model.params)
+
+
+def step_weight_bytes(model: Decoder, batch: int = 1) -> int:
+    """What a decode step reads: no embedding that is not also the head, and at most the experts that it can choose."""
+    config, params = model.config, model.params
+    unread = 0 if config.tied_head else tree_bytes(params["embedding"])
+    if experts := config.experts:
+        idle = max(0, experts.count - batch * experts.chosen)
+        unread += tree_bytes(params["layers"]["mlp"]["experts"]) * idle // experts.count
+    return weight_bytes(model) - unread
 
 
 def tree_bytes(tree: object) -> int:

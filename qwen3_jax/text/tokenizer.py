@@ -88,6 +88,12 @@ def fewest_tokens(tokenizer: Tokenizer, text: str) -> int:
     return len(text) // tokenizer._longest_token
 
 
+def last_turn_start(tokenizer: Tokenizer, prompt: list[int]) -> int:
+    """The place of a chat prompt's last special token, which opens the reply; if it has none, of its last token."""
+    special = {id for id, token in tokenizer._tokenizer.get_added_tokens_decoder().items() if token.special}
+    return next((place for place in reversed(range(len(prompt))) if prompt[place] in special), len(prompt) - 1)
+
+
 class CharacterStream:
     """Turns tokens into text one at a time, holding back the bytes of a character until it is whole."""
 

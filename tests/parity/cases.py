@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 STORED = Path(__file__).parent / "stored"
 
@@ -59,7 +60,41 @@ SMALL_MODELS = {
         _SHAPE | {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}},
     ),
 }
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_HYBRID = _SHAPE | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25},
+}
+_HYBRID_EXPERTS = _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 24}
+_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 32, "patch_size": 2}
+_VISION |= {"num_position_embeddings": 4}
+_TWO_GROUPS = {"num_hidden_layers": 6, "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2}
+_NO_SPECIAL_IDS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+
+FAMILY_MODELS = {
+    "qwen3_moe": ("qwen3_moe", _SHAPE | _EXPERTS | {"head_dim": 16, "norm_topk_prob": False}),
+    "starcoder2": ("starcoder2", _SHAPE | _NO_SPECIAL_IDS | {"sliding_window": 8}),
+    "phi3": ("phi3", _SHAPE | _NO_SPECIAL_IDS | {"partial_rotary_factor": 0.75}),
+    "qwen3_5": ("qwen3_5", {"text_config": _HYBRID | _TWO_GROUPS, "vision_config": _VISION}),
+    "qwen3_next": ("qwen3_next", _HYBRID_EXPERTS | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"text_config": _HYBRID_EXPERTS, "vision_config": _VISION}),
+    "qwen3_5_text": ("qwen3_5_text", _HYBRID | {"attention_bias": True, "tie_word_embeddings": True}),
+}
+"""The other architectures. They are read past one chunk of the delta rule, and decoded for `FAMILY_STEPS` tokens."""
+FAMILY_PROMPTS = [[(5 * i * i + 11 * i + length) % 96 for i in range(length)] for length in (70, 2)]
+FAMILY_STEPS = 32
+
 SMALL_PROMPTS = [[(7 * i * i + 3 * i + length) % 96 for i in range(length)] for length in (40, 33)]
+
+
+def family_sample(*always):
+    """Every name, as parameters of a test. All but these are slow."""
+    return [pytest.param(name, marks=[] if name in always else [pytest.mark.slow]) for name in FAMILY_MODELS]
 
 
 def padded(rows):

@@ -12,15 +12,22 @@ from tests.parity import cases
 
 def save_small_model(name, folder):
     """Every parameter is random, norm gains and biases too, so that none can be dropped or swapped unnoticed."""
-    model_type, fields = cases.SMALL_MODELS[name]
+    model_type, fields = (cases.SMALL_MODELS | cases.FAMILY_MODELS)[name]
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = _auto_class(config).from_config(config)
     random = np.random.default_rng(0)
     for path, param in model.named_parameters():
         noise = random.standard_normal(param.shape)
         value = 1 + 0.3 * noise if "norm" in path else 0.3 * noise if "bias" in path else 0.25 * noise
+        if path.endswith("A_log"):  # So that some heads remember the whole prompt.
+            value = 2 * noise - 3
         param.data = torch.tensor(value, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="30KB" if "untied" in name else "1GB")
+
+
+def _auto_class(config):
+    sees = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
 def load(source):
@@ -45,6 +52,27 @@ def outputs(source, rows):
     return {"logits": logits, "greedy": model.generate(ids, attention_mask=mask)[:, width:].numpy()}
 
 
+@torch.no_grad()
+def decoded(source):
+    """For each of the family's prompts alone: its logits at every position, then those of greedy steps with a cache."""
+    model, found = load(source), {}
+    for number, prompt in enumerate(cases.FAMILY_PROMPTS):
+        out = model(torch.tensor([prompt]), use_cache=True)
+        logits = [out.logits[0]]
+        for _ in range(cases.FAMILY_STEPS):
+            out = model(logits[-1][-1:].argmax(-1)[None], past_key_values=out.past_key_values, use_cache=True)
+            logits.append(out.logits[0])
+        found[f"row{number}"] = torch.cat(logits).numpy()
+    return found
+
+
+def store_family():
+    for name in cases.FAMILY_MODELS:
+        save_small_model(name, cases.STORED / name)
+        found = decoded(cases.STORED / name)
+        np.savez_compressed(cases.STORED / name, **found, transformers_version=transformers.__version__)
+
+
 def smollm2_outputs():
     tokenizer = transformers.AutoTokenizer.from_pretrained(cases.SMOLLM2)
     rows = [
@@ -63,6 +91,7 @@ def main():
     for name in cases.SMALL_MODELS:
         save_small_model(name, cases.STORED / name)
         np.savez_compressed(cases.STORED / name, **outputs(cases.STORED / name, cases.SMALL_PROMPTS), **version)
+    store_family()
     found = smollm2_outputs()
     found["logits"] = found["logits"][:, :: cases.STORED_ID_STRIDE]
     np.savez_compressed(cases.STORED / "smollm2", **found, **version)

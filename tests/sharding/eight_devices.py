@@ -15,10 +15,12 @@ from qwen3_jax.checkpoint import placement, tensor_file
 from qwen3_jax.cli import main
 from tests.checkpoint import support
 from tests.checkpoint.support import same_weights
+from tests.family import shapes
 from tests.sharding.common import CONFIG, LENGTHS, TOKENS, assert_close, largest_share
 from tests.text import toy
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+ONE_LINEAR = dataclasses.replace(shapes.HYBRID.delta_net, layers=(0,))
 
 
 def make_mesh(kind, **sizes):
@@ -143,6 +145,23 @@ def test_the_command_line(alone, folders, tmp_path, capsys):
     assert logits[0, 1:-1, : toy.VOCAB_SIZE].argmax(-1).tolist() == result["tokens"]
     assert "does not divide" in run("--tensor-parallel=3").err
     assert "tensor-parallel" in run("--tensor-parallel=9").err
+
+
+def test_experts_and_linear_layers(tmp_path):
+    alone = qj.random_model(dataclasses.replace(shapes.HYBRID, num_layers=2, delta_net=ONE_LINEAR), dtype="float32")
+    folder = qj.save(alone, tmp_path / "model", to="safetensors")
+    model = qj.load_model(folder, "float32", mesh=make_mesh(EXPLICIT, data=2, model=2))
+    assert same_weights(model, alone)
+    layers = model.params["layers"]
+    assert largest_share((layers["mlp"]["experts"], layers["delta_net"]["inputs"])) == 0.5
+
+    result = qj.generate(model, TOKENS, LENGTHS, max_new_tokens=2, logprobs=0)
+    assert largest_share(result.cache.recurrent) == 0.25
+    assert largest_share(result.cache.truncate(0).recurrent) == 0.25
+    expected = np.asarray(jax.nn.log_softmax(forward(alone)))[np.arange(4), LENGTHS - 1]
+    assert_close(np.asarray(result.logprobs)[:, 0], expected.max(-1))
+    with pytest.raises(qj.Qwen3Error, match="2 linear key heads"):
+        qj.random_model(dataclasses.replace(CONFIG, delta_net=ONE_LINEAR), mesh=make_mesh(AUTO, model=4))
 
 
 def test_meshes_that_do_not_fit(folders):
