@@ -34,6 +34,12 @@ GROUPS = {
         Job("decoding.batched", ("0.6b", 64), 13),
         Job("decoding.batched", ("0.6b", 8), 4.5),
     ],
+    "family": [
+        Job("family.decode", ("30b-a3b",), 61),
+        Job("peer.decode_and_prefill", ("30b-a3b", 0, False), 59),
+        Job("family.decode", ("hybrid-0.8b",), 4),
+        Job("peer.decode_and_prefill", ("hybrid-0.8b", 0, False), 3),
+    ],
 }
 
 

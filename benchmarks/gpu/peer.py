@@ -1,27 +1,27 @@
 """transformers on the same shapes, with random bfloat16 weights of its own and its default SDPA attention."""
 
-import json
-from pathlib import Path
-
 import torch
 import transformers
 
 from benchmarks.gpu.harness import Figures, Measure, median_seconds
+from benchmarks.gpu.shapes import config_json
 
 _CONTEXT, _TOKENS, _EAGER_TOKENS = 128, 128, 16
 _LOGIT_TOLERANCE = 0.5
 """Its residual stream and logits are bfloat16, so they move more than ours. A random token lies 3 to 6 below."""
+_EXPERTS_TOLERANCE = 1.0
+"""As in `decoding`."""
 
 
 def _model(size: str) -> transformers.PreTrainedModel:
-    config = json.loads((Path(__file__).parents[2] / f"configs/qwen3-{size}.json").read_text())
+    config = transformers.AutoConfig.for_model(**config_json(size))
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3Config(**config), dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     return model.eval().requires_grad_(False)
 
 
-def decode_and_prefill(size: str, prefill_length: int = 0) -> Measure:
+def decode_and_prefill(size: str, prefill_length: int = 0, compiled: bool = True) -> Measure:
     model = _model(size)
     prompt = torch.randint(model.config.vocab_size, (1, _CONTEXT), device="cuda")
     long_prompt = torch.randint(model.config.vocab_size, (1, prefill_length), device="cuda")
@@ -45,22 +45,24 @@ def decode_and_prefill(size: str, prefill_length: int = 0) -> Measure:
         logits = model(row[:, :-1]).logits[0, _CONTEXT - 1 :].float()
         shortfall = logits.max(-1).values - logits.gather(1, row[0, _CONTEXT:, None])[:, 0]
         assert len(shortfall) == count + 1
-        assert shortfall.max() < _LOGIT_TOLERANCE, shortfall.max()
+        tolerance = _EXPERTS_TOLERANCE if "num_experts" in config_json(size) else _LOGIT_TOLERANCE
+        assert shortfall.max() < tolerance, shortfall.max()
         return (whole - median_seconds(lambda: generate(1, **options), repeats=3)) / count * 1e3
 
     def prefill() -> None:
         assert model(long_prompt, logits_to_keep=1).logits.isfinite().all()
 
     def measure() -> Figures:
-        figures = {
-            f"{size} 1x128 transformers compiled": step_milliseconds(_TOKENS, cache_implementation="static"),
-            f"{size} 1x128 transformers eager": step_milliseconds(_EAGER_TOKENS),
-        }
+        figures = {}
+        if compiled:
+            figures[f"{size} 1x128 transformers compiled"] = step_milliseconds(_TOKENS, cache_implementation="static")
+        figures[f"{size} 1x128 transformers eager"] = step_milliseconds(_EAGER_TOKENS)
         if prefill_length:
             figures[f"{size} prefill {prefill_length} transformers"] = 1e3 * median_seconds(prefill)
         return figures
 
-    generate(_TOKENS + 1, cache_implementation="static")  # A static cache makes `generate` call `torch.compile`.
+    if compiled:
+        generate(_TOKENS + 1, cache_implementation="static")  # A static cache makes `generate` call `torch.compile`.
     generate(2)
     if prefill_length:
         prefill()
