@@ -122,6 +122,10 @@ class Cache:
         if kept.shape not in ((), held.shape):
             raise Qwen3Error(f"lengths must be one number, or one for each of {self.batch} rows, got {kept.shape}")
         if not inputs.known(kept, held):
+            if self.window is not None:
+                raise Qwen3Error(
+                    f"a cache with window={self.window} may have dropped tokens, so it cannot go back under a trace"
+                )
             return dataclasses.replace(self, lengths=jnp.clip(kept, 0, held).astype(jnp.int32))
         if ((kept < 0) | (kept > held)).any():
             raise Qwen3Error(f"lengths must lie between 0 and the cache's {held.tolist()}, got {kept.tolist()}")

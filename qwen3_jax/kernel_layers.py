@@ -16,6 +16,7 @@ from pallas_kernels import KeyValues, Position, project, project_experts
 from pallas_kernels.attention_step import attention_step
 from pallas_kernels.delta_step import DeltaWeights, delta_step, why_unsupported
 from pallas_kernels.tiles import unsupported_new_token
+from qwen3_jax.kernel_steps import balanced_gains
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.activations import Tap
 from qwen3_jax.model.delta_net import GatedDeltaNet
@@ -70,11 +71,8 @@ class _Kernels:
 
     def _attention_step(self, qkv: Array, kv: KeyValues, index: Array) -> tuple[Array, KeyValues]:
         stack, span = self.stacks.attention, self.span
-        q_gain = k_gain = None
-        if stack.q_norm is not None and stack.k_norm is not None:
-            q_gain, k_gain = stack.q_norm.scale, stack.k_norm.scale
-            if span.key_balance is not None:
-                q_gain, k_gain = q_gain * span.key_balance, k_gain / span.key_balance
+        q_gain, k_gain = (None if norm is None else norm.scale for norm in (stack.q_norm, stack.k_norm))
+        q_gain, k_gain = balanced_gains(q_gain, k_gain, span.key_balance)
         position = Position(span.slots, span.lengths, self.rotate.cos[:, 0], self.rotate.sin[:, 0])
         heads = qkv.reshape(1, self.config.num_kv_heads, -1, self.config.head_dim)
         return attention_step(heads, kv, index, position, q_gain, k_gain, out_dtype=jnp.float32, **self.options)

@@ -31,6 +31,11 @@ def test_mistakes(tiny_model):
         (lambda: cache.grow(2**40), "needs .* GB.*has .* GB"),
         (lambda: cache.truncate(1), "between 0 and"),
         (lambda: wrapped.truncate([19, 3]), "has dropped tokens"),
+        (lambda: jax.jit(lambda cache: cache.truncate(1))(wrapped), "cannot go back under a trace"),
+        (
+            lambda: qj.generate(tiny_model, [[1]], window=2048, max_new_tokens=10**8, record="attention_weights"),
+            "an output of 1 rows .* needs 6,554.00 GB",
+        ),
         (lambda: wrapped.grow(100), "cannot grow"),
         (lambda: tiny_model.init_cache(10**6, 2048), "batch 1000000 and capacity 2048 needs 2,097.15 GB.*has .* GB"),
         (lambda: tiny_model.init_cache(1), "either a capacity or a window"),

@@ -1,6 +1,7 @@
 """The decoding loop. `generate` runs it to the end at once; streaming runs the same program a few tokens at a time."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -110,7 +111,6 @@ def start(
     n, record = inputs.whole_number("n", n), checked_sites(record)
     if logprobs is not None:
         logprobs = inputs.whole_number("logprobs", logprobs, least=0, most=vocab_size)
-    _require_output_memory(model, len(tokens) * n, buffer_size, logprobs, record)
     rules = Rules(
         _checked_sampling(sampling, key),
         key,
@@ -123,6 +123,7 @@ def start(
     cache = writable_cache(
         model, cache, tokens, lengths, max_new_tokens, donate, kv_dtype, capacity, window, keep_first
     )
+    _require_output_memory(model, cache, n, buffer_size, logprobs, record)
 
     # The loop reads the prompt's last token, so choosing a token is compiled once, and not for each width of prompt.
     if tokens.shape[1] > 1:
@@ -255,12 +256,11 @@ def _first_state(
     alternatives: int | None,
     record: tuple[str, ...],
 ) -> State:
-    config, batch = model.config, cache.batch
+    batch = cache.batch
 
     def activations(site: str) -> Float32[Array, "layers batch new ..."]:
-        if site == "attention_weights":
-            return jnp.zeros((config.num_kv_layers, batch, width, config.num_heads, cache.capacity), jnp.float32)
-        return jnp.zeros((config.num_layers, batch, width, config.hidden_size), jnp.float32)
+        layers, *entry = _recorded_shape(model, cache, site)
+        return jnp.zeros((layers, batch, width, *entry), jnp.float32)
 
     full = cache.lengths >= steps.token_limit(model, cache)
     output = Output(
@@ -277,10 +277,19 @@ def _first_state(
     return State(jnp.int32(0), jnp.repeat(last, samples), jnp.repeat(history, samples, axis=0), output)
 
 
+def _recorded_shape(model: Decoder, cache: Cache, site: str) -> tuple[int, ...]:
+    """Of one token's activation in every layer."""
+    config = model.config
+    if site == "attention_weights":
+        return config.num_kv_layers, config.num_heads, cache.capacity
+    return config.num_layers, config.hidden_size
+
+
 def _require_output_memory(
-    model: Decoder, batch: int, width: int, alternatives: int | None, record: tuple[str, ...]
+    model: Decoder, cache: Cache, n: int, width: int, alternatives: int | None, record: tuple[str, ...]
 ) -> None:
-    numbers = 1 + 2 * (alternatives or 0) + len(record) * model.config.num_layers * model.config.hidden_size
+    batch = cache.batch * n
+    numbers = 1 + 2 * (alternatives or 0) + sum(math.prod(_recorded_shape(model, cache, site)) for site in record)
     require_memory(f"an output of {batch} rows and {width} new tokens", 4 * numbers * batch * width)
 
 
