@@ -17,8 +17,6 @@ _QWEN3_SAMPLING = qj.Sampling(temperature=0.6, top_k=20, top_p=0.95)
 LOGIT_TOLERANCE = 0.15
 """How far a chosen token may lie below the reference's choice. Rounding moves a logit by about 0.02; a token chosen
 at random lies about 4 below."""
-EXPERTS_TOLERANCE = 1.0
-"""With experts, rounding can also swap two whose scores are nearly tied, which moves a logit much further."""
 
 
 def random_prompt(model: qj.Decoder, batch: int, length: int) -> np.ndarray:
@@ -29,9 +27,7 @@ def check_tokens(model: qj.Decoder, prompt: np.ndarray, tokens: np.ndarray, amon
     """Each token of the last row must be `among` the likeliest when the plain JAX model reads the row in one pass."""
     scores = qj.score(model, np.concatenate([prompt[-1:], tokens[-1:]], axis=1), logprobs=20, backend="xla")
     shortfall = np.asarray(scores.top_logprobs[0, :, among - 1] - scores.logprobs[0])[prompt.shape[1] - 1 :]
-    if model.config.experts:
-        print(f"the worst token lies {shortfall.max():.2f} below; {(shortfall < LOGIT_TOLERANCE).mean():.0%} are close")
-    if not shortfall.max() < (EXPERTS_TOLERANCE if model.config.experts else LOGIT_TOLERANCE):
+    if not shortfall.max() < LOGIT_TOLERANCE:
         raise AssertionError(f"token {shortfall.argmax()} lies {shortfall.max():.2f} below the reference's choice")
 
 

@@ -1,7 +1,8 @@
 """Multiplying a few tokens by stacked weights on a CPU.
 
 XLA copies a layer's matrix out of the stack before it multiplies by it, which takes twice as long as the product.
-Here it copies a few rows at a time instead, and they are still in the processor's cache when they are multiplied.
+Here a large matrix is read in place by one elementwise loop, which XLA shares among the cores. Any other is copied a
+few rows at a time, and they are still in the processor's cache when they are multiplied.
 """
 
 import jax
@@ -14,6 +15,9 @@ from qwen3_jax.model.linear import Linear
 
 _MAX_TOKENS = 4
 _TILE_ROWS = 16
+_LARGE = 2**20
+"""Numbers in a matrix from which sharing it among cores is worth the longer compilation."""
+_LANES, _MOST_TERMS = 32, 128
 
 
 def suits(x: Array, mesh: Mesh | None) -> bool:
@@ -37,6 +41,9 @@ def project(
     """`x @ weight[layer].T`, in float32."""
     outputs, inputs = weight.shape[-2:]
     vectors = x.reshape(-1, inputs)
+    # For a 16-bit type, jax 0.10 would widen the whole stack.
+    if len(vectors) == 1 and outputs * inputs >= _LARGE and weight.dtype == jnp.float32:
+        return _on_every_core(vectors[0], weight, layer).reshape(*x.shape[:-1], outputs)
 
     def rows(first: ArrayLike, count: int) -> Float32[Array, "count tokens"]:
         # Without the barrier, jax 0.10 widens a whole bfloat16 stack to float32 ahead of the loop.
@@ -52,3 +59,17 @@ def project(
         tiles = lax.map(lambda first: rows(first, _TILE_ROWS), jnp.arange(0, tiled, _TILE_ROWS))
         parts.insert(0, tiles.reshape(tiled, -1))
     return jnp.concatenate(parts).T.reshape(*x.shape[:-1], outputs)
+
+
+def _on_every_core(vector: Array, weight: Array, layer: tuple[ArrayLike, ...]) -> Float32[Array, " out"]:
+    """Adds up strips of columns. XLA vectorizes that, and not a sum along the rows."""
+    outputs, inputs = weight.shape[-2:]
+    width = next(w for w in range(min(_LANES, inputs), inputs + 1) if inputs % w == 0 and inputs // w <= _MOST_TERMS)
+    weight, vector = lax.optimization_barrier((weight, vector))
+    sizes = (*[1] * len(layer), outputs, width)
+
+    def strip(first: int) -> Float32[Array, "out width"]:
+        columns = lax.dynamic_slice(weight, (*layer, 0, first), sizes, allow_negative_indices=False)
+        return columns.reshape(outputs, width) * vector[first : first + width]
+
+    return lax.optimization_barrier(sum(map(strip, range(0, inputs, width)))) @ jnp.ones(width)
