@@ -7,11 +7,11 @@ from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, Generation, TokenScores, decode_step, generate, prefill, score
 from qwen3_jax.model import Decoder, random_model
 from qwen3_jax.sampling import Sampling
-from qwen3_jax.text.chat import Chat
+from qwen3_jax.text.chat.chat import Chat
 from qwen3_jax.text.llm import LLM
 from qwen3_jax.text.loading import load
 from qwen3_jax.text.results import Completion, Reply, Score, Stream, TokenLogprob
-from qwen3_jax.text.tokenizer import Tokenizer
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
 
 __all__ = [
     "LLM",

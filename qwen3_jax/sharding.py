@@ -10,9 +10,9 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding, 
 from jax.sharding import PartitionSpec as P
 
 from pallas_kernels import KeyValues
+from pallas_kernels.common.recurrent import Recurrent
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.recurrent import Recurrent
 
 DATA, MODEL = "data", "model"
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax import backend
-from qwen3_jax.backend import choose_backend
+from qwen3_jax.backends import choice as backend
+from qwen3_jax.backends.choice import choose_backend
 from tests.pallas_kernels import support
 
 H100 = types.SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind="NVIDIA H100")

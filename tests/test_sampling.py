@@ -4,8 +4,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from qwen3_jax import Qwen3Error, Sampling
-from qwen3_jax.sampling import kept, penalize, sample
-from qwen3_jax.top_k import by_blocks
+from qwen3_jax.sampling import penalize, sample
+from qwen3_jax.sampling.filters import kept
+from qwen3_jax.sampling.top_k import by_blocks
 
 DRAWS, VOCAB = 4000, 150
 draw = jax.jit(sample)

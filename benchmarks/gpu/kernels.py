@@ -13,7 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import qwen3_jax as qj
 from benchmarks.gpu.harness import Measure, median_seconds
-from pallas_kernels import KeyValues, decode_attention, device
+from pallas_kernels import KeyValues, decode_attention
+from pallas_kernels.common import device
 from pallas_kernels.hopper import layouts
 from pallas_kernels.kv_write.reference import quantize
 from qwen3_jax.config import config_names

@@ -20,10 +20,10 @@ import qwen3_jax as qj
 from benchmarks.gpu.decoding import model_of, random_prompt
 from benchmarks.gpu.shapes import FAMILY
 from pallas_kernels import Position
+from pallas_kernels.decode.megakernel import hopper
+from pallas_kernels.decode.megakernel.plan import Tuning
 from pallas_kernels.delta_step import DeltaState
-from pallas_kernels.megakernel import hopper
-from pallas_kernels.megakernel.plan import Tuning
-from qwen3_jax.kernel_weights import kernel_weights
+from qwen3_jax.backends.fused_weights import kernel_weights
 from qwen3_jax.model.rope import rotation_at
 
 MEGAHERTZ = 1980

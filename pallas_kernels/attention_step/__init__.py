@@ -3,10 +3,10 @@
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
-from pallas_kernels import operands
 from pallas_kernels.attention_step import reference
-from pallas_kernels.key_values import KeyValues
-from pallas_kernels.position import Position
+from pallas_kernels.common import operands
+from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.position import Position
 
 
 def attention_step(

@@ -5,11 +5,11 @@ import functools
 import jax
 from jax.typing import DTypeLike
 
-from pallas_kernels import operands, tiles
+from pallas_kernels.common import operands, tiles
+from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.position import Position
 from pallas_kernels.hopper import cache_tiles, layouts, new_token
 from pallas_kernels.hopper.split_attention import Block, split_attention
-from pallas_kernels.key_values import KeyValues
-from pallas_kernels.position import Position
 
 
 def attention_step(

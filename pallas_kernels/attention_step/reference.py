@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.position import Position
 from pallas_kernels.decode_attention.reference import decode_attention
-from pallas_kernels.key_values import KeyValues
 from pallas_kernels.kv_write.reference import write_kv
-from pallas_kernels.position import Position
 
 
 def attention_step(

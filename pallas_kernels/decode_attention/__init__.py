@@ -2,9 +2,9 @@
 
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from pallas_kernels import operands
+from pallas_kernels.common import operands
+from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.decode_attention import reference
-from pallas_kernels.key_values import KeyValues
 
 
 def decode_attention(

@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import operands, tiles
+from pallas_kernels.common import operands, tiles
+from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.hopper import cache_tiles, layouts
 from pallas_kernels.hopper.attention import HEADS_PER_WARP, score_scale
 from pallas_kernels.hopper.layouts import WARPS, Ref
 from pallas_kernels.hopper.softmax import Partial
 from pallas_kernels.hopper.split_attention import Block, split_attention
-from pallas_kernels.key_values import KeyValues
 
 _MOST_QUERY_NUMBERS = 32 * 128
 """What fits a block's shared memory. A larger group takes several launches."""

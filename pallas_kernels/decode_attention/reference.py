@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
-from pallas_kernels.key_values import KeyValues
-from pallas_kernels.online_softmax import attend_in_tiles
+from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.online_softmax import attend_in_tiles
 
 _CPU_TILE = 128
 # On an accelerator a turn of the loop costs more than reading many unused slots does.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32
 
-from pallas_kernels import operands
+from pallas_kernels.common import operands
 from pallas_kernels.delta_step import reference
 
 HEAD_DIM = 128

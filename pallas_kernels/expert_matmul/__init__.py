@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
-from pallas_kernels import operands, routing
+from pallas_kernels.common import operands, routing
 from pallas_kernels.expert_matmul import reference
 
 _BLOCK_ROWS = (8, 16, 32, 64, 128)

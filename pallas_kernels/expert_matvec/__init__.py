@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
-from pallas_kernels import operands, tiles
+from pallas_kernels.common import operands, tiles
 from pallas_kernels.expert_matvec import reference
 
 

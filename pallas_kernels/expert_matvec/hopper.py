@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import device, tiles
+from pallas_kernels.common import device, tiles
 from pallas_kernels.hopper import projection
 from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.matmul import matvec

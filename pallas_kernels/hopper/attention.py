@@ -15,11 +15,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.hopper import cache_tiles, int8_dot, layouts, softmax
 from pallas_kernels.hopper.int8_dot import Queries
 from pallas_kernels.hopper.layouts import LANES, WARPS, Layout, Ref
 from pallas_kernels.hopper.softmax import Partial
-from pallas_kernels.key_values import KeyValues
 
 HEADS_PER_WARP = 8
 """Past this, queries and sums outgrow the registers, so warps take different heads and not different tokens."""

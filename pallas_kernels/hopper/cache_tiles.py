@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.hopper import layouts
 from pallas_kernels.hopper.layouts import Layout, Ref
 from pallas_kernels.hopper.ring import Copy
-from pallas_kernels.key_values import KeyValues
 
 _SCALES_ALIGNMENT = 8
 """The copy engine wants each row of float16 scales to start at a multiple of 16 bytes."""

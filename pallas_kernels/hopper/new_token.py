@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.hopper import cache_tiles, layouts
 from pallas_kernels.hopper.attention import score_scale
 from pallas_kernels.hopper.layouts import LANES, Layout, Ref
 from pallas_kernels.hopper.softmax import Partial
-from pallas_kernels.key_values import KeyValues
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,10 +16,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.tiles import SQUARES, TILE_ROWS, in_whole_tiles, tile_columns
 from pallas_kernels.hopper import layouts
 from pallas_kernels.hopper.layouts import LANES, WARPS, Ref
 from pallas_kernels.hopper.ring import Ring, share
-from pallas_kernels.tiles import SQUARES, TILE_ROWS, in_whole_tiles, tile_columns
 
 _VECTOR = 4
 _STEP = LANES * _VECTOR

@@ -13,13 +13,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels import device
+from pallas_kernels.common import device
+from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.hopper import cache_tiles, l2_cache, layouts, softmax
 from pallas_kernels.hopper.attention import HEADS_PER_WARP, Attention
 from pallas_kernels.hopper.layouts import WARPS, Ref
 from pallas_kernels.hopper.ring import share
 from pallas_kernels.hopper.softmax import Partial
-from pallas_kernels.key_values import KeyValues
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import jax
 from jaxtyping import Array, ArrayLike, Float
 
-from pallas_kernels import operands
-from pallas_kernels.key_values import KeyValues
+from pallas_kernels.common import operands
+from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.kv_write import reference
 
 

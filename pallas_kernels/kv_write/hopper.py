@@ -5,10 +5,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import operands, tiles
+from pallas_kernels.common import operands, tiles
+from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.hopper import cache_tiles, layouts
 from pallas_kernels.hopper.layouts import Ref
-from pallas_kernels.key_values import KeyValues
 
 
 def write_kv(

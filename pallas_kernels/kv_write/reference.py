@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float16, Int8, Int32
 
-from pallas_kernels.key_values import KeyValues
+from pallas_kernels.common.key_values import KeyValues
 
 
 def quantize(x: Float[Array, "*tokens head_dim"]) -> tuple[Int8[Array, "*tokens head_dim"], Float16[Array, "*tokens"]]:

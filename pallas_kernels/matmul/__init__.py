@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
-from pallas_kernels import operands, tiles
+from pallas_kernels.common import operands, tiles
 from pallas_kernels.matmul import reference
 
 MAX_BATCH = 128

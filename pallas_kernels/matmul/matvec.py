@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import device, tiles
+from pallas_kernels.common import device, tiles
 from pallas_kernels.hopper import layouts, projection
 from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.hopper.projection import ROWS, Projection

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from pallas_kernels import device
+from pallas_kernels.common import device
 
 BLOCK_FEATURES = 64
 """The rows of a tensor-core operand."""

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
-from pallas_kernels import operands
-from pallas_kernels.key_values import KeyValues
+from pallas_kernels.common import operands
+from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.prefill_attention import reference
 
 

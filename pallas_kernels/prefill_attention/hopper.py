@@ -16,12 +16,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels import device
+from pallas_kernels.common import device
+from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.hopper import layouts, tensor_cores
 from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.hopper.softmax import NO_PEAK
 from pallas_kernels.hopper.tensor_cores import PRODUCT, operand_buffer
-from pallas_kernels.key_values import KeyValues
 from pallas_kernels.prefill_attention.plain_layer import is_plain, plain_layer
 from pallas_kernels.prefill_attention.schedule import JOB_TOKENS, TILE_SLOTS, Job, Scalar, Schedule
 

@@ -9,9 +9,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
+from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.hopper import layouts
 from pallas_kernels.hopper.layouts import Ref
-from pallas_kernels.key_values import KeyValues
 
 _SLOT_GROUP = 8
 """The copy engine moves the slots of a tensor-core operand in groups of this many."""

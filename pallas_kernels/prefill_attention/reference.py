@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int32
 
-from pallas_kernels.key_values import KeyValues
-from pallas_kernels.online_softmax import attend_in_tiles
+from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.online_softmax import attend_in_tiles
 
 # Scores exist for one square of this many tokens and slots at a time.
 _CPU_TILE = 128

@@ -7,8 +7,8 @@ from typing import Any
 from orbax.checkpoint import v1 as ocp
 
 from qwen3_jax.checkpoint import layout, names
+from qwen3_jax.checkpoint.lazy_params import LazyParams
 from qwen3_jax.checkpoint.reader import Advance
-from qwen3_jax.checkpoint.weights import Weights
 
 # A chunk is the least that a reader can fetch, so small ones let a device read little more than its own part.
 _CHUNK_BYTES = 4 << 20
@@ -17,7 +17,7 @@ _DATA_FILE_BYTES = 256 << 20
 _BATCH_BYTES = 256 << 20
 
 
-def write_orbax(weights: Weights, folder: Path, advance: Advance) -> None:
+def write_orbax(weights: LazyParams, folder: Path, advance: Advance) -> None:
     """Saves a few parameters at a time, as Orbax takes up to twice their size to write them."""
     path, sizes = folder / layout.ORBAX_WEIGHTS, weights.sizes
     with _context():

@@ -8,8 +8,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from qwen3_jax.checkpoint import layout, names
+from qwen3_jax.checkpoint.lazy_params import LazyParams
 from qwen3_jax.checkpoint.reader import Advance
-from qwen3_jax.checkpoint.weights import Weights
 from qwen3_jax.model.params import shapes_by_path
 
 # The library writes a file from tensors that are all in memory, so this is also the memory that writing takes.
@@ -19,7 +19,7 @@ _Unit = tuple[str, int | None]
 """A parameter's path, and its layer if it is stacked."""
 
 
-def write_safetensors(weights: Weights, folder: Path, advance: Advance) -> None:
+def write_safetensors(weights: LazyParams, folder: Path, advance: Advance) -> None:
     units: dict[_Unit, list[names.Piece]] = {}
     for path, pieces in names.pieces_by_path(weights.config).items():
         for piece in pieces:
@@ -50,7 +50,7 @@ def write_safetensors(weights: Weights, folder: Path, advance: Advance) -> None:
         (folder / layout.SHARD_INDEX).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
 
-def _split(weights: Weights, groups: list[list[_Unit]]) -> list[list[list[_Unit]]]:
+def _split(weights: LazyParams, groups: list[list[_Unit]]) -> list[list[list[_Unit]]]:
     shards: list[list[list[_Unit]]] = []
     sizes, shapes, room = weights.sizes, shapes_by_path(weights.config), 0
     for group in groups:

@@ -17,11 +17,11 @@ from qwen3_jax.checkpoint import atomic, layout, names, orbax_paths
 from qwen3_jax.checkpoint.destination import check_destination, check_room, resolve_destination
 from qwen3_jax.checkpoint.folder import open_checkpoint
 from qwen3_jax.checkpoint.hosts import on_first_process
+from qwen3_jax.checkpoint.lazy_params import LazyParams
 from qwen3_jax.checkpoint.manifest import write_manifest
 from qwen3_jax.checkpoint.reader import read_region
 from qwen3_jax.checkpoint.safetensors_writer import write_safetensors
 from qwen3_jax.checkpoint.source import Source
-from qwen3_jax.checkpoint.weights import Weights
 from qwen3_jax.config import config_fields
 from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.errors import Qwen3Error
@@ -74,7 +74,7 @@ def convert(
             return read_region(reader, path, region, dtypes[path])
         return read_region(reader, path, (slice(layer, layer + 1), *region[1:]), dtypes[path])[0]
 
-    weights = Weights(reader.config, dtypes, fetch, reader.repeats_tied_head)
+    weights = LazyParams(reader.config, dtypes, fetch, reader.repeats_tied_head)
     _write(weights, checkpoint.folder, destination, to, overwrite=overwrite, progress=progress)
     return destination
 
@@ -110,7 +110,7 @@ def save(
     def fetch(path: str, layer: int | None) -> np.ndarray | jax.Array:
         return params[path] if spans_hosts else _to_host(params[path], layer)
 
-    weights = Weights(model.config, {path: param.dtype for path, param in params.items()}, fetch)
+    weights = LazyParams(model.config, {path: param.dtype for path, param in params.items()}, fetch)
     _write(weights, getattr(model_or_llm, "source", None), destination, to, overwrite=overwrite, progress=progress)
     return destination
 
@@ -129,7 +129,7 @@ def _to_host(param: jax.Array | np.ndarray, layer: int | None) -> np.ndarray:
 
 
 def _write(
-    weights: Weights, source: Path | None, destination: Path, to: Format, *, overwrite: bool, progress: bool
+    weights: LazyParams, source: Path | None, destination: Path, to: Format, *, overwrite: bool, progress: bool
 ) -> None:
     # Orbax writes only with every process of a distributed program taking part.
     all_processes = to == "orbax" and jax.process_count() > 1
@@ -165,7 +165,7 @@ def _write(
         on_first_process(finish, all_processes)
 
 
-def _write_small_files(weights: Weights, source: Path | None, folder: Path) -> None:
+def _write_small_files(weights: LazyParams, source: Path | None, folder: Path) -> None:
     original = read_json_object(source / layout.CONFIG) if source else None
     if original and "vision_config" in original:
         warnings.warn("only the text model is written: the vision and mtp tensors are left out", stacklevel=2)

@@ -12,8 +12,8 @@ import typer
 from qwen3_jax.cli import terminal
 from qwen3_jax.cli.flags import ModelFlags, SamplingFlags, SystemFlag, opening_messages, with_flag_groups
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.text import chat_file
-from qwen3_jax.text.chat import Chat
+from qwen3_jax.text.chat import saved_chat
+from qwen3_jax.text.chat.chat import Chat
 from qwen3_jax.text.files import decode_text, user_path
 
 _HELP = "Ctrl-C stops a reply. Commands: /think, /nothink, /undo, /clear, /save FILE, /exit\n"
@@ -30,7 +30,7 @@ def chat(
     if resume and system is not None:
         raise Qwen3Error("A saved chat has its own system message. Drop --system or --resume.")
     if resume:
-        chat_file.read_header(user_path(resume))
+        saved_chat.read_header(user_path(resume))
     interactive = terminal.stdin().isatty()
     unloaded = source.open()
     unloaded.reader.read([opening_messages(system, "Hi")], sampling.options())

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from qwen3_jax import inputs, sharding
-from qwen3_jax.backend import Choice
+from qwen3_jax.backends.choice import Choice
 from qwen3_jax.cache import Cache
 from qwen3_jax.generation import steps
 from qwen3_jax.generation.chunks import Progress

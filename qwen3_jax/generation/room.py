@@ -6,11 +6,11 @@ from jax.typing import DTypeLike
 
 from qwen3_jax import inputs
 from qwen3_jax.cache import Cache, refuse_donated
+from qwen3_jax.cache.recurrent import recurrent_shapes
 from qwen3_jax.dtypes import resolve_kv_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.inputs import Ints
 from qwen3_jax.model import Decoder
-from qwen3_jax.recurrent import recurrent_shapes
 
 # Calls of similar sizes then share their programs, and the kernels get whole tiles.
 _CAPACITY_STEP = 256

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float32, Int32
 
 from qwen3_jax import inputs, sharding
-from qwen3_jax.backend import Choice
+from qwen3_jax.backends.choice import Choice
 from qwen3_jax.cache import Cache
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import steps
@@ -16,7 +16,7 @@ from qwen3_jax.generation.results import TokenScores
 from qwen3_jax.generation.room import writable_cache
 from qwen3_jax.inputs import Ints
 from qwen3_jax.model import Decoder
-from qwen3_jax.top_k import top_k
+from qwen3_jax.sampling.top_k import top_k
 
 Logprobs = tuple[Float32[Array, " rows"], Int32[Array, "rows alternatives"], Float32[Array, "rows alternatives"]]
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
-from qwen3_jax import kernel_steps
-from qwen3_jax.backend import Choice, choose_backend, run_on
+from qwen3_jax.backends import fused_step
+from qwen3_jax.backends.choice import Choice, choose_backend, run_on
 from qwen3_jax.cache import Cache
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model import Decoder, cpu_matvec
@@ -98,7 +98,7 @@ def _decode(
         x, held, recorded = model.run_layers(model.embed(token[:, None]), span, held, record=record)
         logits = unembed_last(model, x[:, 0])
     else:
-        logits, held = kernel_steps.decode(model, choice, token, span, held)
+        logits, held = fused_step.decode(model, choice, token, span, held)
     return logits, dataclasses.replace(cache, **held._asdict(), lengths=positions + active), recorded
 
 

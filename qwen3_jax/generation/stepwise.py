@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float32
 
 from qwen3_jax import inputs, sharding
-from qwen3_jax.backend import Choice
+from qwen3_jax.backends.choice import Choice
 from qwen3_jax.cache import Cache, place_like
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import steps

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float32
 
 from qwen3_jax import inputs, sharding
-from qwen3_jax.cache import Cache, new_cache
+from qwen3_jax.cache.cache import Cache, new_cache
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.model.activations import Activations, Edit, Tap, as_pytree, checked_sites
 from qwen3_jax.model.layer import Held, Layer, Residual

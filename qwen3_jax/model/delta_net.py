@@ -7,14 +7,15 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
+from pallas_kernels.common.recurrent import Recurrent
 from pallas_kernels.delta_step.reference import delta_rule, unit
+from qwen3_jax.cache.recurrent import empty_recurrent
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.model.delta_rule import chunked
 from qwen3_jax.model.linear import Linear
 from qwen3_jax.model.norm import Norm
 from qwen3_jax.model.params import Params
 from qwen3_jax.model.spans import Span
-from qwen3_jax.recurrent import Recurrent
 
 Channels = Float32[Array, "batch key_heads time channels"]
 
@@ -38,7 +39,7 @@ class GatedDeltaNet(nnx.Module):
     ) -> tuple[Float32[Array, "batch time hidden"], Recurrent | None]:
         """Goes on from entry `index` of `stack`, and updates that."""
         shape, (batch, time, _) = self.shape, x.shape
-        source, entry = (Recurrent.empty(shape, batch, layers=1), 0) if stack is None else (stack, index)
+        source, entry = (empty_recurrent(shape, batch, layers=1), 0) if stack is None else (stack, index)
         real = span.real[:, None, :, None]
         heads = jnp.where(real, self.inputs(x).reshape(batch, time, shape.key_heads, -1).swapaxes(1, 2), 0)
         sizes = [shape.conv_channels, shape.group_size * shape.value_dim, shape.group_size]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32
 
 from pallas_kernels import KeyValues
-from pallas_kernels.online_softmax import product
+from pallas_kernels.common.online_softmax import product
 from qwen3_jax.model.activations import Tap
 
 

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.routing import in_blocks
+from pallas_kernels.common.routing import in_blocks
 from qwen3_jax.model.linear import project
 from qwen3_jax.model.params import Params
 

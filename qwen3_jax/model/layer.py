@@ -6,6 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float32
 
 from pallas_kernels import KeyValues
+from pallas_kernels.common.recurrent import Recurrent
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.model.activations import Tap
 from qwen3_jax.model.attention import Attention
@@ -16,7 +17,6 @@ from qwen3_jax.model.norm import Norm
 from qwen3_jax.model.params import Params
 from qwen3_jax.model.rope import Rotation
 from qwen3_jax.model.spans import Span
-from qwen3_jax.recurrent import Recurrent
 
 Residual = Float32[Array, "batch time hidden"]
 

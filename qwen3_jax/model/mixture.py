@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float32
 
-from pallas_kernels.routing import route
+from pallas_kernels.common.routing import route
 from qwen3_jax.config import ExpertsConfig
 from qwen3_jax.model.experts import Experts
 from qwen3_jax.model.linear import Linear

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels import KeyValues
-from pallas_kernels.operands import Implementation
+from pallas_kernels.common.operands import Implementation
 from qwen3_jax import sharding
 from qwen3_jax.model.activations import Tap
 from qwen3_jax.model.spans import NewKeys, Queries, Span

@@ -10,14 +10,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32
 
 import pallas_kernels
 from pallas_kernels import KeyValues
-from pallas_kernels.operands import Implementation
+from pallas_kernels.common.operands import Implementation
 from pallas_kernels.prefill_attention import reference
 from qwen3_jax import inputs
+from qwen3_jax.cache.window import Ring
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model.activations import Tap
 from qwen3_jax.model.dense_attention import dense_attention, dense_cached_attention, in_blocks
-from qwen3_jax.ring import Ring
 
 Queries = Float[Array, "batch time q_heads head_dim"]
 NewKeys = Float32[Array, "batch time kv_heads head_dim"]

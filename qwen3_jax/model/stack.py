@@ -11,8 +11,8 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float32, Int32
 
+from pallas_kernels.common.operands import Implementation
 from pallas_kernels.expert_matmul import run_experts
-from pallas_kernels.operands import Implementation
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.model import cpu_matvec
 from qwen3_jax.model.activations import Activations

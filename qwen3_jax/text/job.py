@@ -13,13 +13,13 @@ from qwen3_jax.cache import Cache, was_donated
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, loop, prefill
 from qwen3_jax.text.batching import padded, prefill_progress
-from qwen3_jax.text.chat_memory import Memory
+from qwen3_jax.text.chat.memory import Memory
 from qwen3_jax.text.logprobs import token_logprobs
 from qwen3_jax.text.request import DEFAULT_NEW_TOKENS, Request
 from qwen3_jax.text.results import Completion
 from qwen3_jax.text.runtime import Runtime
 from qwen3_jax.text.stop_strings import StopScanner
-from qwen3_jax.text.tokenizer import CharacterStream, Tokenizer, last_turn_start
+from qwen3_jax.text.tokenizer.tokenizer import CharacterStream, Tokenizer, last_turn_start
 
 # A trip to the host costs as much as several tokens on a GPU, so the device runs this long between trips: briefly when
 # someone is watching the text, and otherwise only briefly enough that an interrupt is felt.

@@ -8,8 +8,9 @@ from typing import Any, Self, Unpack, overload
 
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model import Decoder
-from qwen3_jax.text import chat_file, display, scoring
-from qwen3_jax.text.chat import Chat
+from qwen3_jax.text import display, scoring
+from qwen3_jax.text.chat import saved_chat
+from qwen3_jax.text.chat.chat import Chat
 from qwen3_jax.text.files import user_path
 from qwen3_jax.text.job import Job
 from qwen3_jax.text.request import Options, Prompt, RequestReader, as_batch
@@ -84,7 +85,9 @@ class LLM:
 
         return Stream(pieces())
 
-    def score(self, prompt: Prompt, continuations: Sequence[str], **options: Unpack[scoring.Options]) -> list[Score]:
+    def score(
+        self, prompt: Prompt, continuations: Sequence[str], **options: Unpack[scoring.ScoreOptions]
+    ) -> list[Score]:
         """How likely each continuation is after the prompt, which is read once. Each is tokenized by itself.
 
         Takes `logprobs`, `enable_thinking` and `tools`, as `generate` does.
@@ -100,7 +103,7 @@ class LLM:
 
     def open_chat(self, path: str | os.PathLike[str], **options: Unpack[Options]) -> Chat:
         """A conversation that `Chat.save` stored with this model. `options` replace the stored ones."""
-        saved = chat_file.read(user_path(path), self._runtime)
+        saved = saved_chat.read(user_path(path), self._runtime)
         return Chat(self._runtime, self._reader, saved.messages, saved.options | options, saved.memory)
 
     def __repr__(self) -> str:

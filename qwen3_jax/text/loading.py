@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from qwen3_jax.backend import choose_backend
+from qwen3_jax.backends import choose_backend
 from qwen3_jax.checkpoint import load_model
 from qwen3_jax.checkpoint.folder import open_checkpoint
 from qwen3_jax.config import ModelConfig, RopeScaling
@@ -20,7 +20,7 @@ from qwen3_jax.text.defaults import read_defaults
 from qwen3_jax.text.llm import LLM
 from qwen3_jax.text.request import RequestReader
 from qwen3_jax.text.runtime import Runtime
-from qwen3_jax.text.tokenizer import Tokenizer
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
 
 
 def load(

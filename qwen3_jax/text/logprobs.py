@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qwen3_jax.text.results import TokenLogprob
-from qwen3_jax.text.tokenizer import CharacterStream, Tokenizer
+from qwen3_jax.text.tokenizer.tokenizer import CharacterStream, Tokenizer
 
 
 def token_logprobs(

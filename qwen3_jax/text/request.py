@@ -15,8 +15,8 @@ from qwen3_jax.inputs import optional_function, whole_number
 from qwen3_jax.sampling import Sampling
 from qwen3_jax.text.defaults import SAMPLING_NAMES, GenerationDefaults
 from qwen3_jax.text.stop_strings import checked_stop_strings
-from qwen3_jax.text.template import Message, Tool
-from qwen3_jax.text.tokenizer import Tokenizer, fewest_tokens, special_tokens
+from qwen3_jax.text.tokenizer.template import Message, Tool
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer, fewest_tokens, special_tokens
 
 Prompt = str | Sequence[Message]
 

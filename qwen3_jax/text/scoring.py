@@ -13,23 +13,23 @@ from qwen3_jax.text.logprobs import token_logprobs
 from qwen3_jax.text.request import Prompt, RequestReader, as_batch, checked_options
 from qwen3_jax.text.results import Score
 from qwen3_jax.text.runtime import Runtime
-from qwen3_jax.text.template import Tool
+from qwen3_jax.text.tokenizer.template import Tool
 
 # Each row of a batch has its own copy of the prompt's cache, so a batch is limited by the slots it takes.
 _BATCH_SLOTS = 8192
 _BATCH_ROWS = 32
 
 
-class Options(TypedDict, total=False):
+class ScoreOptions(TypedDict, total=False):
     logprobs: int | None
     enable_thinking: bool | None
     tools: Sequence[Tool] | None
 
 
 def score_continuations(
-    runtime: Runtime, reader: RequestReader, prompt: Prompt, continuations: Sequence[str], options: Options
+    runtime: Runtime, reader: RequestReader, prompt: Prompt, continuations: Sequence[str], options: ScoreOptions
 ) -> list[Score]:
-    given: Any = checked_options(options, Options)
+    given: Any = checked_options(options, ScoreOptions)
     if as_batch(prompt)[1]:
         raise Qwen3Error("score takes one prompt, got a batch. Call it once for each.")
     if not isinstance(continuations, list | tuple) or not all(isinstance(text, str) for text in continuations):

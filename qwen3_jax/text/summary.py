@@ -4,7 +4,7 @@ import math
 
 import jax
 
-from qwen3_jax.generation import steps
+from qwen3_jax.backends import choose_backend
 from qwen3_jax.model import Decoder
 from qwen3_jax.sampling import Sampling
 from qwen3_jax.text.defaults import GenerationDefaults
@@ -14,7 +14,7 @@ from qwen3_jax.text.runtime import Runtime
 def describe(runtime: Runtime, defaults: GenerationDefaults | None) -> dict[str, str]:
     model, config = runtime.model, runtime.model.config
     cache = jax.eval_shape(lambda model: model.init_cache(capacity=1, kv_dtype=runtime.kv_dtype), model)
-    choice = steps.choose(runtime.backend, model, 1)
+    choice = choose_backend(runtime.backend, model, 1)
     context = f"{config.max_context:,} tokens"
     if config.rope_scaling:
         context += f", {config.rope_scaling.kind} RoPE scaling by {config.rope_scaling.factor:g}"

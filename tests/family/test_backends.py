@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax import backend
+from qwen3_jax.backends import choice as backend
 from tests.family import shapes
 from tests.pallas_kernels import support
 from tests.test_backend import H100

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import qwen3_jax as qj
-from pallas_kernels import routing
+from pallas_kernels.common import routing
 from qwen3_jax.model import experts
 from tests.family import shapes
 

@@ -10,9 +10,9 @@ import pytest
 
 import qwen3_jax as qj
 from pallas_kernels.delta_step import DeltaState
-from qwen3_jax.backend import Choice
+from qwen3_jax.backends.choice import Choice
+from qwen3_jax.backends.fused_weights import kernel_weights
 from qwen3_jax.generation import steps
-from qwen3_jax.kernel_weights import kernel_weights
 from tests.family import shapes
 from tests.pallas_kernels import support
 

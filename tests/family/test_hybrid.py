@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax.backend import Choice
+from qwen3_jax.backends.choice import Choice
 from qwen3_jax.generation import loop
 from qwen3_jax.generation.stepwise import read_prompt
 from qwen3_jax.model import delta_rule

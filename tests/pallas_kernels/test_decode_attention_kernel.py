@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import KeyValues, decode_attention, device, write_kv
+from pallas_kernels import KeyValues, decode_attention, write_kv
+from pallas_kernels.common import device
 from tests.pallas_kernels import support
 
 pytestmark = support.needs_mosaic

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import device
+from pallas_kernels.common import device
 from pallas_kernels.matmul import project
 from pallas_kernels.matmul.plan import plan_projection
 from tests.pallas_kernels.support import interpreted, needs_mosaic

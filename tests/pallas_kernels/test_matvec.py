@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from pallas_kernels.common.tiles import MOST_COLUMNS
 from pallas_kernels.matmul import project
-from pallas_kernels.tiles import MOST_COLUMNS
 from tests.pallas_kernels import support
 
 pytestmark = support.needs_mosaic

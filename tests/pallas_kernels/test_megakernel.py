@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import KeyValues, device
-from pallas_kernels.megakernel import Weights, decode_token
-from pallas_kernels.position import Position
+from pallas_kernels import KeyValues
+from pallas_kernels.common import device
+from pallas_kernels.common.position import Position
+from pallas_kernels.decode import Weights, decode_token
 from qwen3_jax.config import ModelConfig, config_names, named_config
 from tests.pallas_kernels import support
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import KeyValues, device, prefill_attention
+from pallas_kernels import KeyValues, prefill_attention
+from pallas_kernels.common import device
 from tests.pallas_kernels.support import needs_mosaic
 
 LAYER = 1

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax import backend
+from qwen3_jax.backends import choice as backend
 from tests.checkpoint import support
 from tests.pallas_kernels.support import needs_mosaic, relative_error
 from tests.sharding import common

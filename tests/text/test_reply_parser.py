@@ -1,6 +1,6 @@
 import pytest
 
-from qwen3_jax.text.reply_parser import ReplyParser
+from qwen3_jax.text.chat.reply_parser import ReplyParser
 
 PROPERTIES = {
     "text": {"type": "string"},

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.text.stop_strings import StopScanner
-from qwen3_jax.text.tokenizer import CharacterStream, Tokenizer
+from qwen3_jax.text.tokenizer.tokenizer import CharacterStream, Tokenizer
 from tests.text import toy
 
 HELLO = [{"role": "user", "content": "Hi"}]

@@ -3,7 +3,7 @@
 import pytest
 
 from qwen3_jax.checkpoint import locate
-from qwen3_jax.text.tokenizer import Tokenizer
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
 from tests.text import toy
 
 pytestmark = pytest.mark.live

@@ -1,0 +1,1 @@
+"""What the operations share: their types, operand checks and limits. Importable with any JAX."""

@@ -1,0 +1,82 @@
+"""Checks and conventions that the public operations share."""
+
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int32
+
+from pallas_kernels.common.key_values import KeyValues
+
+Implementation = Literal["xla", "pallas"]
+STORAGE_TYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+
+
+def wants_kernel(implementation: Implementation) -> bool:
+    if implementation not in get_args(Implementation):
+        raise ValueError(f"implementation must be 'xla' or 'pallas', got {implementation!r}")
+    return implementation == "pallas"
+
+
+def check_shape(name: str, array: Array, expected: tuple[int, ...]) -> None:
+    if array.shape != expected:
+        raise ValueError(f"{name} must have shape {expected}, got {array.shape}")
+
+
+def per_row(name: str, counts: ArrayLike, batch: int) -> Int32[Array, " batch"]:
+    counts = jnp.asarray(counts, jnp.int32)
+    check_shape(name, counts, (batch,))
+    return counts
+
+
+def layer_index(layer: ArrayLike, layers: int) -> Int32[Array, ""]:
+    """A traced index cannot raise, so it is clamped, as JAX does: a kernel must not leave its buffers."""
+    if isinstance(layer, jax.core.Tracer):
+        return jnp.clip(layer.astype(jnp.int32), 0, layers - 1)
+    if not 0 <= np.asarray(layer) < layers:
+        raise ValueError(f"layer must be from 0 to {layers - 1}, got {layer}")
+    return jnp.asarray(layer, jnp.int32)
+
+
+def as_stack(kv: KeyValues, layer: ArrayLike | None) -> tuple[KeyValues, Int32[Array, ""]]:
+    """Checks a cache, and gives it a layer axis if it is a single layer's."""
+    if not isinstance(kv, KeyValues):
+        raise ValueError(f"the cache must be a KeyValues, got {type(kv).__name__}")
+    if kv.keys.ndim != (4 if layer is None else 5):
+        raise ValueError(
+            "keys must be [batch, kv_heads, capacity, head_dim], or a stack of those with `layer`; "
+            f"got shape {kv.keys.shape} and layer={layer}"
+        )
+    check_shape("values", kv.values, kv.keys.shape)
+    if kv.keys.dtype not in (*STORAGE_TYPES, jnp.int8) or kv.values.dtype != kv.keys.dtype:
+        raise ValueError(
+            "keys and values must both be bfloat16, float16, float32 or int8, "
+            f"got {kv.keys.dtype} and {kv.values.dtype}"
+        )
+    for name, scales in (("key_scales", kv.key_scales), ("value_scales", kv.value_scales)):
+        if (scales is not None) != (kv.keys.dtype == jnp.int8):
+            raise ValueError(f"{name} must be given for an int8 cache and for no other; the cache is {kv.keys.dtype}")
+        if scales is not None:
+            check_shape(name, scales, kv.keys.shape[:-1])
+            if scales.dtype != jnp.float16:
+                raise ValueError(f"{name} must be float16, got {scales.dtype}")
+    kv = jax.tree.map(jnp.asarray, kv)
+    if layer is None:
+        return jax.tree.map(lambda leaf: leaf[None], kv), jnp.int32(0)
+    return kv, layer_index(layer, len(kv.keys))
+
+
+def check_queries(q: Array, stack: KeyValues) -> None:
+    """Checks queries `[batch, ..., q_heads, head_dim]` against the cache that they attend to."""
+    _, batch, kv_heads, _, head_dim = stack.keys.shape
+    if q.shape[0] != batch or q.shape[-1] != head_dim or q.shape[-2] % kv_heads:
+        raise ValueError(
+            f"q must have batch {batch}, a multiple of {kv_heads} heads and head_dim {head_dim}, got shape {q.shape}"
+        )
+
+
+def require(reason_against: str | None) -> None:
+    """Raises if a kernel has given a reason why it cannot take its operands."""
+    if reason_against is not None:
+        raise ValueError(reason_against)

@@ -1,0 +1,1 @@
+"""A decode step of one token as a single launch. Start at `hopper.py`."""

@@ -1,0 +1,167 @@
+"""The megakernel: one launch for a token, with a block on each multiprocessor from the embedding to the logits.
+
+In each block, one warpgroup computes. The other fetches, in the same order, the weights and cached tokens that the
+first will need. Those do not depend on an activation, so it runs ahead and memory stays busy while blocks wait.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import delta_step
+from pallas_kernels.common import operands, tiles
+from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.position import Position
+from pallas_kernels.decode.megakernel import mailbox
+from pallas_kernels.decode.megakernel.block import Block
+from pallas_kernels.decode.megakernel.buffers import Scratch, box_shapes
+from pallas_kernels.decode.megakernel.delta_net import DeltaNet
+from pallas_kernels.decode.megakernel.mixture import Mixture
+from pallas_kernels.decode.megakernel.plan import TRACE_EVENTS_PER_LAYER, Plan, Tuning, make_plan
+from pallas_kernels.decode.megakernel.split import Split
+from pallas_kernels.decode.weights import Weights
+from pallas_kernels.delta_step import DeltaState
+from pallas_kernels.hopper import cache_tiles, layouts, projection
+from pallas_kernels.hopper.layouts import Ref
+from pallas_kernels.hopper.projection import Vector
+
+
+def _compute(block: Block, attention: Split, delta_net: DeltaNet, mixture: Mixture) -> None:
+    w, mail = block.weights, block.mail
+
+    def run_layer(layer: Array) -> None:
+        x = block.receive_normed(mail["layer_input"], layer, w.attention_gain.at[layer])
+        block.by_kind(layer, functools.partial(run_attention, x, layer), functools.partial(run_delta_net, x, layer))
+        x = block.receive_normed(mail["mlp_input"], layer, w.mlp_gain.at[layer])
+        (run_mixture if w.experts else run_mlp)(x, layer)
+
+    def run_attention(x: Vector, layer: Array, index: Array) -> None:
+        block.project("qkv", index, x, [w.qkv], bias=w.qkv_bias, to=mail["qkv"])
+        attention.attend(index, mail["qkv"])
+        attention.merge_splits(index, mail["qkv"], to=mail["heads"])
+        x = block.receive(mail["heads"], index)
+        block.project_onto_residual("out", index, x, w.out, to=mail["mlp_input"], to_layer=layer)
+
+    def run_mlp(x: Vector, layer: Array) -> None:
+        block.project("gate_up", layer, x, [w.gate, w.up], combine=projection.swiglu, to=mail["activation"])
+        x = block.receive(mail["activation"], layer)
+        block.project_onto_residual("down", layer, x, w.down, to=mail["layer_input"], to_layer=layer + 1)
+
+    def run_delta_net(x: Vector, layer: Array, index: Array) -> None:
+        block.project("delta_inputs", index, x, [w.delta_net.inputs], to=mail["delta_inputs"])
+        delta_net.advance(index, mail["delta_inputs"], to=mail["delta_heads"])
+        x = delta_net.receive_gated(index, mail["delta_inputs"], mail["delta_heads"])
+        block.project_onto_residual("delta_out", index, x, w.delta_net.out, to=mail["mlp_input"], to_layer=layer)
+
+    def run_mixture(x: Vector, layer: Array) -> None:
+        block.project("router", layer, x, [w.experts.router], to=mail["scores"])
+        mixture.activate_shared(layer, x, to=mail["activation"])
+        mixture.route(layer, mail["scores"])
+        mixture.activate(layer, x, to=mail["activation"])
+        mixture.project_onto_residual(layer, block.receive(mail["activation"], layer), to=mail["layer_input"])
+
+    block.embed(to=mail["layer_input"])
+    block.ring.each(w.layers, run_layer)
+    block.unembed(block.receive_normed(mail["layer_input"], w.layers, w.final_gain))
+
+
+def _fetch(block: Block, attention: Split, delta_net: DeltaNet, mixture: Mixture) -> None:
+    w = block.weights
+
+    def fetch_layer(layer: Array) -> None:
+        block.prefetch(layer, w.attention_gain, w.mlp_gain, w.experts and w.experts.shared_gate)
+        block.by_kind(layer, fetch_attention, fetch_delta_net)
+        (mixture.fetch if w.experts else fetch_mlp)(layer)
+
+    def fetch_attention(index: Array) -> None:
+        block.prefetch(index, w.qkv_bias, w.q_gain, w.k_gain)
+        block.share(w.qkv.at[index]).fetch()
+        attention.fetch(index)
+        block.share(w.out.at[index]).fetch()
+
+    def fetch_mlp(layer: Array) -> None:
+        block.share(w.gate.at[layer], w.up.at[layer]).fetch()
+        block.share(w.down.at[layer]).fetch()
+
+    def fetch_delta_net(index: Array) -> None:
+        delta_net.prefetch(index)
+        block.share(w.delta_net.inputs.at[index]).fetch()
+        block.share(w.delta_net.out.at[index]).fetch()
+
+    if block.plan.small_layers:
+        block.ring.pause = jnp.where(attention.is_short, block.plan.tuning.small_layer_pause_cycles, 0)
+    block.ring.each(w.layers, fetch_layer)
+    block.ring.unthrottle()
+    block.share(w.head).fetch()
+    block.ring.drain()
+
+
+def _kernel(
+    plan: Plan,
+    weights_gmem: Weights,
+    token_gmem: Ref,
+    position_gmem: Position,
+    past_gmem: Ref,
+    cache_gmem: KeyValues,
+    mail_gmem: Ref,
+    state_gmem: Ref,
+    results_gmem: tuple[Ref, Ref],
+    smem: Scratch,
+) -> None:
+    logits_gmem, new_past_gmem = results_gmem
+
+    def play(role: Callable[[Block, Split, Any, Any], None]) -> None:
+        block = Block(plan, weights_gmem, token_gmem, mail_gmem, logits_gmem, smem)
+        attention = Split(block, position_gmem, cache_gmem)
+        delta_net = weights_gmem.delta_net and DeltaNet(block, past_gmem, new_past_gmem, state_gmem, attention.writes)
+        role(block, attention, delta_net, weights_gmem.experts and Mixture(block))
+
+    pl.when(lax.axis_index("role") == 0)(lambda: play(_fetch))
+    pl.when(lax.axis_index("role") == 1)(lambda: play(_compute))
+
+
+def decode_token(
+    weights: Weights,
+    token: Array,
+    stack: KeyValues,
+    state: DeltaState | None,
+    position: Position,
+    tuning: Tuning | None = None,
+) -> tuple[Array, KeyValues, DeltaState | None]:
+    _, batch, _, _, head_dim = stack.keys.shape
+    operands.require(tiles.unsupported_rotation(position.rotated_dim))
+    if state:
+        operands.require(
+            delta_step.why_unsupported(state.state.shape[4], state.state.shape[5], state.past.shape[3] + 1)
+        )
+    plan = make_plan(weights, batch, head_dim, stack.keys.dtype, tuning or Tuning())
+    params = layouts.COMPILER_PARAMS
+    if plan.tuning.trace_folder:
+        events = TRACE_EVENTS_PER_LAYER * (weights.layers + 1)
+        params = params.replace(profile_dir=plan.tuning.trace_folder, profile_space=events // 2)
+    past, matrices = state or (None, None)
+    logits_type = jax.ShapeDtypeStruct((1, weights.head.shape[0]), jnp.float32)
+    result_types = (logits_type, None if past is None else jax.ShapeDtypeStruct(past.shape, past.dtype))
+    kernel = plgpu.kernel(
+        functools.partial(_kernel, plan),
+        out_type=[result_types],
+        scratch_types=[Scratch.types(plan, weights.qkv.dtype, stack)],
+        grid=(plan.blocks,),
+        grid_names=("block",),
+        num_threads=2,
+        thread_name="role",
+        compiler_params=params,
+        kernel_name="megakernel",
+    )
+    boxed = weights.with_matrices(jax.tree.map(projection.in_boxes, weights.matrices))
+    mail = mailbox.empty(box_shapes(plan))
+    (logits, past), stack, _, matrices = cache_tiles.updating(
+        stack, lambda *refs: kernel(boxed, token, position, past, *refs)[0], result_types, mail, matrices
+    )
+    return logits, stack, state and DeltaState(past, matrices)

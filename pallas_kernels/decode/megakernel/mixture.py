@@ -1,0 +1,128 @@
+"""One block's part of the megakernel's mixture of experts.
+
+Here alone the producer cannot run ahead: it waits until the consumer has put the chosen experts in shared memory.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.common import tiles
+from pallas_kernels.decode.megakernel import mailbox
+from pallas_kernels.decode.megakernel.block import Block
+from pallas_kernels.hopper import layouts
+from pallas_kernels.hopper.layouts import LANES, Ref
+from pallas_kernels.hopper.projection import Projection, Vector, swiglu
+
+_BY_CHOICE = layouts.tiled([1], [LANES])
+
+
+class Mixture:
+    """The activations are one vector: each chosen expert's, then the shared expert's, all times their shares."""
+
+    def __init__(self, block: Block) -> None:
+        self.block, self.experts, self.ring = block, block.weights.experts, block.ring
+        self.width = self.experts.gate.shape[2]
+        self.shared_start = self.experts.chosen * self.width
+
+    def fetch(self, layer: jax.Array) -> None:
+        block, w = self.block, self.block.weights
+        block.share(self.experts.router.at[layer]).fetch()
+        if w.gate is not None:
+            block.share(w.gate.at[layer], w.up.at[layer]).fetch()
+        plgpu.barrier_wait(block.smem.routed)
+        self.ring.each(self.experts.chosen, lambda choice: self._gate_up(layer, choice).fetch())
+        self.ring.each(self.experts.chosen, lambda choice: self._down(layer, choice).fetch())
+        if w.down is not None:
+            block.share(w.down.at[layer]).fetch()
+
+    def activate_shared(self, layer: jax.Array, x: Vector, to: Ref) -> None:
+        """Does nothing if there is no shared expert."""
+        if self.experts.shared_gate is None:
+            return
+        w, hidden = self.block.weights, self.experts.shared_gate.shape[2]
+        layout = layouts.flat(hidden)
+        row = layouts.load_float32(self.experts.shared_gate.at[layer, 0], layout)
+        score = (row * layouts.load(x.smem.at[:hidden], layout)).sum() * x.scale()
+        share = layouts.sigmoid(score)
+
+        def finish(rows: pl.Slice, gate: jax.Array, up: jax.Array) -> None:
+            self.block.send(to, _shifted(rows, self.shared_start), swiglu(gate, up) * share, layer)
+
+        self.block.share(w.gate.at[layer], w.up.at[layer]).multiply(x, finish)
+
+    @jax.named_scope("route")
+    def route(self, layer: jax.Array, scores_box: Ref) -> None:
+        """Every warp of every block finds the same experts, with ties going to the first, as in `routing.route`."""
+        count, smem = scores_box.shape[1], self.block.smem
+        lanes = math.gcd(count, LANES)
+        layout = layouts.tiled([1], [lanes], math.gcd(count // lanes, 4))
+        [scores] = mailbox.receive([self.block.own_copy(scores_box)], [layout], layer)
+
+        keys, place = _in_order(scores), count - plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=layout)
+        choice = plgpu.broadcasted_iota(jnp.int32, (LANES,), 0, layout=_BY_CHOICE)
+        chosen = choice * 0
+        for turn in range(self.experts.chosen):
+            winner = jnp.where(keys == keys.max(), place, 0).max()
+            chosen, keys = jnp.where(choice == turn, count - winner, chosen), jnp.where(place == winner, 0, keys)
+        smem.chosen[...] = chosen
+        plgpu.barrier_arrive(smem.routed)
+
+        shares = jnp.exp(scores - scores.max())
+        smem.shares[...] = shares / (jnp.where(keys == 0, shares, 0.0) if self.experts.normalized else shares).sum()
+
+    @jax.named_scope("experts_gate_up")
+    def activate(self, layer: jax.Array, x: Vector, to: Ref) -> None:
+        def run_expert(choice: jax.Array) -> None:
+            def finish(rows: pl.Slice, gate: jax.Array, up: jax.Array) -> None:
+                share = self.block.smem.shares[self.block.smem.chosen[choice]]
+                self.block.send(to, _shifted(rows, choice * self.width), swiglu(gate, up) * share, layer)
+
+            self._gate_up(layer, choice).multiply(x, finish)
+
+        self.ring.each(self.experts.chosen, run_expert)
+
+    @jax.named_scope("experts_down")
+    def project_onto_residual(self, layer: jax.Array, x: Vector, to: Ref) -> None:
+        block, down = self.block, self.block.weights.down
+        # Past an expert's last column its tile has zeros, so what follows its activations need only be finite.
+        reach = tiles.tile_columns(self.experts.down.dtype)
+        end = self.shared_start + (0 if down is None else block.weights.gate.shape[1])
+        x.smem[pl.ds(end, reach)] = layouts.full([reach], 0, layouts.flat(reach))
+
+        def add(projection: Projection, start: jax.Array | int) -> None:
+            part = x.smem.at[pl.ds(start, projection.padded_columns)]
+            projection.multiply(Vector(part, is_padded=True), block.add_to_residual)
+
+        self.ring.each(self.experts.chosen, lambda choice: add(self._down(layer, choice), choice * self.width))
+        if down is not None:
+            add(block.share(down.at[layer]), self.shared_start)
+        block.send_residual(to, layer + 1)
+
+    def _gate_up(self, layer: jax.Array, choice: jax.Array) -> Projection:
+        """An expert may have fewer bands than there are blocks, so each begins where the one before it ended."""
+        expert, blocks = self.block.smem.chosen[choice], self.block.plan.blocks
+        turn = lax.rem(self.block.index + choice * (-(self.width // tiles.TILE_ROWS) % blocks), blocks)
+        matrices = [stack.at[layer, expert] for stack in (self.experts.gate, self.experts.up)]
+        return Projection(matrices, turn, blocks, self.ring, self.block.weight_slots)
+
+    def _down(self, layer: jax.Array, choice: jax.Array) -> Projection:
+        return self.block.share(self.experts.down.at[layer, self.block.smem.chosen[choice]])
+
+
+def _in_order(scores: jax.Array) -> jax.Array:
+    """Positive integers that sort as the scores do, but for their last bit, which is the mailbox's stamp.
+
+    A warp finds the greatest integer in one instruction, and even among NaN it finds one. None is negative, because
+    Mosaic takes the result of a `where` for unsigned.
+    """
+    size = (lax.bitcast_convert_type(scores, jnp.int32) & 0x7FFFFFFF) >> 1
+    return 2**30 + jnp.where(scores < 0, -size, size)
+
+
+def _shifted(rows: pl.Slice, by: jax.Array | int) -> pl.Slice:
+    return pl.ds(rows.start + by, rows.size)

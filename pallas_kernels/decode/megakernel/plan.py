@@ -1,0 +1,188 @@
+"""How the megakernel divides a model among blocks and spends shared memory, or why it cannot. Needs no Mosaic."""
+
+import dataclasses
+import math
+import os
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels import delta_step
+from pallas_kernels.common import device, operands, tiles
+from pallas_kernels.decode.weights import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """Messages between blocks queue behind requests for weights, so the fetching is held to what memory can serve."""
+
+    tiles_in_flight: int = 3
+    small_layer_tiles_in_flight: int = 2
+    """Where a layer is so small that the messages, not the bytes, set its time."""
+    small_layer_pause_cycles: int = 1000
+    """After each request, while the context is short."""
+    trace_folder: str = ""
+    """If set, each launch writes there a trace of every block's phases."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    kv_heads: int
+    group: int
+    head_dim: int
+    splits: int
+    """Blocks for each KV head."""
+    lanes_per_token: int
+    slots: int
+    tile_tokens: int
+    """Tokens whose keys and values fill one slot."""
+    scales_per_slot: int
+    """More than its tokens if those are too few for a copy."""
+    messages: dict[str, int]
+    """The length of each vector that every block receives."""
+    buffers: dict[str, tuple[int, ...]]
+    """The shape of each of a block's buffers of 4-byte numbers."""
+    small_layers: bool
+    """Whether a block's share of a layer's weights is little more than its ring holds."""
+    tuning: Tuning
+
+    @property
+    def blocks(self) -> int:
+        return self.kv_heads * self.splits
+
+    @property
+    def tiles_in_flight(self) -> int:
+        return self.tuning.small_layer_tiles_in_flight if self.small_layers else self.tuning.tiles_in_flight
+
+
+STATE_COLUMNS = 16
+"""Of a DeltaNet state, for each block."""
+TRACE_EVENTS_PER_LAYER = 28
+
+_MOST_SPLITS = 64
+"""One warpgroup merges a head's splits in its registers."""
+_SPLITS_STEP = 4
+"""Lanes share out the splits of a merge, if their number allows."""
+_MOST_SLOTS = 13
+_MOST_EXPERTS, _MOST_CHOSEN = 1024, 32
+"""A warp holds every score, and a choice in each lane."""
+_MOST_DELTA_VALUES = 64 * delta_step.HEAD_DIM
+"""A warpgroup holds them all, and their gates."""
+_THREADS = 128
+_BUFFER_ALIGNMENT, _LEAST_COPY_BYTES = 1024, 128
+_MOSAIC_BYTES = 3 * 1024
+"""Barriers, and scratch for reductions."""
+
+
+def make_plan(weights: Weights, batch: int, head_dim: int, cache_dtype: DTypeLike, tuning: Tuning) -> Plan:
+    """Raises `ValueError` with the reason if the kernel cannot run. Reads only the shapes and types of `weights`."""
+    _, hidden, q_rows = weights.out.shape
+    kv_heads = (weights.qkv.shape[1] - q_rows * (1 + weights.attention_gate)) // (2 * head_dim)
+    group = q_rows // (kv_heads * head_dim)
+    _check(weights, batch, group, head_dim)
+
+    # Blocks wait for each other, so all must be resident at once. And each must own rows of the residual stream: a
+    # block that nobody waits for could fall so far behind that it misses a message.
+    most_blocks = min(device.multiprocessors(), hidden // tiles.TILE_ROWS)
+    splits = min(most_blocks // kv_heads, _MOST_SPLITS)
+    if splits > _SPLITS_STEP:
+        splits -= splits % _SPLITS_STEP
+    if splits < 1:
+        raise ValueError(f"the megakernel needs a block for each of {kv_heads} KV heads, and can have {most_blocks}")
+
+    lanes_per_token = max(16, head_dim // 8)  # So that a lane's share of 8 queries fits in 64 registers.
+    messages = _messages(weights)
+    buffers = _buffers(weights, messages, (_THREADS // lanes_per_token + 1, group, head_dim))
+    tile_tokens = tiles.TILE_BYTES // (2 * head_dim * jnp.dtype(cache_dtype).itemsize)
+    scales_per_slot = max(tile_tokens, _LEAST_COPY_BYTES // 2)
+    buffer_bytes = [
+        *(4 * math.prod(shape) for shape in buffers.values()),
+        *[2 * _MOST_SLOTS * scales_per_slot] * (2 if jnp.dtype(cache_dtype) == jnp.int8 else 0),
+        16 * TRACE_EVENTS_PER_LAYER * (weights.layers + 1) if tuning.trace_folder else 0,
+    ]
+    taken = sum(_round_up(size, _BUFFER_ALIGNMENT) for size in buffer_bytes) + _MOSAIC_BYTES
+    slots = min((device.SHARED_MEMORY_BYTES - taken) // tiles.TILE_BYTES, _MOST_SLOTS)
+    if slots < 2:
+        raise ValueError(f"the megakernel has no shared memory left for weights beside {taken} bytes of activations")
+    return Plan(
+        kv_heads=kv_heads,
+        group=group,
+        head_dim=head_dim,
+        splits=splits,
+        lanes_per_token=lanes_per_token,
+        slots=slots,
+        tile_tokens=tile_tokens,
+        scales_per_slot=scales_per_slot,
+        messages=messages,
+        buffers=buffers,
+        small_layers=_layer_bytes(weights) < 2 * kv_heads * splits * slots * tiles.TILE_BYTES,
+        tuning=tuning,
+    )
+
+
+def _check(weights: Weights, batch: int, group: int, head_dim: int) -> None:
+    if batch != 1:
+        raise ValueError(f"the megakernel decodes one sequence at a time, got a batch of {batch}")
+    if "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in os.environ:
+        raise ValueError("the megakernel needs the whole GPU, and CUDA_MPS_ACTIVE_THREAD_PERCENTAGE gives it a part")
+    operands.require(tiles.unsupported_new_token(group, head_dim))
+    for shape in weights.matrix_shapes:
+        operands.require(tiles.unsupported_matrix(*shape))
+    if head_dim not in (64, 128, 256):
+        raise ValueError(f"the megakernel needs a head_dim of 64, 128 or 256, got {head_dim}")
+    if (experts := weights.experts) and (experts.router.shape[1] > _MOST_EXPERTS or experts.chosen > _MOST_CHOSEN):
+        raise ValueError(
+            f"the megakernel chooses at most {_MOST_CHOSEN} of {_MOST_EXPERTS} experts, "
+            f"got {experts.chosen} of {experts.router.shape[1]}"
+        )
+    if (delta_net := weights.delta_net) and (values := delta_net.out.shape[2]) > _MOST_DELTA_VALUES:
+        raise ValueError(f"the megakernel takes at most {_MOST_DELTA_VALUES} DeltaNet values a token, got {values}")
+
+
+def _messages(weights: Weights) -> dict[str, int]:
+    _, hidden, q_rows = weights.out.shape
+    activations = 0 if weights.gate is None else weights.gate.shape[1]
+    sizes = {"layer_input": hidden, "qkv": weights.qkv.shape[1], "heads": q_rows, "mlp_input": hidden}
+    if experts := weights.experts:
+        sizes["scores"] = experts.router.shape[1]
+        activations += experts.chosen * experts.gate.shape[2]
+    if delta_net := weights.delta_net:
+        sizes |= {"delta_inputs": delta_net.inputs.shape[1], "delta_heads": delta_net.out.shape[2]}
+    return sizes | {"activation": activations}
+
+
+def _buffers(weights: Weights, messages: dict[str, int], parts: tuple[int, int, int]) -> dict[str, tuple[int, ...]]:
+    """`parts` is the shape of the pieces of attention that a block merges: its streams', and the new token's."""
+    dtype = weights.qkv.dtype
+    longest = max(columns for _, columns in weights.matrix_shapes)
+    shapes: dict[str, tuple[int, ...]] = {
+        "vector": (tiles.in_whole_tiles(longest, dtype),),
+        "squares": (tiles.SQUARES,),
+        "residual": (messages["layer_input"],),
+        "band": (max(tiles.TILE_ROWS, STATE_COLUMNS),),
+        "queries": parts[1:],
+        "peaks": parts[:2],
+        "totals": parts[:2],
+        "weighted": parts,
+    }
+    if weights.experts:
+        shapes["vector"] = (max(*shapes["vector"], messages["activation"] + tiles.tile_columns(dtype)),)
+        shapes |= {"chosen": (_MOST_CHOSEN,), "shares": (messages["scores"],)}
+    if weights.delta_net:
+        shapes["convolved"] = (weights.delta_net.mixing.taps.shape[-1] // delta_step.HEAD_DIM, delta_step.HEAD_DIM)
+    return shapes
+
+
+def _layer_bytes(weights: Weights) -> float:
+    """What a token reads of a layer, on average."""
+
+    def read(path: str, shape: tuple[int, ...]) -> int:
+        chosen = weights.experts.chosen if weights.experts and len(shape) == 4 else 1
+        return 0 if path == "head" else shape[0] * chosen * math.prod(shape[-2:])
+
+    numbers = sum(read(path, matrix.shape) for path, matrix in weights.matrices.items())
+    return numbers * weights.qkv.dtype.itemsize / weights.layers
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,0 +1,158 @@
+"""A decoder's weights, as a whole decode step takes them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jaxtyping import Array, Float
+
+from pallas_kernels.common import operands
+from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.delta_step import DeltaState, DeltaWeights
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExpertWeights:
+    router: Float[Array, "layers experts hidden"]
+    gate: Float[Array, "layers experts width hidden"]
+    up: Float[Array, "layers experts width hidden"]
+    down: Float[Array, "layers experts hidden width"]
+    shared_gate: Float[Array, "layers 1 hidden"] | None
+    """Gives the share of the plain MLP, if the layers have that too."""
+    chosen: int = dataclasses.field(metadata=_STATIC)
+    normalized: bool = dataclasses.field(metadata=_STATIC)
+
+    def check(self, layers: int, hidden: int) -> None:
+        count, width = self.router.shape[1], self.gate.shape[-2]
+        if not 1 <= self.chosen <= count:
+            raise ValueError(f"a token must choose from 1 to {count} experts, got {self.chosen}")
+        inward, outward = (layers, count, width, hidden), (layers, count, hidden, width)
+        shapes = {"router": (layers, count, hidden), "gate": inward, "up": inward, "down": outward}
+        _check_shapes(self, "experts.", shapes | {"shared_gate": (layers, 1, hidden)})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeltaNetWeights:
+    layers: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    """Those that have Gated DeltaNet in the place of attention."""
+    inputs: Float[Array, "delta_layers rows hidden"]
+    mixing: DeltaWeights
+    out: Float[Array, "delta_layers hidden values"]
+
+    def check(self, layers: int, batch: int, hidden: int, state: DeltaState) -> None:
+        if list(self.layers) != [layer for layer in range(layers) if layer in self.layers]:
+            raise ValueError(f"delta_net.layers must rise, from 0 to at most {layers - 1}, got {self.layers}")
+        rows, values = self.mixing.check(state)
+        count, heads = len(self.layers), self.mixing.key_heads
+        operands.check_shape("state", state.state, (count, batch, *state.state.shape[2:]))
+        shapes = {"inputs": (count, heads * rows, hidden), "out": (count, hidden, heads * values)}
+        _check_shapes(self, "delta_net.", shapes)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Weights:
+    """The rows of `qkv` are ordered `[kv_heads, group + 2, head_dim]`: each KV head's queries, its key, its value."""
+
+    embedding: Float[Array, "vocab hidden"]
+    attention_gain: Float[Array, "layers hidden"]
+    qkv: Float[Array, "kv_layers qkv_rows hidden"]
+    qkv_bias: Float[Array, "kv_layers qkv_rows"] | None = None
+    q_gain: Float[Array, "kv_layers head_dim"] | None = None
+    k_gain: Float[Array, "kv_layers head_dim"] | None = None
+    out: Float[Array, "kv_layers hidden q_rows"]
+    mlp_gain: Float[Array, "layers hidden"]
+    gate: Float[Array, "layers mlp hidden"] | None
+    """With `experts`, the plain MLP is their shared expert, or None."""
+    up: Float[Array, "layers mlp hidden"] | None
+    down: Float[Array, "layers hidden mlp"] | None
+    final_gain: Float[Array, " hidden"]
+    head: Float[Array, "vocab hidden"]
+    """The embedding again, if the two are tied."""
+    eps: float = dataclasses.field(default=1e-6, metadata=_STATIC)
+    attention_gate: bool = dataclasses.field(default=False, metadata=_STATIC)
+    """Whether each KV head's rows end with a gate for each of its queries."""
+    experts: ExpertWeights | None = None
+    delta_net: DeltaNetWeights | None = None
+
+    @property
+    def layers(self) -> int:
+        return self.attention_gain.shape[0]
+
+    @property
+    def kv_layers(self) -> list[int]:
+        """The layers with attention."""
+        return [layer for layer in range(self.layers) if not self.delta_net or layer not in self.delta_net.layers]
+
+    @property
+    def matrices(self) -> dict[str, Any]:
+        """Those that the projections read, by their paths."""
+        found = {name: getattr(self, name) for name in ("qkv", "out", "gate", "up", "down", "head")}
+        if self.experts:
+            found |= {f"experts.{name}": getattr(self.experts, name) for name in ("router", "gate", "up", "down")}
+        if self.delta_net:
+            found |= {f"delta_net.{name}": getattr(self.delta_net, name) for name in ("inputs", "out")}
+        return {path: matrix for path, matrix in found.items() if matrix is not None}
+
+    @property
+    def matrix_shapes(self) -> list[tuple[int, ...]]:
+        """Each projection's rows and columns. `up` is part of `gate`'s."""
+        return [matrix.shape[-2:] for path, matrix in self.matrices.items() if not path.endswith("up")]
+
+    def with_matrices(self, matrices: dict[str, Any]) -> "Weights":
+        changes: dict[str, Any] = {}
+        for path, matrix in matrices.items():
+            part, _, name = path.partition(".")
+            changes[part] = (
+                dataclasses.replace(changes.get(part, getattr(self, part)), **{name: matrix}) if name else matrix
+            )
+        return dataclasses.replace(self, **changes)
+
+    def check(self, stack: KeyValues, state: DeltaState | None = None) -> None:
+        kv_layers, batch, kv_heads, _, head_dim = stack.keys.shape
+        layers = kv_layers + (len(self.delta_net.layers) if self.delta_net else 0)
+        (vocab, hidden), q_rows = self.embedding.shape, self.out.shape[-1]
+        if q_rows % (kv_heads * head_dim):
+            raise ValueError(f"out must have a multiple of {kv_heads} * {head_dim} columns, got {q_rows}")
+        has_mlp = self.experts is None or self.experts.shared_gate is not None
+        if any((matrix is not None) != has_mlp for matrix in (self.gate, self.up, self.down)):
+            raise ValueError("gate, up and down must be given, unless there are experts and none is shared")
+        qkv_rows = q_rows * (1 + self.attention_gate) + 2 * kv_heads * head_dim
+        mlp = 0 if self.gate is None else self.gate.shape[1]
+        shapes = {
+            "qkv": (kv_layers, qkv_rows, hidden),
+            "out": (kv_layers, hidden, q_rows),
+            "gate": (layers, mlp, hidden),
+            "up": (layers, mlp, hidden),
+            "down": (layers, hidden, mlp),
+            "head": (vocab, hidden),
+            "attention_gain": (layers, hidden),
+            "qkv_bias": (kv_layers, qkv_rows),
+            "q_gain": (kv_layers, head_dim),
+            "k_gain": (kv_layers, head_dim),
+            "mlp_gain": (layers, hidden),
+            "final_gain": (hidden,),
+        }
+        _check_shapes(self, "", shapes)
+        if self.experts:
+            self.experts.check(layers, hidden)
+        if self.delta_net and state:
+            self.delta_net.check(layers, batch, hidden, state)
+        elif self.delta_net or state:
+            raise ValueError("weights with a delta_net, and no others, need `decode_with_state` and a state")
+        types = {matrix.dtype for matrix in self.matrices.values()}
+        if len(types) > 1 or self.qkv.dtype not in operands.STORAGE_TYPES:
+            raise ValueError(
+                f"the matrices must all be bfloat16, all float16 or all float32, got {sorted(map(str, types))}"
+            )
+
+
+def _check_shapes(weights: object, prefix: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    for name, shape in shapes.items():
+        if (array := getattr(weights, name)) is not None:
+            operands.check_shape(prefix + name, array, shape)

@@ -1,0 +1,240 @@
+"""The keys and values of the tokens that a model has read."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float32, Int32
+
+from pallas_kernels import KeyValues
+from pallas_kernels.common.recurrent import Recurrent
+from qwen3_jax import inputs, sharding
+from qwen3_jax.cache import int8_keys
+from qwen3_jax.cache.recurrent import empty_recurrent, recurrent_shapes
+from qwen3_jax.cache.window import Ring
+from qwen3_jax.dtypes import resolve_kv_dtype
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.memory import require_memory
+
+if TYPE_CHECKING:
+    from qwen3_jax.model import Decoder
+
+Tree = TypeVar("Tree")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A point in a cache's past, from `cache.snapshot`. It holds no keys or values."""
+
+    lengths: Int32[Array, " batch"]
+    recurrent: Recurrent | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """A pytree, made by `model.init_cache`. Functions return a new one, and leave the one that they were given."""
+
+    kv: KeyValues
+    lengths: Int32[Array, " batch"]
+    """How many tokens each row has read. In a streaming cache this goes on past the capacity."""
+    key_balance: Float32[Array, "layers head_dim"] | None = None
+    """In an int8 cache, the powers of two that the keys were divided by; queries are multiplied by them."""
+    window: int | None = dataclasses.field(default=None, metadata={"static": True})
+    keep_first: int = dataclasses.field(default=0, metadata={"static": True})
+    recurrent: Recurrent | None = None
+    """The state of a hybrid model's linear layers. Then `kv` has only the other layers."""
+
+    @property
+    def batch(self) -> int:
+        return self.kv.keys.shape[1]
+
+    @property
+    def capacity(self) -> int:
+        return self.kv.capacity
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.kv.keys.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def ring(self) -> Ring | None:
+        return None if self.window is None else Ring(self.window, self.keep_first)
+
+    def copy(self) -> Self:
+        """The same contents in new buffers, which outlive the donation of these."""
+        refuse_donated(self)
+        return _copy(self)
+
+    def grow(self, capacity: int) -> Self:
+        """A copy with room for `capacity` tokens a row."""
+        refuse_donated(self)
+        if self.window is not None:
+            raise Qwen3Error(f"a cache with window={self.window} never fills, so it cannot grow")
+        capacity = inputs.whole_number("capacity", capacity, least=self.capacity)
+        growing = _bytes_on_a_device(dataclasses.replace(self, recurrent=None))
+        needed = growing * capacity // self.capacity + _bytes_on_a_device(self) - growing
+        require_memory(f"a cache of capacity {capacity}", needed)
+        return _pad(self, capacity - self.capacity)
+
+    def repeat(self, times: int) -> Self:
+        """A copy with each row `times` times over: row `i` becomes the rows from `i * times` on."""
+        refuse_donated(self)
+        times = inputs.whole_number("times", times)
+        require_memory(f"a cache of batch {self.batch * times}", _bytes_on_a_device(self) * times)
+        return _repeat(self, times)
+
+    def truncate(self, lengths: ArrayLike) -> Self:
+        """This cache with only each row's first `lengths` tokens. It shares this one's buffers.
+
+        A hybrid model's state cannot unlearn tokens, so each row keeps all or none. `restore` goes back further.
+        """
+        refuse_donated(self)
+        cut = self._with_lengths(lengths)
+        if self.recurrent is None:
+            return cut
+        kept, held = inputs.on_host(cut.lengths), inputs.on_host(self.lengths)
+        if not inputs.known(kept, held) or ((kept > 0) & (kept < held)).any():
+            raise Qwen3Error(
+                "a hybrid model's cache has a recurrent state, so truncate can only keep all of a row or none of it, "
+                "and only outside a trace. To go back, take cache.snapshot() beforehand and pass it to cache.restore"
+            )
+        return cut if kept.all() else dataclasses.replace(cut, recurrent=_forget(self.recurrent, kept == 0))
+
+    def snapshot(self) -> Snapshot:
+        """What `restore` needs to come back to this point. It outlives the donation of this cache."""
+        refuse_donated(self)
+        return _copy(Snapshot(self.lengths, self.recurrent))
+
+    def restore(self, snapshot: Snapshot) -> Self:
+        """This cache as it was at `snapshot`, since when it must only have been appended to. It shares its `kv`."""
+        refuse_donated(self)
+        shapes = jax.tree.map(jnp.shape, Snapshot(self.lengths, self.recurrent))
+        if not isinstance(snapshot, Snapshot) or jax.tree.map(jnp.shape, snapshot) != shapes:
+            raise Qwen3Error("snapshot must come from cache.snapshot(), of a cache with this model and batch")
+        if inputs.traced(self, snapshot):
+            raise Qwen3Error("restore cannot check a snapshot under a trace; call it outside your jit")
+        return dataclasses.replace(self._with_lengths(snapshot.lengths), recurrent=_copy(snapshot).recurrent)
+
+    def _with_lengths(self, lengths: ArrayLike) -> Self:
+        kept, held = inputs.integers("lengths", lengths), inputs.on_host(self.lengths)
+        if kept.shape not in ((), held.shape):
+            raise Qwen3Error(f"lengths must be one number, or one for each of {self.batch} rows, got {kept.shape}")
+        if not inputs.known(kept, held):
+            if self.window is not None:
+                raise Qwen3Error(
+                    f"a cache with window={self.window} may have dropped tokens, so it cannot go back under a trace"
+                )
+            return dataclasses.replace(self, lengths=jnp.clip(kept, 0, held).astype(jnp.int32))
+        if ((kept < 0) | (kept > held)).any():
+            raise Qwen3Error(f"lengths must lie between 0 and the cache's {held.tolist()}, got {kept.tolist()}")
+        if ((held > self.capacity) & (kept < held) & (kept > self.keep_first)).any():
+            raise Qwen3Error(
+                f"a cache with window={self.window} has dropped tokens that it would need to go back from "
+                f"{held.tolist()} to {kept.tolist()}; start a new one"
+            )
+        kept = np.broadcast_to(kept, held.shape).astype(np.int32)
+        return dataclasses.replace(self, lengths=place_like(kept, self.lengths))
+
+
+def was_donated(cache: Cache) -> bool:
+    keys = cache.kv.keys
+    return isinstance(keys, jax.Array) and not inputs.traced(keys) and keys.is_deleted()
+
+
+def refuse_donated(cache: Cache) -> None:
+    if was_donated(cache):
+        raise Qwen3Error("this cache was donated to an earlier call; use the one that that call returned")
+
+
+def place_like(value: np.ndarray, old: Array) -> Array:
+    """`value` where `old` is. `jit` compiles again for an argument that is placed otherwise than the last time."""
+    return jax.device_put(value, old.sharding if not inputs.traced(old) and getattr(old, "committed", False) else None)
+
+
+def new_cache(
+    model: "Decoder", batch: int, capacity: int | None, kv_dtype: DTypeLike | None, window: int | None, keep_first: int
+) -> Cache:
+    config, dtype = model.config, resolve_kv_dtype(kv_dtype, model.dtype)
+    batch, keep_first = inputs.whole_number("batch", batch), inputs.whole_number("keep_first", keep_first, least=0)
+    if (capacity is None) == (window is None):
+        raise Qwen3Error(f"a cache needs either a capacity or a window, got capacity={capacity} and window={window}")
+    if window is None:
+        capacity = inputs.whole_number("capacity", capacity)
+        if keep_first:
+            raise Qwen3Error(f"keep_first={keep_first} needs a window; without one, the cache keeps every token")
+    else:
+        window = inputs.whole_number("window", window)
+        capacity = keep_first + window
+        if capacity > config.max_context:
+            raise Qwen3Error(f"window plus keep_first is {capacity}, but the model's context is {config.max_context}")
+        if keep_first and config.sliding_window is not None:
+            raise Qwen3Error("keep_first must be 0 for this model, whose own sliding_window hides the first tokens")
+
+    slot_bytes = config.head_dim * dtype.itemsize + (2 if dtype == jnp.int8 else 0)
+    nbytes = 2 * config.num_kv_layers * batch * config.num_kv_heads * capacity * slot_bytes
+    nbytes += 4 * sum(map(math.prod, recurrent_shapes(config.delta_net, batch)))
+    require_memory(
+        f"a cache of batch {batch} and capacity {capacity}", nbytes // sharding.cache_ways(model.mesh, batch)
+    )
+    if dtype == jnp.int8:
+        int8_keys.warn_of_large_key_bias(model)
+    return _empty(model, batch, capacity, dtype, window, keep_first)
+
+
+# Keeping the unused model makes the cache appear on the model's device.
+@jax.jit(static_argnums=(1, 2, 3, 4, 5), keep_unused=True)
+@sharding.on_mesh
+def _empty(model: "Decoder", batch: int, capacity: int, dtype: np.dtype, window: int | None, keep_first: int) -> Cache:
+    config, quantized = model.config, dtype == jnp.int8
+    slots = (config.num_kv_layers, batch, config.num_kv_heads, capacity)
+    vectors = jnp.zeros((*slots, config.head_dim), dtype)
+    scales = jnp.zeros(slots, jnp.float16) if quantized else None
+    balance = int8_keys.key_balance(model) if quantized else None
+    recurrent = empty_recurrent(config.delta_net, batch) if config.delta_net else None
+    kv = KeyValues(vectors, vectors, scales, scales)
+    return Cache(kv, jnp.zeros(batch, jnp.int32), balance, window, keep_first, recurrent)
+
+
+@jax.jit
+def _copy(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.copy, tree)
+
+
+@jax.jit
+def _forget(recurrent: Recurrent, rows: Bool[Array, " batch"]) -> Recurrent:
+    def cleared(recurrent: Recurrent) -> Recurrent:
+        return jax.tree.map(lambda leaf: jnp.where(rows.reshape(-1, *[1] * (leaf.ndim - 2)), 0, leaf), recurrent)
+
+    return sharding.run_sharded(jax.typeof(recurrent.state).sharding.mesh, cleared, recurrent)
+
+
+@jax.jit(static_argnums=1)
+def _pad(cache: Cache, slots: int) -> Cache:
+    def pad(leaf: Array) -> Array:
+        return jnp.pad(leaf, [(0, slots if axis == 3 else 0) for axis in range(leaf.ndim)])
+
+    return dataclasses.replace(_copy(cache), kv=jax.tree.map(pad, cache.kv))
+
+
+@jax.jit(static_argnums=1)
+def _repeat(cache: Cache, times: int) -> Cache:
+    return sharding.run_sharded(jax.typeof(cache.kv.keys).sharding.mesh, _repeat_rows, cache, times)
+
+
+def _repeat_rows(cache: Cache, times: int) -> Cache:
+    kv, recurrent = jax.tree.map(lambda leaf: jnp.repeat(leaf, times, axis=1), (cache.kv, cache.recurrent))
+    return dataclasses.replace(_copy(cache), kv=kv, recurrent=recurrent, lengths=jnp.repeat(cache.lengths, times))
+
+
+def _bytes_on_a_device(cache: Cache) -> int:
+    return cache.nbytes // (1 if inputs.traced(cache) else len(cache.kv.keys.sharding.device_set))

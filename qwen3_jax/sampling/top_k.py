@@ -1,0 +1,61 @@
+"""The few largest of a vocabulary's logits, without sorting it."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float32, Int32
+
+from pallas_kernels.common.routing import top_k_by_counting, top_k_by_sorting
+
+Top = tuple[Float32[Array, "batch k"], Int32[Array, "batch k"]]
+
+_BLOCK = 64
+
+
+def argmax(x: Float32[Array, "batch width"]) -> tuple[Float32[Array, " batch"], Int32[Array, " batch"]]:
+    """Each row's largest value and its first place. NaN counts as the largest."""
+    return _largest(*_block_maxima(x))
+
+
+def top_k(x: Float32[Array, "batch width"], k: int) -> Top:
+    """As `lax.top_k`, but for the order of ties. On a GPU that one sorts the whole row, at many times the cost."""
+    if not 0 < k * _BLOCK < x.shape[-1]:
+        return top_k_by_sorting(x, k)
+    return lax.platform_dependent(
+        x, cuda=functools.partial(by_blocks, k=k), default=functools.partial(top_k_by_sorting, k=k)
+    )
+
+
+def by_blocks(x: Float32[Array, "batch width"], k: int) -> Top:
+    """The k largest values all lie in the k blocks with the largest maxima."""
+    batch, width = x.shape
+    _, best_blocks = top_k_by_counting(_block_maxima(x)[0], k)
+    values, places = top_k_by_counting(_take(_in_blocks(x), best_blocks[..., None]).reshape(batch, -1), k)
+    return values, jnp.minimum(_take(best_blocks, places // _BLOCK) * _BLOCK + places % _BLOCK, width - 1)
+
+
+def _in_blocks(x: Array) -> Float32[Array, "batch blocks block"]:
+    return jnp.pad(x, ((0, 0), (0, -x.shape[-1] % _BLOCK)), constant_values=-jnp.inf).reshape(len(x), -1, _BLOCK)
+
+
+def _block_maxima(x: Array) -> tuple[Array, Array]:
+    """The one pass over the whole row, which the compiler shares between `argmax` and `by_blocks`."""
+    blocks = _in_blocks(x)
+    places = jnp.arange(blocks[0].size, dtype=jnp.int32).reshape(blocks.shape[1:])
+    return _largest(blocks, jnp.broadcast_to(places, blocks.shape))
+
+
+def _largest(values: Array, places: Array) -> tuple[Array, Array]:
+    return lax.reduce((values, places), (np.float32(-np.inf), np.int32(0)), _larger, (values.ndim - 1,))
+
+
+def _larger(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+    (a, a_place), (b, b_place) = left, right
+    a_wins = (a > b) | (a != a) | ((a == b) & (a_place < b_place))
+    return lax.select(a_wins, a, b), lax.select(a_wins, a_place, b_place)
+
+
+def _take(x: Array, places: Array) -> Array:
+    return jnp.take_along_axis(x, places, axis=1, mode="promise_in_bounds")

@@ -1,0 +1,1 @@
+"""A conversation: its cache, its file, and reading a reply."""

@@ -1,0 +1,183 @@
+"""A saved chat: a safetensors file with the cache, and the rest as JSON in its metadata. See docs/chat.md."""
+
+import dataclasses
+import json
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pydantic
+import safetensors
+import safetensors.numpy
+
+from pallas_kernels import KeyValues
+from pallas_kernels.common.recurrent import Recurrent
+from qwen3_jax.cache import Cache, Snapshot, place_like
+from qwen3_jax.config import ModelConfig
+from qwen3_jax.dtypes import resolve_kv_dtype
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.text.chat.fingerprint import model_fingerprint
+from qwen3_jax.text.chat.memory import MAX_SNAPSHOTS, Memory
+from qwen3_jax.text.runtime import Runtime
+
+_FORMAT = "qwen3-jax chat"
+_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedChat:
+    messages: list[dict[str, Any]]
+    options: dict[str, Any]
+    memory: Memory | None
+
+
+class _ChatHeader(pydantic.BaseModel):
+    model: str
+    messages: list[dict[str, Any]]
+    options: dict[str, Any]
+    cache: dict[str, Any]
+    """The settings that the cache's contents depend on."""
+
+
+def write(path: Path, chat: SavedChat, runtime: Runtime) -> None:
+    if os.path.exists(path) and not _replaceable(path):
+        raise Qwen3Error(f"{path} exists and is not a saved chat, so it was left alone. Choose another name.")
+    options = dict(chat.options)
+    if options.pop("logits_fn", None):
+        warnings.warn("logits_fn is code and is not saved; pass it to open_chat again", stacklevel=3)
+    header = {
+        "model": model_fingerprint(runtime.model),
+        "messages": chat.messages,
+        "options": options,
+        "cache": _cache_settings(runtime),
+    }
+    try:
+        metadata = {"format": _FORMAT, "version": str(_VERSION), "chat": json.dumps(header, default=np.generic.item)}
+        _ChatHeader.model_validate_json(metadata["chat"])  # What could not be opened must not replace what can.
+    except (TypeError, ValueError):
+        raise Qwen3Error(
+            "To be saved, a chat's messages must be dicts, and they and its options must hold only JSON values "
+            "and valid Unicode."
+        ) from None
+    # An edit is code that no file can vouch for, so what it put in the cache is computed again.
+    tensors = _tensors(chat.memory) if chat.memory and not runtime.model.edits else {}
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as staging:
+            safetensors.numpy.save_file(tensors, Path(staging, "chat"), metadata)
+            os.replace(Path(staging, "chat"), path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise Qwen3Error(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def read_header(path: Path) -> _ChatHeader:
+    if not os.path.isfile(path):
+        raise Qwen3Error(f"There is no file {path}. Give the path that Chat.save wrote.")
+    metadata = _metadata(path)
+    if metadata.get("format") != _FORMAT:
+        raise Qwen3Error(f"{path} is not a saved chat, or was cut short. Give a whole file that Chat.save wrote.")
+    if (version := metadata.get("version")) != str(_VERSION):
+        raise Qwen3Error(f"{path} has format version {version}, and this release reads {_VERSION}. Upgrade qwen3-jax.")
+    try:
+        return _ChatHeader.model_validate_json(metadata.get("chat", ""))
+    except pydantic.ValidationError:
+        raise Qwen3Error(f"{path} is damaged: its messages cannot be read.") from None
+
+
+def read(path: Path, runtime: Runtime) -> SavedChat:
+    header = read_header(path)
+    if header.model != model_fingerprint(runtime.model):
+        raise Qwen3Error(f"{path} was saved with another model: the weights differ. Load the one it was saved with.")
+    usable = header.cache == _cache_settings(runtime) and not runtime.model.edits
+    tensors = safetensors.numpy.load_file(path) if usable else {}
+    try:
+        return SavedChat(header.messages, header.options, _memory(tensors, runtime) if tensors else None)
+    except (KeyError, ValueError, IndexError):
+        raise Qwen3Error(f"{path} is damaged: its cache does not fit the model.") from None
+
+
+def _replaceable(path: Path) -> bool:
+    return path.is_file() and (path.stat().st_size == 0 or _metadata(path).get("format") == _FORMAT)
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return file.metadata() or {}
+    except safetensors.SafetensorError:
+        return {}
+    except OSError as error:
+        raise Qwen3Error(f"Cannot read {path}: {error}.") from None
+
+
+def _cache_settings(runtime: Runtime) -> dict[str, Any]:
+    config = runtime.model.config
+    scaling = config.rope_scaling and dataclasses.asdict(config.rope_scaling)
+    block = _block_settings(config)
+    return {
+        "dtype": resolve_kv_dtype(runtime.kv_dtype, runtime.model.dtype).name,
+        "window": runtime.window,
+        "keep_first": runtime.keep_first,
+        "rope_theta": config.rope_theta,
+        "rope_scaling": scaling,
+        "norm_eps": config.norm_eps,
+        "layer_windows": list(config.layer_windows),
+        **({} if block == ["rms", "swiglu", None, None, []] else {"block": block}),
+    }
+
+
+def _block_settings(config: ModelConfig) -> list[Any]:
+    """The options that the weights' shapes do not show. Chats with the dense block are stored without them."""
+    experts = config.experts and dataclasses.asdict(config.experts)
+    return [config.norm, config.activation, config.rope_dim, experts, list(config.layers_with("delta_net"))]
+
+
+def _tensors(memory: Memory) -> dict[str, np.ndarray]:
+    cache = memory.cache
+    length = np.asarray(cache.lengths)
+    arrays = {name: leaf[:, :, :, : length[0]] for name, leaf in vars(cache.kv).items() if leaf is not None}
+    if cache.key_balance is not None:
+        arrays["key_balance"] = cache.key_balance
+    if cache.recurrent:
+        arrays |= vars(cache.recurrent)
+    for number, snapshot in enumerate(memory.snapshots):
+        parts = {"length": snapshot.lengths, **vars(snapshot.recurrent)}
+        arrays |= {f"snapshots.{number}.{name}": array for name, array in parts.items()}
+    tensors = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    return tensors | {"tokens": np.array(memory.tokens, np.int32), "length": length}
+
+
+def _memory(tensors: dict[str, np.ndarray], runtime: Runtime) -> Memory | None:
+    length = int(tensors["length"][0])
+    empty = runtime.model.init_cache(batch=1, **runtime.cache_options(length, 1))
+
+    def filled(name: str, like: jax.Array) -> jax.Array:
+        host = np.zeros(like.shape, like.dtype)
+        if tensors[name].shape != host[:, :, :, :length].shape:
+            raise ValueError(name)
+        host[:, :, :, :length] = tensors[name]
+        return place_like(host, like)
+
+    kv = KeyValues(**{name: filled(name, leaf) for name, leaf in vars(empty.kv).items() if leaf is not None})
+    cache: Cache = dataclasses.replace(empty, kv=kv, lengths=place_like(np.array([length], np.int32), empty.lengths))
+    if empty.key_balance is not None:
+        balance = tensors["key_balance"].reshape(empty.key_balance.shape)
+        cache = dataclasses.replace(cache, key_balance=place_like(balance, empty.key_balance))
+    if empty.recurrent is None:
+        return Memory.of(cache, tensors["tokens"].tolist())
+
+    def whole(name: str, like: jax.Array) -> jax.Array:
+        if (tensors[name].shape, tensors[name].dtype) != (like.shape, like.dtype):
+            raise ValueError(name)
+        return place_like(tensors[name], like)
+
+    def snapshot(prefix: str) -> Snapshot:
+        state = Recurrent(**{name: whole(prefix + name, leaf) for name, leaf in vars(empty.recurrent).items()})
+        return Snapshot(whole(f"{prefix}length", empty.lengths), state)
+
+    prefixes = [f"snapshots.{number}." for number in range(MAX_SNAPSHOTS) if f"snapshots.{number}.length" in tensors]
+    cache = dataclasses.replace(cache, recurrent=snapshot("").recurrent)
+    return Memory.of(cache, tensors["tokens"].tolist(), [snapshot(prefix) for prefix in prefixes])
