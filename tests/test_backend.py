@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax.backends import choice as backend
-from qwen3_jax.backends.choice import choose_backend
+from qwen3_jax.backends import choose_backend, obstacles
 from tests.pallas_kernels import support
 
 H100 = types.SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind="NVIDIA H100")
@@ -17,8 +16,9 @@ A100 = types.SimpleNamespace(platform="gpu", compute_capability="8.0", device_ki
 @pytest.fixture
 def pretend(monkeypatch):
     def pretend(device, version="0.11.2"):
-        monkeypatch.setattr(backend, "_device_of", lambda model: device)
+        monkeypatch.setattr(obstacles, "_device_of", lambda model: device)
         monkeypatch.setattr(jax, "__version__", version)
+        monkeypatch.setattr(jax, "__version_info__", tuple(map(int, version.split("."))))
 
     return pretend
 
@@ -29,24 +29,25 @@ def model(make_model):
 
 
 @pytest.mark.parametrize(
-    ("device", "version", "batch", "needs_module", "name", "fused", "reason"),
+    ("device", "version", "batch", "records", "name", "fused", "reason"),
     [
-        (H100, "0.11.2", 1, None, "megakernel", True, "fastest"),
-        (H100, "0.11.2", 8, None, "pallas", True, "a batch of 8"),
-        (H100, "0.11.2", 200, None, "pallas", False, "got 200"),
-        (H100, "0.11.2", 1, "editing", "pallas", False, "do not provide editing"),
-        (H100, "0.12.1", 1, None, "xla", False, "this is jax 0.12.1"),
-        (A100, "0.11.2", 1, None, "xla", False, "NVIDIA A100"),
+        (H100, "0.11.2", 1, False, "megakernel", True, "fastest"),
+        (H100, "0.11.2", 8, False, "pallas", True, "a batch of 8"),
+        (H100, "0.11.2", 200, False, "pallas", False, "got 200"),
+        (H100, "0.11.2", 1, True, "pallas", False, "do not provide reading"),
+        (H100, "0.12.1", 1, False, "xla", False, "this is jax 0.12.1"),
+        (H100, "0.11.1", 1, False, "xla", False, "this is jax 0.11.1"),
+        (A100, "0.11.2", 1, False, "xla", False, "NVIDIA A100"),
     ],
 )
-def test_auto_picks_the_best_that_can_run(model, pretend, device, version, batch, needs_module, name, fused, reason):
+def test_auto_picks_the_best_that_can_run(model, pretend, device, version, batch, records, name, fused, reason):
     pretend(device, version)
-    choice = choose_backend("auto", model, batch, needs_module=needs_module)
+    choice = choose_backend("auto", model, batch, records=records)
     assert (choice.name, choice.fused) == (name, fused)
     assert reason in choice.reason
     if name != "megakernel":
         with pytest.raises(qj.Qwen3Error, match=f"'megakernel' cannot run.*{reason}"):
-            choose_backend("megakernel", model, batch, needs_module=needs_module)
+            choose_backend("megakernel", model, batch, records=records)
 
 
 def test_a_head_that_no_kernel_takes(make_model, pretend):

@@ -10,7 +10,7 @@ from pallas_kernels.common.position import Position
 
 
 def attention_step(
-    qkv: Float[Array, "batch kv_heads group_plus_2 head_dim"],
+    qkv: Float[Array, "batch tokens kv_heads group_plus_2 head_dim"],
     stack: KeyValues,
     layer: ArrayLike,
     position: Position,
@@ -20,12 +20,12 @@ def attention_step(
     eps: float,
     out_dtype: DTypeLike,
     implementation: operands.Implementation = "xla",
-) -> tuple[Float[Array, "batch kv_heads group head_dim"], KeyValues]:
+) -> tuple[Float[Array, "batch tokens q_heads head_dim"], KeyValues]:
     """Normalises q and k by head (if there are gains), rotates them, writes k and v, and attends to the cache."""
     stack, layer = operands.as_stack(stack, layer)
-    _, batch, kv_heads, _, head_dim = stack.keys.shape
-    operands.check_shape("qkv", qkv, (batch, kv_heads, *qkv.shape[2:3], head_dim))
-    position.check(batch, head_dim)
+    tokens, (_, _, kv_heads, _, head_dim) = qkv.shape[1], stack.keys.shape
+    operands.check_shape("qkv", qkv, (stack.batch, tokens, kv_heads, *qkv.shape[3:4], head_dim))
+    position = position.checked(stack.batch, tokens, head_dim)
     if operands.wants_kernel(implementation):
         from pallas_kernels.attention_step import hopper
 

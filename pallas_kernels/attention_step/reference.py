@@ -6,8 +6,10 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.common.position import Position
+from pallas_kernels.common.rope import rotate
 from pallas_kernels.decode_attention.reference import decode_attention
 from pallas_kernels.kv_write.reference import write_kv
+from pallas_kernels.prefill_attention.reference import prefill_attention
 
 
 def attention_step(
@@ -20,17 +22,16 @@ def attention_step(
     eps: float,
     out_dtype: DTypeLike,
 ) -> tuple[jax.Array, KeyValues]:
-    batch, _, _, head_dim = qkv.shape
-    cos, sin = position.cos[:, None, None], position.sin[:, None, None]
+    batch, tokens, _, _, head_dim = qkv.shape
 
-    def rotate(x: jax.Array, gain: jax.Array | None) -> jax.Array:
+    def rotated(x: jax.Array, gain: jax.Array | None) -> jax.Array:
         if gain is not None:
             x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + eps) * gain[layer].astype(jnp.float32)
-        low, high, unturned = jnp.split(x, [position.rotated_dim // 2, position.rotated_dim], axis=-1)
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, unturned], axis=-1)
+        return rotate(x.reshape(batch, tokens, -1, head_dim), position.cos, position.sin)
 
-    q, k, v = jnp.split(qkv.astype(jnp.float32), [qkv.shape[2] - 2, qkv.shape[2] - 1], axis=2)
-    q, k = rotate(q, q_gain), rotate(k, k_gain)
-    stack = write_kv(stack, layer, k.swapaxes(1, 2), v.swapaxes(1, 2), position.slots, jnp.ones(batch, jnp.int32))
-    out = decode_attention(q.reshape(batch, -1, head_dim), stack, layer, position.lengths, None)
-    return out.reshape(q.shape).astype(out_dtype), stack
+    qkv, counts = qkv.astype(jnp.float32), position.counts(stack)
+    q, k, v = rotated(qkv[:, :, :, :-2], q_gain), rotated(qkv[:, :, :, -2], k_gain), qkv[:, :, :, -1]
+    stack = write_kv(stack, layer, k, v, position.slots, counts)
+    if tokens == 1:
+        return decode_attention(q[:, 0], stack, layer, position.lengths, None)[:, None].astype(out_dtype), stack
+    return prefill_attention(q.astype(out_dtype), stack, layer, position.slots, counts), stack

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Float32, Int32
 
 from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.multiply import product
 
 Visible = Callable[[Int32[Array, " tile"]], Bool[Array, "batch #queries tile"]]
 """Given some slots, says which of them each query attends to."""
@@ -34,16 +34,16 @@ def attend_in_tiles(
         first = jnp.minimum(index * tile, stack.capacity - tile)
         slots = first + jnp.arange(tile)
         mask = (visible(slots) & (slots >= index * tile))[:, None]
-        kv = jax.tree.map(lambda leaf: _read_tile(leaf, layer, first, tile), stack)
+        kv = _read_tile(stack, layer, first, tile)
 
         scores = product("bhqd,bhsd->bhqs", q, kv.keys, q.dtype) * q.shape[-1] ** -0.5
-        if kv.quantized:
+        if kv.key_scales is not None:
             scores *= kv.key_scales[:, :, None]
         scores = jnp.where(mask, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
 
-        values = kv.values * kv.value_scales[..., None].astype(jnp.float32) if kv.quantized else kv.values
+        values = kv.values if kv.value_scales is None else kv.values * kv.value_scales[..., None].astype(jnp.float32)
         # A weight of zero is not enough to leave a slot out, as it may hold NaN.
         values = jnp.where(mask.any(2)[..., None], values, 0)
         out = out * decay + product("bhqs,bhsd->bhqd", weights, values, q.dtype)
@@ -59,14 +59,13 @@ def attend_in_tiles(
     return out / jnp.where(total == 0, 1, total)
 
 
-def _read_tile(leaf: Array, layer: Array, first: Array, tile: int) -> Array:
-    _, batch, kv_heads, _, *rest = leaf.shape
-    starts = [jnp.int32(index) for index in (layer, 0, 0, first, *(0 for _ in rest))]
-    return lax.dynamic_slice(leaf, starts, (1, batch, kv_heads, tile, *rest), allow_negative_indices=False)[0]
+def _read_tile(stack: KeyValues, layer: Array, first: Array, tile: int) -> KeyValues:
+    if stack.page_table is not None:
+        return stack.read(layer, first + jnp.arange(tile)[None])
 
+    def sliced(part: Array) -> Array:
+        _, batch, kv_heads, _, *rest = part.shape
+        starts = [jnp.int32(index) for index in (layer, 0, 0, first, *(0 for _ in rest))]
+        return lax.dynamic_slice(part, starts, (1, batch, kv_heads, tile, *rest), allow_negative_indices=False)[0]
 
-def product(formula: str, left: Array, right: Array, dtype: jnp.dtype) -> Array:
-    """Operands in `dtype`, sums in float32. The precision keeps float32 operands out of TF32."""
-    left, right = left.astype(dtype), right.astype(dtype)
-    precision = "highest" if dtype == jnp.float32 else None
-    return jnp.einsum(formula, left, right, precision=precision, preferred_element_type=jnp.float32)
+    return stack.map(sliced)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int32
 
-from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.key_values import PAGE_STEP, KeyValues
 
 Implementation = Literal["xla", "pallas"]
 STORAGE_TYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
@@ -61,15 +61,24 @@ def as_stack(kv: KeyValues, layer: ArrayLike | None) -> tuple[KeyValues, Int32[A
             check_shape(name, scales, kv.keys.shape[:-1])
             if scales.dtype != jnp.float16:
                 raise ValueError(f"{name} must be float16, got {scales.dtype}")
+    if kv.page_table is not None:
+        _check_pages(kv.page_table, kv.page_size)
     kv = jax.tree.map(jnp.asarray, kv)
     if layer is None:
-        return jax.tree.map(lambda leaf: leaf[None], kv), jnp.int32(0)
+        return kv.map(lambda part: part[None]), jnp.int32(0)
     return kv, layer_index(layer, len(kv.keys))
+
+
+def _check_pages(table: Array, page_size: int) -> None:
+    if table.ndim != 2 or not table.size or table.dtype != jnp.int32:
+        raise ValueError(f"page_table must be int32 [batch, pages of a row], got {table.dtype} {table.shape}")
+    if page_size % PAGE_STEP:
+        raise ValueError(f"with a page_table, a page must have a multiple of {PAGE_STEP} slots, got {page_size}")
 
 
 def check_queries(q: Array, stack: KeyValues) -> None:
     """Checks queries `[batch, ..., q_heads, head_dim]` against the cache that they attend to."""
-    _, batch, kv_heads, _, head_dim = stack.keys.shape
+    batch, (_, _, kv_heads, _, head_dim) = stack.batch, stack.keys.shape
     if q.shape[0] != batch or q.shape[-1] != head_dim or q.shape[-2] % kv_heads:
         raise ValueError(
             f"q must have batch {batch}, a multiple of {kv_heads} heads and head_dim {head_dim}, got shape {q.shape}"

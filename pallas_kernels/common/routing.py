@@ -27,7 +27,7 @@ def route(
     return experts, lax.exp(best - peak) / total
 
 
-class Blocks(NamedTuple):
+class Assignment(NamedTuple):
     owners: Int32[Array, " blocks"]
     """Each block's expert."""
     tokens: Int32[Array, "blocks rows"]
@@ -37,13 +37,13 @@ class Blocks(NamedTuple):
     """The blocks after these are empty."""
 
 
-def in_blocks(chosen: Int32[Array, "tokens chosen"], experts: int, rows: int) -> Blocks:
+def in_blocks(chosen: Int32[Array, "tokens chosen"], experts: int, rows: int) -> Assignment:
     """Packs the choices into equal blocks of one expert each. There are enough for any routing, so none is dropped."""
     choices, flat = chosen.size, chosen.reshape(-1)
     index = jnp.arange(choices)
     tokens = index // chosen.shape[1]
     if rows == 1:
-        return Blocks(flat, tokens[:, None], index.reshape(chosen.shape), jnp.int32(choices))
+        return Assignment(flat, tokens[:, None], index.reshape(chosen.shape), jnp.int32(choices))
 
     blocks = (choices + min(experts, choices) * (rows - 1)) // rows
     counts = jnp.bincount(flat, length=experts)
@@ -53,7 +53,7 @@ def in_blocks(chosen: Int32[Array, "tokens chosen"], experts: int, rows: int) ->
     ends = (counts + padding).cumsum()
     owners = jnp.minimum((jnp.arange(blocks)[:, None] * rows >= ends).sum(-1), experts - 1)
     padded = jnp.zeros(blocks * rows, tokens.dtype).at[places].set(tokens, unique_indices=True)
-    return Blocks(owners, padded.reshape(blocks, rows), places.reshape(chosen.shape), ends[-1] // rows)
+    return Assignment(owners, padded.reshape(blocks, rows), places.reshape(chosen.shape), ends[-1] // rows)
 
 
 def top_k_by_sorting(x: Float32[Array, "batch width"], k: int) -> tuple[Array, Array]:

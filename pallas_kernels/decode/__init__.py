@@ -1,15 +1,16 @@
-"""A whole decode step: from a token to the next one's logits."""
+"""A whole decode step: from a few tokens of each row to the logits after each."""
 
 from typing import Literal
 
-from jaxtyping import Array, ArrayLike, Float32
+from jaxtyping import Array, ArrayLike, Float32, Int32
 
 from pallas_kernels.common import operands
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.common.position import Position
+from pallas_kernels.common.recurrent import Recurrent
 from pallas_kernels.decode import layerwise
+from pallas_kernels.decode.layerwise import Decoded
 from pallas_kernels.decode.weights import Weights
-from pallas_kernels.delta_step import DeltaState
 
 Implementation = operands.Implementation | Literal["megakernel"]
 
@@ -22,27 +23,49 @@ def decode_token(
     `"megakernel"` does so in one launch, at batch 1; `"pallas"` in six launches a dense layer.
     An id outside the vocabulary gives NaN logits.
     """
-    return decode_with_state(weights, token, stack, None, position, implementation)[:2]
+    stack, _ = operands.as_stack(stack, layer=0)
+    tokens = operands.per_row("token", token, stack.batch)[:, None]
+    decoded = decode_tokens(weights, tokens, stack, None, position, implementation)
+    return decoded.x[:, 0], decoded.stack
 
 
-def decode_with_state(
+def decode_tokens(
     weights: Weights,
-    token: ArrayLike,
+    tokens: Int32[Array, "batch tokens"],
     stack: KeyValues,
-    state: DeltaState | None,
+    recurrent: Recurrent | None,
     position: Position,
     implementation: Implementation,
-) -> tuple[Float32[Array, "batch vocab"], KeyValues, DeltaState | None]:
-    """`decode_token` for hybrids too. Their `state` takes the token in if its slot lies in the cache."""
+) -> Decoded:
+    """`decode_token` for several tokens a row, and for hybrids, whose state takes in those that are written."""
     if implementation not in ("xla", "pallas", "megakernel"):
         raise ValueError(f"implementation must be 'xla', 'pallas' or 'megakernel', got {implementation!r}")
-    stack, _ = operands.as_stack(stack, layer=0)
-    _, batch, _, _, head_dim = stack.keys.shape
-    token = operands.per_row("token", token, batch)
-    weights.check(stack, state)
-    position.check(batch, head_dim)
-    if implementation == "megakernel":
-        from pallas_kernels.decode.megakernel import hopper
+    if implementation != "megakernel":
+        decoded = run_layers(weights, tokens, stack, recurrent, position, implementation)
+        return decoded._replace(x=layerwise.unembed(weights, decoded.x, implementation))
+    from pallas_kernels.decode.megakernel import hopper
 
-        return hopper.decode_token(weights, token, stack, state, position)
-    return layerwise.decode_token(weights, token, stack, state, position, implementation)
+    position = _checked(weights, tokens, stack, recurrent, position)
+    return Decoded(*hopper.decode_token(weights, tokens, stack, recurrent, position))
+
+
+def run_layers(
+    weights: Weights,
+    tokens: Int32[Array, "batch tokens"],
+    stack: KeyValues,
+    recurrent: Recurrent | None,
+    position: Position,
+    implementation: operands.Implementation,
+) -> Decoded:
+    """`decode_tokens` up to the residual stream after the last layer."""
+    position = _checked(weights, tokens, stack, recurrent, position)
+    return layerwise.run_layers(weights, tokens, stack, recurrent, position, implementation)
+
+
+def _checked(
+    weights: Weights, tokens: Array, stack: KeyValues, recurrent: Recurrent | None, position: Position
+) -> Position:
+    operands.as_stack(stack, layer=0)
+    operands.check_shape("tokens", tokens, (stack.batch, *tokens.shape[1:2]))
+    weights.check(stack, recurrent)
+    return position.checked(stack.batch, tokens.shape[1], stack.keys.shape[-1])

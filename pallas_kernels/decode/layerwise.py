@@ -8,93 +8,117 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Float32, Int32
 
 from pallas_kernels.attention_step import attention_step
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.common.operands import Implementation
 from pallas_kernels.common.position import Position
+from pallas_kernels.common.recurrent import Recurrent
 from pallas_kernels.common.routing import route
 from pallas_kernels.decode.weights import ExpertWeights, Weights
-from pallas_kernels.delta_step import DeltaState, delta_step
+from pallas_kernels.delta_step import delta_step
 from pallas_kernels.expert_matmul import run_experts
 from pallas_kernels.expert_matvec import project_experts
 from pallas_kernels.matmul import project
 from pallas_kernels.matmul.reference import normalize
 
 
-class Carry(NamedTuple):
-    x: Array
+class Decoded(NamedTuple):
+    x: Float32[Array, "batch tokens ..."]
+    """The residual stream, or the logits."""
     stack: KeyValues
-    state: DeltaState | None
+    recurrent: Recurrent | None
+    delta_inputs: Float32[Array, "delta_layers batch tokens key_heads rows"] | None = None
+    """What `replay` needs. The megakernel does not give it."""
 
 
-def decode_token(
+def run_layers(
     w: Weights,
-    token: Array,
+    tokens: Int32[Array, "batch tokens"],
     stack: KeyValues,
-    state: DeltaState | None,
+    recurrent: Recurrent | None,
     position: Position,
     implementation: Implementation,
-) -> Carry:
-    """The result's `x` is the logits."""
-    blocks = _Blocks(w, position, implementation)
+) -> Decoded:
+    halves = _LayerHalves(w, position, implementation)
     has_attention = [layer in w.kv_layers for layer in range(w.layers)]
     size = next(n for n in range(1, w.layers + 1) if has_attention[:n] * (w.layers // n) == has_attention)
 
-    def run_group(carry: Carry, places: list) -> tuple[Carry, None]:
+    def run_group(carry: tuple, places: list) -> tuple[tuple, Array | None]:
+        (x, stack, recurrent), delta_inputs = carry, []
         for attends, layer, among_its_kind in zip(has_attention, *places, strict=False):
-            carry = (blocks.attention if attends else blocks.delta_net)(carry, among_its_kind)
-            carry = carry._replace(x=blocks.mlp(carry.x, layer))
-        return carry, None
+            if attends:
+                x, stack = halves.attention(x, stack, among_its_kind)
+            else:
+                x, recurrent, inputs = halves.delta_net(x, recurrent, position.counts(stack), among_its_kind)
+                delta_inputs.append(inputs)
+            x = halves.mlp(x, layer)
+        return (x, stack, recurrent), jnp.stack(delta_inputs) if delta_inputs else None
 
-    x = w.embedding.at[token].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False).astype(jnp.float32)
+    rows = jnp.asarray(w.embedding).at[tokens.ravel()]
+    x = rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False).astype(jnp.float32)
     among_their_kind = [has_attention[:layer].count(attends) for layer, attends in enumerate(has_attention)]
     places = [np.array(index, np.int32).reshape(-1, size) for index in (range(w.layers), among_their_kind)]
-    # Unrolled, a token is one CUDA graph with constant layer indices. Each kernel is still compiled only once.
+    # Unrolled, a step is one CUDA graph with constant layer indices. Each kernel is still compiled only once.
     # But XLA would compile the sorting of a batch by expert anew for each layer.
     unroll = implementation == "pallas" and not (w.experts and len(x) > 1)
-    carry, _ = lax.scan(run_group, Carry(x, stack, state), places, unroll=unroll)
-    return carry._replace(x=blocks.project(carry.x, w.head, gain=w.final_gain))
+    (x, stack, recurrent), by_group = lax.scan(run_group, (x, stack, recurrent), places, unroll=unroll)
+    delta_inputs = None if by_group is None else by_group.reshape(-1, *by_group.shape[2:])
+    return Decoded(x.reshape(*tokens.shape, -1), stack, recurrent, delta_inputs)
 
 
-class _Blocks:
-    """The halves of a layer, each from the residual stream to the residual stream."""
+def unembed(w: Weights, x: Float32[Array, "batch tokens hidden"], implementation: Implementation) -> Array:
+    logits = project(x.reshape(-1, x.shape[2]), w.head, gain=w.final_gain, eps=w.eps, implementation=implementation)
+    return logits.reshape(*x.shape[:2], -1)
+
+
+def replay(
+    w: Weights, before: Recurrent, delta_inputs: Array, counts: Int32[Array, " batch"], implementation: Implementation
+) -> Recurrent:
+    """The state after only each row's first `counts` tokens of a step. This reads no matrix."""
+    assert w.delta_net is not None
+    step = functools.partial(delta_step, weights=w.delta_net.mixing, eps=w.eps, implementation=implementation)
+
+    def run_layer(layer: Array, recurrent: Recurrent) -> Recurrent:
+        return Recurrent(*step(delta_inputs[layer], recurrent.conv, recurrent.state, layer, counts)[1:])
+
+    return lax.fori_loop(0, len(delta_inputs), run_layer, before)
+
+
+class _LayerHalves:
+    """Each goes from the residual stream, `[batch * tokens, hidden]`, to the residual stream."""
 
     def __init__(self, weights: Weights, position: Position, implementation: Implementation):
-        self.weights, self.position = weights, position
+        self.weights, self.position, self.shape = weights, position, position.cos.shape[:2]
         self.options: dict = {"eps": weights.eps, "implementation": implementation}
         self.project: Callable[..., Array] = functools.partial(project, **self.options)
-        # A single row is multiplied in float32; the tensor cores, which take a batch, want the weights' type.
-        self.operand_dtype = jnp.float32 if len(position.slots) == 1 else weights.qkv.dtype
+        # A single token is multiplied in float32; the tensor cores, which take several, want 16 bits.
+        self.operand_dtype = jnp.float32 if self.shape == (1, 1) else weights.activation_dtype or weights.qkv.dtype
         self.attention_gain = self.delta_gain = gain = weights.attention_gain
         if weights.delta_net:
             self.attention_gain = jnp.take(gain, np.array(weights.kv_layers), axis=0)
             self.delta_gain = jnp.take(gain, np.array(weights.delta_net.layers), axis=0)
 
-    def attention(self, carry: Carry, index: Array) -> Carry:
-        w, (_, batch, kv_heads, _, head_dim) = self.weights, carry.stack.keys.shape
+    def attention(self, x: Array, stack: KeyValues, index: Array) -> tuple[Array, KeyValues]:
+        w, (_, _, kv_heads, _, head_dim) = self.weights, stack.keys.shape
         group = w.out.shape[-1] // (kv_heads * head_dim)
-        rows = self.project(carry.x, w.qkv, layer=index, gain=self.attention_gain, bias=w.qkv_bias)
-        qkv, gate = jnp.split(rows.reshape(batch, kv_heads, -1, head_dim), [group + 2], axis=2)
+        rows = self.project(x, w.qkv, layer=index, gain=self.attention_gain, bias=w.qkv_bias)
+        qkv, gate = jnp.split(rows.reshape(*self.shape, kv_heads, -1, head_dim), [group + 2], axis=3)
         heads, stack = attention_step(
-            qkv, carry.stack, index, self.position, w.q_gain, w.k_gain, out_dtype=self.operand_dtype, **self.options
+            qkv, stack, index, self.position, w.q_gain, w.k_gain, out_dtype=self.operand_dtype, **self.options
         )
         if w.attention_gate:
-            heads = (heads * jax.nn.sigmoid(gate)).astype(heads.dtype)
-        x = self.project(heads.reshape(batch, -1), w.out, layer=index, residual=carry.x)
-        return carry._replace(x=x, stack=stack)
+            heads = (heads * jax.nn.sigmoid(gate.reshape(heads.shape))).astype(heads.dtype)
+        return self.project(heads.reshape(len(x), -1), w.out, layer=index, residual=x), stack
 
-    def delta_net(self, carry: Carry, index: Array) -> Carry:
-        w, slots = self.weights.delta_net, self.position.slots
+    def delta_net(self, x: Array, before: Recurrent, counts: Array, index: Array) -> tuple[Array, Recurrent, Array]:
+        w = self.weights.delta_net
         assert w is not None
-        assert carry.state is not None
-        inputs = self.project(carry.x, w.inputs, layer=index, gain=self.delta_gain)
-        active = (slots >= 0) & (slots < carry.stack.capacity)
-        heads, *state = delta_step(
-            inputs.reshape(len(inputs) * w.mixing.key_heads, -1), *carry.state, index, active, w.mixing, **self.options
-        )
-        x = self.project(heads.reshape(len(inputs), -1), w.out, layer=index, residual=carry.x)
-        return carry._replace(x=x, state=DeltaState(*state))
+        inputs = self.project(x, w.inputs, layer=index, gain=self.delta_gain)
+        inputs = inputs.reshape(*self.shape, w.mixing.key_heads, -1)
+        heads, *after = delta_step(inputs, before.conv, before.state, index, counts, w.mixing, **self.options)
+        return self.project(heads.reshape(len(x), -1), w.out, layer=index, residual=x), Recurrent(*after), inputs
 
     def mlp(self, x: Array, layer: Array) -> Array:
         if (experts := self.weights.experts) is None:

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.common import operands
 from pallas_kernels.common.key_values import KeyValues
-from pallas_kernels.delta_step import DeltaState, DeltaWeights
+from pallas_kernels.common.recurrent import DeltaWeights, Recurrent
 
 _STATIC = {"static": True}
 
@@ -44,12 +45,12 @@ class DeltaNetWeights:
     mixing: DeltaWeights
     out: Float[Array, "delta_layers hidden values"]
 
-    def check(self, layers: int, batch: int, hidden: int, state: DeltaState) -> None:
+    def check(self, layers: int, batch: int, hidden: int, recurrent: Recurrent) -> None:
         if list(self.layers) != [layer for layer in range(layers) if layer in self.layers]:
             raise ValueError(f"delta_net.layers must rise, from 0 to at most {layers - 1}, got {self.layers}")
-        rows, values = self.mixing.check(state)
+        rows, values = self.mixing.check(recurrent)
         count, heads = len(self.layers), self.mixing.key_heads
-        operands.check_shape("state", state.state, (count, batch, *state.state.shape[2:]))
+        operands.check_shape("state", recurrent.state, (count, batch, *recurrent.state.shape[2:]))
         shapes = {"inputs": (count, heads * rows, hidden), "out": (count, hidden, heads * values)}
         _check_shapes(self, "delta_net.", shapes)
 
@@ -79,6 +80,8 @@ class Weights:
     """Whether each KV head's rows end with a gate for each of its queries."""
     experts: ExpertWeights | None = None
     delta_net: DeltaNetWeights | None = None
+    activation_dtype: DTypeLike | None = dataclasses.field(default=None, metadata=_STATIC)
+    """What several tokens are rounded to before they are multiplied, if not the type of `qkv`."""
 
     @property
     def layers(self) -> int:
@@ -113,8 +116,8 @@ class Weights:
             )
         return dataclasses.replace(self, **changes)
 
-    def check(self, stack: KeyValues, state: DeltaState | None = None) -> None:
-        kv_layers, batch, kv_heads, _, head_dim = stack.keys.shape
+    def check(self, stack: KeyValues, recurrent: Recurrent | None = None) -> None:
+        batch, (kv_layers, _, kv_heads, _, head_dim) = stack.batch, stack.keys.shape
         layers = kv_layers + (len(self.delta_net.layers) if self.delta_net else 0)
         (vocab, hidden), q_rows = self.embedding.shape, self.out.shape[-1]
         if q_rows % (kv_heads * head_dim):
@@ -141,10 +144,10 @@ class Weights:
         _check_shapes(self, "", shapes)
         if self.experts:
             self.experts.check(layers, hidden)
-        if self.delta_net and state:
-            self.delta_net.check(layers, batch, hidden, state)
-        elif self.delta_net or state:
-            raise ValueError("weights with a delta_net, and no others, need `decode_with_state` and a state")
+        if self.delta_net and recurrent:
+            self.delta_net.check(layers, batch, hidden, recurrent)
+        elif self.delta_net or recurrent:
+            raise ValueError("weights with a delta_net, and no others, need `decode_tokens` and a state")
         types = {matrix.dtype for matrix in self.matrices.values()}
         if len(types) > 1 or self.qkv.dtype not in operands.STORAGE_TYPES:
             raise ValueError(

@@ -9,7 +9,7 @@ from pallas_kernels.hopper import cache_tiles, layouts
 from pallas_kernels.hopper.attention import HEADS_PER_WARP, score_scale
 from pallas_kernels.hopper.layouts import WARPS, Ref
 from pallas_kernels.hopper.softmax import Partial
-from pallas_kernels.hopper.split_attention import Block, split_attention
+from pallas_kernels.hopper.split_attention import HeadSplit, split_attention
 
 _MOST_QUERY_NUMBERS = 32 * 128
 """What fits a block's shared memory. A larger group takes several launches."""
@@ -35,9 +35,11 @@ def decode_attention(
     return jnp.concatenate(parts, axis=2).reshape(q.shape)
 
 
-def _begin(block: Block, q_gmem: Ref) -> int:
-    shape = block.queries_smem.shape
+def _begin(split: HeadSplit, q_gmem: Ref) -> int:
+    shape = split.queries_smem.shape
     layout = layouts.by_row(*shape)
-    block.queries_smem[...] = layouts.load_float32(q_gmem.at[block.row, block.head], layout) * score_scale(shape[1])
-    block.extra_part_smem.store(Partial.empty(shape, layout))
+    split.queries_smem[...] = layouts.load_float32(
+        q_gmem.at[split.cached.row, split.cached.head], layout
+    ) * score_scale(shape[1])
+    split.extra_part_smem.store(Partial.empty(shape, layout))
     return -1

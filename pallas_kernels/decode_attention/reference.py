@@ -23,7 +23,7 @@ def decode_attention(
         filled = slots < lengths[:, None]
         return (filled if mask is None else filled & mask[:, slots].astype(jnp.bool_))[:, None]
 
-    _, batch, kv_heads, _, head_dim = stack.keys.shape
+    batch, (_, _, kv_heads, _, head_dim) = stack.batch, stack.keys.shape
     tile = _CPU_TILE if jax.default_backend() == "cpu" else _ACCELERATOR_TILE
     groups = q.reshape(batch, kv_heads, -1, head_dim)
     out = attend_in_tiles(groups, stack, layer, visible, tile=tile, stop=lengths.max())

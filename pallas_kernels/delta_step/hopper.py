@@ -1,5 +1,9 @@
-"""One token's Gated DeltaNet on Hopper: a block for each row and key head, and a thread for each column of a state."""
+"""Gated DeltaNet on Hopper: a block for each row and key head, and a thread for each column of a state.
 
+A value head's state stays in the registers while the row's tokens pass through it.
+"""
+
+import dataclasses
 import functools
 
 import jax
@@ -8,7 +12,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.delta_step import HEAD_DIM, DeltaWeights
+from pallas_kernels.common.recurrent import DeltaWeights
+from pallas_kernels.common.tiles import DELTA_HEAD_DIM
 from pallas_kernels.hopper import delta, layouts
 from pallas_kernels.hopper.delta import BY_THREAD, Columns, Convolution, vector_at
 from pallas_kernels.hopper.layouts import LANES, WARPS, Ref
@@ -18,22 +23,23 @@ _STATE = layouts.tiled(warps=[1, WARPS], lanes=[1, LANES])
 
 
 def delta_step(
-    inputs: Array, past: Array, state: Array, layer: Array, active: Array, weights: tuple[Array, ...], eps: float
+    inputs: Array, past: Array, state: Array, layer: Array, counts: Array, weights: DeltaWeights, eps: float
 ) -> tuple[Array, Array, Array]:
-    out = jax.ShapeDtypeStruct((len(inputs), state.shape[3], HEAD_DIM), jnp.float32)
+    batch, tokens, heads, _ = inputs.shape
+    out = jax.ShapeDtypeStruct((batch, tokens, heads, state.shape[3], DELTA_HEAD_DIM), jnp.float32)
     launch = plgpu.kernel(
         functools.partial(_delta_step, eps),
         out_type=out,
-        scratch_types=[plgpu.SMEM((HEAD_DIM,), jnp.float32)] * 3,
-        grid=(len(inputs),),
-        grid_names=("block",),
+        scratch_types=[plgpu.SMEM((DELTA_HEAD_DIM,), jnp.float32)] * 3,
+        grid=(batch, heads),
+        grid_names=("row", "head"),
         compiler_params=layouts.COMPILER_PARAMS,
         kernel_name="delta_step",
     )
 
     def run(refs: tuple[Ref, ...]) -> None:
         out_ref, *stacks = refs
-        out_ref[...] = launch(inputs, *stacks, layer[None], active.astype(jnp.int32), DeltaWeights(*weights))
+        out_ref[...] = launch(inputs, *stacks, layer[None], counts, weights)
 
     # Unlike `jax.new_ref`, this leaves no effect behind, so it may run under `custom_jvp` and `custom_vmap`.
     return pl.run_state(run)((jnp.zeros_like(out), past, state))
@@ -45,35 +51,48 @@ def _delta_step(
     past_gmem: Ref,
     state_gmem: Ref,
     layer_gmem: Ref,
-    active_gmem: Ref,
+    counts_gmem: Ref,
     weights_gmem: DeltaWeights,
     out_gmem: Ref,
     q_smem: Ref,
     k_smem: Ref,
     out_smem: Ref,
 ) -> None:
-    block, heads = lax.axis_index("block"), state_gmem.shape[2]
-    row, head = lax.div(block, heads), lax.rem(block, heads)
-    layer, active = layer_gmem[0], active_gmem[row] != 0
-    inputs, past, states = inputs_gmem.at[block], past_gmem.at[layer, row, head], state_gmem.at[layer, row, head]
-    group, taps = states.shape[0], weights_gmem.taps.at[layer, head]  # type: ignore[attr-defined]
+    row, head, layer = lax.axis_index("row"), lax.axis_index("head"), layer_gmem[0]
+    past, states, count = past_gmem.at[layer, row, head], state_gmem.at[layer, row, head], counts_gmem[row]
+    tokens, group = inputs_gmem.shape[1], states.shape[0]
+    taps = weights_gmem.taps.at[layer, head]  # type: ignore[attr-defined]
 
     # A store is a barrier, so what can be loaded is asked for before the first.
-    convolutions = [Convolution.load(past, taps, number) for number in range(2 + group)]
-    vectors = [layouts.load(vector_at(inputs, number), BY_THREAD) for number in range(2 + 2 * group)]
-    q, k, *values = (convolve(x) for convolve, x in zip(convolutions, vectors, strict=False))
+    before = [Convolution.load(past, taps, number) for number in range(2 + group)]
     gain = layouts.load_float32(weights_gmem.gain.at[layer], BY_THREAD)
 
-    for member, (v, gate) in enumerate(zip(values, vectors[2 + group :], strict=True)):
-        columns = Columns.load(states.at[member], _STATE, weights_gmem, (layer, head, member))
-        strength, step = (inputs[len(vectors) * HEAD_DIM + first + member] for first in (0, group))
-        if member == 0:
-            q_smem[...], k_smem[...] = q, k
+    def take_in(member: int, token: Array | int, carry: tuple[Columns, list[Convolution]]) -> tuple:
+        (columns, convolutions), inputs = carry, inputs_gmem.at[row, token, head]
+        *vectors, gate = (layouts.load(vector_at(inputs, n), BY_THREAD) for n in (0, 1, 2 + member, 2 + group + member))
+        strength, step = (inputs[(2 + 2 * group) * DELTA_HEAD_DIM + first + member] for first in (0, group))
+        q_smem[...], k_smem[...], v = (convolve(x) for convolve, x in zip(convolutions, vectors, strict=True))
         out, state = columns.advance(q_smem, k_smem, v, strength, step)
         out_smem[...] = out
-        scale = lax.rsqrt(delta.dot(out_smem, out_smem) * (1 / HEAD_DIM) + eps)
-        out_gmem[block, member] = swiglu(gate, out * gain * scale)
-        pl.when(active)(functools.partial(layouts.store, states.at[member], state))
+        scale = lax.rsqrt(delta.dot(out_smem, out_smem) * (1 / DELTA_HEAD_DIM) + eps)
+        out_gmem[row, token, head, member] = swiglu(gate, out * gain * scale)
+        return dataclasses.replace(columns, state=state), list(map(Convolution.after, convolutions, vectors))
 
-    for convolution, x in zip(convolutions, vectors, strict=False):
-        convolution.store(past, x, active)
+    def pad(member: int, token: Array) -> None:
+        out_gmem[row, token, head, member] = layouts.full([DELTA_HEAD_DIM], 0, BY_THREAD)
+
+    for member in range(group):
+        columns = Columns.load(states.at[member], _STATE, weights_gmem, (layer, head, member))
+        start = columns, [*before[:2], before[2 + member]]
+        if tokens == 1:
+            columns, after = take_in(member, 0, start)
+        else:
+            columns, after = lax.fori_loop(0, count, functools.partial(take_in, member), start)
+            pl.loop(count, tokens)(functools.partial(pad, member))
+        pl.when(count > 0)(functools.partial(_store, columns, states.at[member], after[2 if member else 0 :], past))
+
+
+def _store(columns: Columns, state_gmem: Ref, convolutions: list[Convolution], past_gmem: Ref) -> None:
+    layouts.store(state_gmem, columns.state)
+    for convolution in convolutions:
+        convolution.store(past_gmem)

@@ -1,13 +1,12 @@
-"""Many tokens through their chosen experts, on the tensor cores, with the experts' weights read in place."""
+"""Tokens through their chosen experts, with the experts' weights read in place."""
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
-from pallas_kernels.common import operands, routing
+from pallas_kernels.common import operands
+from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.expert_matmul import reference
-
-_BLOCK_ROWS = (8, 16, 32, 64, 128)
 
 
 def why_unsupported(hidden: int, width: int, dtype: DTypeLike) -> str | None:
@@ -35,15 +34,26 @@ def run_experts(
     operands.check_shape("down", down, (layers, experts, hidden, width))
     if not chosen.size:
         raise ValueError(f"chosen must have a token and an expert for it, got shape {chosen.shape}")
-    project = reference.project_blocks
-    if operands.wants_kernel(implementation):
-        operands.require(why_unsupported(hidden, width, up.dtype))
-        from pallas_kernels.expert_matmul import hopper
+    index = operands.layer_index(layer, layers)
+    matrices = (Matrix(stack).at(index) for stack in (gate, up, down))
+    return apply_experts(
+        jnp.asarray(x, up.dtype), chosen.clip(0, experts - 1), *matrices, implementation=implementation
+    )
 
-        project = hopper.project_blocks
 
-    rows = next((rows for rows in _BLOCK_ROWS if rows * experts >= chosen.size), _BLOCK_ROWS[-1])
-    blocks, index = routing.in_blocks(chosen.clip(0, experts - 1), experts, rows), operands.layer_index(layer, layers)
-    activations = project(x.astype(up.dtype)[blocks.tokens], (up, gate), index, blocks.owners, blocks.used, up.dtype)
-    out = project(activations, (down,), index, blocks.owners, blocks.used, jnp.dtype(jnp.float32))
-    return out.reshape(-1, hidden)[blocks.places]
+def apply_experts(
+    x: Float[Array, "tokens hidden"],
+    chosen: Int32[Array, "tokens chosen"],
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
+    *,
+    implementation: operands.Implementation,
+) -> Float32[Array, "tokens chosen hidden"]:
+    """`run_experts` in the type of `x`, for one layer's matrices and ids that are known to be experts'."""
+    if not operands.wants_kernel(implementation):
+        return reference.run_experts(x, chosen, gate, up, down)
+    operands.require(why_unsupported(up.shape[2], up.shape[1], up.dtype))
+    from pallas_kernels.expert_matmul import hopper
+
+    return hopper.run_experts(x, chosen, gate, up, down)

@@ -11,21 +11,36 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
+from pallas_kernels.common import routing
+from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.hopper import layouts
 from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.hopper.projection import swiglu
 from pallas_kernels.hopper.tensor_cores import operand_buffer
 
+_BLOCK_ROWS = (8, 16, 32, 64, 128)
 _WEIGHT_ROWS = 128
 """Of all matrices together, for one multiprocessor's accumulators."""
 _RING_BYTES = 108 * 1024
 """Two rings fit on a multiprocessor, so that one streams while the other starts or ends."""
 
 
-def project_blocks(
-    x: Array, matrices: tuple[Array, ...], layer: Array, owners: Array, used: Array, out_dtype: jnp.dtype
+def run_experts(x: Array, chosen: Array, gate: Matrix, up: Matrix, down: Matrix) -> Array:
+    """The matrices are one layer's of their stacks."""
+    experts, [layer] = up.shape[0], up.index
+    rows = next((rows for rows in _BLOCK_ROWS if rows * experts >= chosen.size), _BLOCK_ROWS[-1])
+    blocks = routing.in_blocks(chosen, experts, rows)
+    project = functools.partial(_project_blocks, layer=jnp.int32(layer), owners=blocks.owners, used=blocks.used)
+    activations = project(x[blocks.tokens], (up.values, gate.values), x.dtype)
+    return project(activations, (down.values,), jnp.float32).reshape(-1, x.shape[1])[blocks.places]
+
+
+def _project_blocks(
+    x: Array, matrices: tuple[Array, ...], out_dtype: DTypeLike, *, layer: Array, owners: Array, used: Array
 ) -> Array:
+    """A second matrix is the first one's gate. Only the first `used` blocks of the result mean anything."""
     (blocks, rows, channels), outputs = x.shape, matrices[0].shape[2]
     features = _WEIGHT_ROWS // len(matrices)
     tile_channels = 128 if rows <= 16 and channels % 128 == 0 else 64

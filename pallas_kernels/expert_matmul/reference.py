@@ -1,26 +1,35 @@
-"""Blocks of rows, each times its own expert's matrix, in plain JAX."""
+"""Each token through its chosen experts in plain JAX, at a cost in proportion to those.
+
+`lax.ragged_dot` would say this in a line, but on a CPU it multiplies every token by every expert.
+"""
 
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.common import routing
+from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.multiply import multiply
+
+_MOST_BLOCK_ROWS = 512
+# An accelerator is kept busy by several blocks at a time, at the price of a copy of their experts' weights.
+_BLOCKS_AT_ONCE = 64
 
 
-def project_blocks(
-    x: Float[Array, "blocks rows in"],
-    matrices: tuple[Float[Array, "layers experts out in"], ...],
-    layer: Int32[Array, ""],
-    owners: Int32[Array, " blocks"],
-    used: Int32[Array, ""],
-    out_dtype: jnp.dtype,
-) -> Float[Array, "blocks rows out"]:
-    """A second matrix is the first one's gate. Only the first `used` blocks of the result mean anything."""
+def run_experts(
+    x: Float[Array, "tokens hidden"], chosen: Int32[Array, "tokens chosen"], gate: Matrix, up: Matrix, down: Matrix
+) -> Float32[Array, "tokens chosen hidden"]:
+    def run(block: tuple[Array, Array]) -> Float32[Array, "rows hidden"]:
+        expert, rows = block[0], x[block[1]]
+        activation = jax.nn.silu(multiply(rows, gate.at(expert))) * multiply(rows, up.at(expert))
+        return multiply(activation.astype(x.dtype), down.at(expert))
 
-    def project(block: tuple[Array, Array]) -> Float[Array, "rows out"]:
-        rows, owner = block
-        out, *gate = (
-            jnp.matmul(rows, stack[layer, owner].T, preferred_element_type=jnp.float32, precision="highest")
-            for stack in matrices
-        )
-        return (out * jax.nn.silu(*gate) if gate else out).astype(out_dtype)
+    experts = up.shape[0]
+    owners, tokens, places, _ = routing.in_blocks(chosen, experts, block_rows(chosen.size, experts))
+    at_once = None if jax.default_backend() == "cpu" else min(_BLOCKS_AT_ONCE, len(owners))
+    return lax.map(run, (owners, tokens), batch_size=at_once).reshape(-1, x.shape[-1])[places]
 
-    return jax.lax.map(project, (x, owners))
+
+def block_rows(choices: int, experts: int) -> int:
+    """About an expert's fair share, so that padding less than doubles the work."""
+    return min(-(-choices // experts), _MOST_BLOCK_ROWS)

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.multiply import multiply
 from pallas_kernels.matmul.reference import normalize
 
 
@@ -17,7 +19,9 @@ def project_experts(
 ) -> jax.Array:
     x = x.astype(jnp.float32) if gain is None else normalize(x, gain[layer], eps)
 
-    def times(stack: jax.Array) -> jax.Array:
-        return (stack[layer, chosen].astype(jnp.float32) * x[:, None]).sum(-1)
+    def project(choice: tuple[jax.Array, jax.Array]) -> jax.Array:
+        row, expert = choice
+        out = multiply(row, Matrix(weights).at(layer).at(expert))
+        return out if gate is None else out * jax.nn.silu(multiply(row, Matrix(gate).at(layer).at(expert)))
 
-    return times(weights) if gate is None else jax.nn.silu(times(gate)) * times(weights)
+    return jax.lax.map(project, (jnp.broadcast_to(x, (len(chosen), x.shape[1])), chosen))

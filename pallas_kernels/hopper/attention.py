@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.key_values import KeyValues
-from pallas_kernels.hopper import cache_tiles, int8_dot, layouts, softmax
+from pallas_kernels.hopper import int8_dot, layouts, softmax
 from pallas_kernels.hopper.int8_dot import Queries
 from pallas_kernels.hopper.layouts import LANES, WARPS, Layout, Ref
 from pallas_kernels.hopper.softmax import Partial
@@ -34,7 +34,7 @@ def score_scale(head_dim: int) -> float:
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention:
+class HeadAttention:
     group: int
     head_dim: int
     cache_dtype: DTypeLike
@@ -81,7 +81,7 @@ class Attention:
             keep = visible(first + part * size + step * self.streams + stream)
             if mask_smem is not None:
                 keep &= layouts.load(by_stream(mask_smem), self._token_layout) != 0
-            return self._add(state, queries, cache_tiles.view(tile_smem, by_stream), keep)
+            return self._add(state, queries, tile_smem.map(by_stream), keep)
 
         parts = tile_smem.capacity // size
         return add_part(0, state) if parts == 1 else lax.fori_loop(0, parts, add_part, state)

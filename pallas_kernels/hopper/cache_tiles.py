@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.hopper import layouts
@@ -18,29 +19,44 @@ _SCALES_ALIGNMENT = 8
 """The copy engine wants each row of float16 scales to start at a multiple of 16 bytes."""
 
 
-def parts(kv: KeyValues) -> list[Any]:
-    """Unlike `jax.tree.leaves`, does not look inside an indexed ref."""
-    return [part for field in dataclasses.fields(kv) if (part := getattr(kv, field.name)) is not None]
+@dataclasses.dataclass(frozen=True)
+class CachedHead:
+    """The slots of one KV head of one row in one layer, on whichever pages they lie."""
 
+    stack_gmem: KeyValues
+    layer: jax.Array
+    row: jax.Array | int
+    head: jax.Array
 
-def view(kv: KeyValues, of_part: Callable[[Ref], Ref]) -> KeyValues:
-    return KeyValues(*map(of_part, parts(kv)))
+    def has(self, slot: jax.Array) -> jax.Array:
+        return self.stack_gmem.has(self.row, slot)
+
+    def slots(self, first: jax.Array, count: int) -> KeyValues:
+        """They must lie on one page."""
+        page, place = self.stack_gmem.locate(self.row, first)
+        return at(self.stack_gmem, self.layer, page, self.head, pl.ds(place, count))
+
+    def copies(self, first: jax.Array, tile_smem: KeyValues) -> list[Copy]:
+        """For the tile of slots from `first` on. Past the end of their page, the copy engine fills in zeros."""
+        page, place = self.stack_gmem.locate(self.row, first)
+        pairs = zip(self.stack_gmem.stored, tile_smem.stored, strict=True)
+        return [(part.at[self.layer, page, self.head, pl.ds(place, tile.shape[0])], tile) for part, tile in pairs]
 
 
 def at(kv: KeyValues, *index: Any) -> KeyValues:
-    return view(kv, lambda ref: ref.at[index])
+    return KeyValues(*(ref.at[index] for ref in kv.stored))
 
 
-def copies(head_gmem: KeyValues, first: jax.Array, tile_smem: KeyValues) -> list[Copy]:
-    """For the tile of one head's tokens from `first` on. Past the capacity, the copy engine fills in zeros."""
-    pairs = zip(parts(head_gmem), parts(tile_smem), strict=True)
-    return [(source.at[pl.ds(first, destination.shape[0])], destination) for source, destination in pairs]
+def tile_buffers(stack: KeyValues, count: int, slots: int) -> KeyValues:
+    """Shared memory for `count` tiles of one head."""
+    buffers: list[Ref] = [plgpu.SMEM((count, slots, *part.shape[4:]), part.dtype) for part in stack.stored]
+    return KeyValues(*buffers)
 
 
 def with_aligned_scales(kv: KeyValues) -> KeyValues:
-    """Copies the scales if the capacity is not a multiple of 8."""
-    padding = [(0, 0)] * (kv.keys.ndim - 2) + [(0, -kv.capacity % _SCALES_ALIGNMENT)]
-    return KeyValues(kv.keys, kv.values, *(jnp.pad(scales, padding) for scales in parts(kv)[2:]))
+    """Copies the scales if the size of a page is not a multiple of 8."""
+    padding = [(0, 0)] * (kv.keys.ndim - 2) + [(0, -kv.page_size % _SCALES_ALIGNMENT)]
+    return kv.map(lambda part: jnp.pad(part, padding) if part.ndim == len(padding) else part)
 
 
 def updating(
@@ -58,7 +74,7 @@ def updating(
 
     state: tuple = (jax.tree.map(jnp.zeros_like, result_types), with_aligned_scales(stack), *others)
     results, updated, *rest = pl.run_state(run)(state)
-    return results, view(updated, lambda part: part[:, :, :, : stack.capacity]), *rest
+    return results, updated.map(lambda part: part[:, :, :, : stack.page_size]), *rest
 
 
 def encode(keys: jax.Array, values: jax.Array, like: KeyValues, layout: Layout) -> KeyValues:
@@ -69,16 +85,24 @@ def encode(keys: jax.Array, values: jax.Array, like: KeyValues, layout: Layout) 
     return KeyValues(keys, values, key_scales, value_scales)
 
 
-def decode(stored: KeyValues, layout: Layout) -> list[jax.Array]:
+def decode(encoded: KeyValues, layout: Layout) -> list[jax.Array]:
     """The float32 keys and values that attention would read back."""
-    keys, values, *scales = (part.astype(jnp.float32) for part in parts(stored))
-    if not stored.quantized:
+    keys, values, *scales = (part.astype(jnp.float32) for part in encoded.stored)
+    if not encoded.quantized:
         return [keys, values]
     return [x * layouts.spread(scale, [0], x.shape, layout) for x, scale in zip((keys, values), scales, strict=True)]
 
 
-def store(slots_gmem: KeyValues, stored: KeyValues) -> None:
-    for ref, part in zip(parts(slots_gmem), parts(stored), strict=True):
+def load_as(dtype: jnp.dtype, vectors: Ref, scales: Ref | None, layout: Layout) -> jax.Array:
+    """`[slots, head_dim]` keys or values, in a type that the tensor cores take."""
+    if scales is None:
+        return layouts.load(vectors, layout).astype(dtype)
+    by_slot = layouts.spread(layouts.load_float32(scales, layout.reduce(1)), [0], vectors.shape, layout)
+    return (layouts.load_float32(vectors, layout) * by_slot).astype(dtype)
+
+
+def store(slots_gmem: KeyValues, encoded: KeyValues) -> None:
+    for ref, part in zip(slots_gmem.stored, encoded.stored, strict=True):
         layouts.store(ref, part)
 
 

@@ -6,33 +6,36 @@ The columns of a state do not depend on each other, so a block may hold any of t
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.delta_step import HEAD_DIM, DeltaWeights
-from pallas_kernels.delta_step.reference import UNIT_EPS
+from pallas_kernels.common.delta_rule import UNIT_EPS
+from pallas_kernels.common.recurrent import DeltaWeights
+from pallas_kernels.common.tiles import DELTA_HEAD_DIM
 from pallas_kernels.hopper import layouts
 from pallas_kernels.hopper.layouts import LANES, WARPS, Layout, Ref
 from pallas_kernels.hopper.projection import swiglu
 
 BY_THREAD = layouts.tiled([WARPS], [LANES])
-_IN_EACH_WARP = layouts.tiled([1], [LANES], HEAD_DIM // LANES)
+_IN_EACH_WARP = layouts.tiled([1], [LANES], DELTA_HEAD_DIM // LANES)
 
 
 def vector_at(row: Ref, number: int) -> Ref:
-    return row.at[pl.ds(number * HEAD_DIM, HEAD_DIM)]
+    return row.at[pl.ds(number * DELTA_HEAD_DIM, DELTA_HEAD_DIM)]
 
 
 def dot(first_smem: Ref, second_smem: Ref) -> Array:
     return (layouts.load(first_smem, _IN_EACH_WARP) * layouts.load(second_smem, _IN_EACH_WARP)).sum()
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Convolution:
     """Of vector `number` of a key head: its query, its key, or one of its values."""
 
-    number: int
+    number: int = dataclasses.field(metadata={"static": True})
     past: Sequence[Array]
     taps: Sequence[Array]
 
@@ -48,18 +51,25 @@ class Convolution:
         first, *rest = (value * tap for value, tap in zip([*self.past, x], self.taps, strict=True))
         return swiglu(sum(rest, first), 1.0)
 
-    def store(self, past_gmem: Ref, x: Array, active: Array) -> None:
-        """Stores the past, which has moved on by `x` if the token is `active`."""
-        for row, (old, new) in enumerate(zip(self.past, [*self.past[1:], x], strict=True)):
-            vector_at(past_gmem.at[row], self.number)[...] = jnp.where(active, new, old)
+    def after(self, x: Array, active: Array | None = None) -> "Convolution":
+        """With a past that has moved on by `x`, unless the token is not `active`."""
+        past = [*self.past[1:], x]
+        if active is not None:
+            past = [jnp.where(active, new, old) for new, old in zip(past, self.past, strict=True)]
+        return dataclasses.replace(self, past=past)
+
+    def store(self, past_gmem: Ref) -> None:
+        for row, vector in enumerate(self.past):
+            vector_at(past_gmem.at[row], self.number)[...] = vector
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Columns:
     """Some columns of one value head's state, with that head's constants."""
 
     state: Array
-    layout: Layout
+    layout: Layout = dataclasses.field(metadata={"static": True})
     rate: Array
     step_bias: Array
 
@@ -81,7 +91,7 @@ class Columns:
 
         recalled, answer = ((self.state * down_the_rows(ref)).sum(axis=0) * decay for ref in (k_smem, q_smem))
         change = strength * (v - recalled * k_scale) * k_scale
-        out = (answer + change * dot(q_smem, k_smem)) * (q_scale * HEAD_DIM**-0.5)
+        out = (answer + change * dot(q_smem, k_smem)) * (q_scale * DELTA_HEAD_DIM**-0.5)
         kept, written = (layouts.spread(x, (1,), shape, layout) for x in (decay, change))
         return out, self.state * kept + down_the_rows(k_smem) * written
 

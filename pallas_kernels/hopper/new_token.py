@@ -9,11 +9,11 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.hopper import cache_tiles, layouts
 from pallas_kernels.hopper.attention import score_scale
+from pallas_kernels.hopper.cache_tiles import CachedHead
 from pallas_kernels.hopper.layouts import LANES, Layout, Ref
 from pallas_kernels.hopper.softmax import Partial
 
@@ -56,10 +56,17 @@ def _heads_layout(pairs: int) -> Layout:
     return layouts.tiled([1, 1], [1, LANES], math.gcd(pairs // LANES, 4))
 
 
+def key_and_value(qkv: jax.Array, rotation: Rotation, like: KeyValues) -> KeyValues:
+    """Those of `qkv`, which is `[group + 2, head_dim]`, as the cache stores them."""
+    group = len(qkv) - 2
+    key, value = rotation.apply(qkv[group : group + 1], rotation.k_gain), qkv[group + 1 :]
+    return cache_tiles.encode(key, value, like, rotation.layout)
+
+
 def admit(
     qkv: jax.Array,
     rotation: Rotation,
-    head_gmem: KeyValues,
+    head: CachedHead,
     slot: jax.Array,
     is_writer: jax.Array,
     queries_smem: Ref,
@@ -75,13 +82,11 @@ def admit(
     queries_smem[...] = queries
 
     def write() -> None:
-        key, value = rotation.apply(qkv[group : group + 1], rotation.k_gain), qkv[group + 1 :]
-        stored = cache_tiles.encode(key, value, head_gmem, layout)
+        stored = key_and_value(qkv, rotation, head.stack_gmem)
         key, value = (
             layouts.spread(x.sum(axis=0), [1], queries.shape, layout) for x in cache_tiles.decode(stored, layout)
         )
         part_smem.store(Partial((queries * key).sum(axis=1), layouts.full([group], 1, layout.reduce(1)), value))
-        cache_tiles.store(cache_tiles.at(head_gmem, pl.ds(slot, 1)), stored)
+        cache_tiles.store(head.slots(slot, 1), stored)
 
-    writes = is_writer & (slot >= 0) & (slot < head_gmem.capacity)
-    lax.cond(writes, write, lambda: part_smem.store(Partial.empty(queries.shape, layout)))
+    lax.cond(is_writer & head.has(slot), write, lambda: part_smem.store(Partial.empty(queries.shape, layout)))

@@ -1,8 +1,7 @@
-"""Decode attention as launches of its own: one over splits of the context, and one that merges the splits."""
+"""One token's attention as a launch of its own, over splits of the context."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,36 +12,26 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.common import device
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.hopper import cache_tiles, l2_cache, layouts, softmax
-from pallas_kernels.hopper.attention import HEADS_PER_WARP, Attention
+from pallas_kernels.hopper.attention import HEADS_PER_WARP, HeadAttention
+from pallas_kernels.hopper.cache_tiles import CachedHead
 from pallas_kernels.hopper.layouts import WARPS, Ref
+from pallas_kernels.hopper.merge_splits import merge_splits, split_count
 from pallas_kernels.hopper.ring import share
 from pallas_kernels.hopper.softmax import Partial
 
-
-@dataclasses.dataclass(frozen=True)
-class Tuning:
-    tile_tokens: int = 64
-    slots: int = 2
-    buffer_bytes: int = 128 * 1024
-    blocks_per_multiprocessor: int = 2
-    most_splits: int = 32
-
-
-TUNING = Tuning()
+_TILE_SLOTS = 64
+_MOST_TILES, _BUFFER_BYTES = 2, 128 * 1024
+_BLOCKS_PER_MULTIPROCESSOR = 2
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class HeadSplit:
     """What one block attends to, for a caller's `begin`."""
 
-    layer: jax.Array
-    row: jax.Array
-    head: jax.Array
-    is_last_split: jax.Array
-    head_gmem: KeyValues
+    cached: CachedHead
+    is_last: jax.Array
     queries_smem: Ref
     """`begin` fills this with the queries, times `score_scale`."""
     extra_part_smem: Partial
@@ -50,7 +39,7 @@ class Block:
 
 
 def split_attention(
-    begin: Callable[[Block, Any], jax.Array | int],
+    begin: Callable[[HeadSplit, Any], jax.Array | int],
     operands: Any,
     stack: KeyValues,
     layer: jax.Array,
@@ -59,16 +48,15 @@ def split_attention(
     group: int,
     dtype: DTypeLike,
 ) -> jax.Array:
-    """`[batch, kv_heads, group, head_dim]`. `begin(block, operand_refs)` returns a slot to leave out, or -1."""
-    _, batch, kv_heads, capacity, head_dim = stack.keys.shape
-    attention = Attention(group, head_dim, stack.keys.dtype, _lanes(group, head_dim))
-    room = TUNING.blocks_per_multiprocessor * device.multiprocessors()
-    splits = max(1, min(room // (batch * kv_heads), TUNING.most_splits))
+    """`[batch, kv_heads, group, head_dim]`. `begin(split, operand_refs)` returns a slot to leave out, or -1."""
+    batch, (_, _, kv_heads, _, head_dim) = stack.batch, stack.keys.shape
+    attention = HeadAttention(group, head_dim, stack.keys.dtype, _lanes(group, head_dim))
+    splits = split_count(batch * kv_heads, _BLOCKS_PER_MULTIPROCESSOR)
     if mask is not None:
-        mask = jnp.pad(mask.astype(jnp.int32), [(0, 0), (0, -capacity % TUNING.tile_tokens)])
+        mask = jnp.pad(mask.astype(jnp.int32), [(0, 0), (0, -stack.capacity % _TILE_SLOTS)])
 
     result = jax.ShapeDtypeStruct((batch, kv_heads, group, head_dim), dtype)
-    partials = [jax.ShapeDtypeStruct(s, jnp.float32) for s in Partial.shapes(batch, kv_heads, splits, group, head_dim)]
+    partials = [jax.ShapeDtypeStruct(s, jnp.float32) for s in Partial.shapes(batch * kv_heads, splits, group, head_dim)]
     outputs = plgpu.kernel(
         functools.partial(_attend, attention, splits, begin),
         out_type=[[result] if splits == 1 else partials],
@@ -80,14 +68,7 @@ def split_attention(
     )(operands, stack, layer[None], lengths, mask)[0]
     if splits == 1:
         return outputs[0]
-    return plgpu.kernel(
-        _merge,
-        out_type=result,
-        grid=(batch, kv_heads, group),
-        grid_names=("row", "head", "query"),
-        compiler_params=layouts.COMPILER_PARAMS,
-        kernel_name="merge_splits",
-    )(Partial(*outputs))
+    return merge_splits(Partial(*outputs), result, lambda query: (lax.div(query, group), lax.rem(query, group)))
 
 
 def _lanes(group: int, head_dim: int) -> int:
@@ -96,25 +77,21 @@ def _lanes(group: int, head_dim: int) -> int:
     return next((lanes for lanes in (8, 16) if heads * head_dim // lanes <= 64), 32)
 
 
-def _scratch(attention: Attention, stack: KeyValues, masked: bool) -> list:
-    tile_shapes = [(TUNING.tile_tokens, *part.shape[4:]) for part in cache_tiles.parts(stack)]
-    slots = min(TUNING.slots, TUNING.buffer_bytes // (2 * math.prod(tile_shapes[0]) * stack.keys.dtype.itemsize))
-    tiles: list[Ref] = [
-        plgpu.SMEM((slots, *s), part.dtype) for s, part in zip(tile_shapes, cache_tiles.parts(stack), strict=True)
-    ]
+def _scratch(attention: HeadAttention, stack: KeyValues, masked: bool) -> list:
+    slots = min(_MOST_TILES, _BUFFER_BYTES // (2 * _TILE_SLOTS * attention.head_dim * stack.keys.dtype.itemsize))
     return [
-        KeyValues(*tiles),
-        plgpu.SMEM((slots, TUNING.tile_tokens), jnp.int32) if masked else None,
-        plgpu.Barrier(num_arrivals=len(tiles) + masked, num_barriers=slots),
+        cache_tiles.tile_buffers(stack, slots, _TILE_SLOTS),
+        plgpu.SMEM((slots, _TILE_SLOTS), jnp.int32) if masked else None,
+        plgpu.Barrier(num_arrivals=len(stack.stored) + masked, num_barriers=slots),
         plgpu.SMEM((attention.group, attention.head_dim), jnp.float32),
         attention.partial_buffers(attention.streams + 1),
     ]
 
 
 def _attend(
-    attention: Attention,
+    attention: HeadAttention,
     splits: int,
-    begin: Callable[[Block, Any], jax.Array | int],
+    begin: Callable[[HeadSplit, Any], jax.Array | int],
     operands_gmem: Any,
     stack_gmem: KeyValues,
     layer_gmem: Ref,
@@ -131,8 +108,10 @@ def _attend(
     block = lax.axis_index("block")
     split, pair = lax.rem(block, splits), lax.div(block, splits)
     row, head = lax.div(pair, kv_heads), lax.rem(pair, kv_heads)
-    layer, length = layer_gmem[0], jnp.clip(lengths_gmem[row], 0, stack_gmem.capacity)
-    head_gmem = cache_tiles.at(stack_gmem, layer, row, head)
+    cached, length = (
+        CachedHead(stack_gmem, layer_gmem[0], row, head),
+        jnp.clip(lengths_gmem[row], 0, stack_gmem.capacity),
+    )
     turns = share(lax.div(length + tokens - 1, tokens), split, splits)
 
     def first_slot(turn: jax.Array) -> jax.Array:
@@ -140,7 +119,7 @@ def _attend(
 
     def fetch(turn: jax.Array) -> None:
         slot = lax.rem(turn, slots)
-        copies = cache_tiles.copies(head_gmem, first_slot(turn), cache_tiles.at(tiles_smem, slot))
+        copies = cached.copies(first_slot(turn), cache_tiles.at(tiles_smem, slot))
         if mask_gmem is not None and mask_smem is not None:
             copies.append((mask_gmem.at[row, pl.ds(first_slot(turn), tokens)], mask_smem.at[slot]))
         for source, destination in copies:
@@ -148,7 +127,7 @@ def _attend(
 
     pl.loop(0, jnp.minimum(turns, slots))(fetch)
     extra_part = parts_smem.at(attention.streams)
-    left_out = begin(Block(layer, row, head, split == splits - 1, head_gmem, queries_smem, extra_part), operands_gmem)
+    left_out = begin(HeadSplit(cached, split == splits - 1, queries_smem, extra_part), operands_gmem)
     queries = attention.load_queries(queries_smem)
 
     def visible(slot: jax.Array) -> jax.Array:
@@ -166,12 +145,4 @@ def _attend(
     if splits == 1:
         outputs_gmem[0][row, head] = softmax.normalize(merged, attention.merged_layout).astype(outputs_gmem[0].dtype)
     else:
-        Partial(*outputs_gmem).at(row, head, split).store(merged)
-
-
-def _merge(partials_gmem: Partial, out_gmem: Ref) -> None:
-    row, head, query = lax.axis_index("row"), lax.axis_index("head"), pl.ds(lax.axis_index("query"), 1)
-    *_, splits, _, head_dim = partials_gmem.weighted.shape
-    layout = softmax.across_splits(splits, head_dim)
-    merged = softmax.merge(partials_gmem.at(row, head, slice(None), query).load(layout), layout)
-    out_gmem[row, head, query] = softmax.normalize(merged, layout.reduce(0)).astype(out_gmem.dtype)
+        Partial(*outputs_gmem).at(pair, split).store(merged)

@@ -9,12 +9,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.hopper import layouts
 from pallas_kernels.hopper.layouts import Ref
 
 Result = TypeVar("Result")
 
 PRODUCT = plgpu.Layout.WGMMA
 """The layout of a product, and of a left operand in registers."""
+
+BY_ROW = layouts.tiled(warps=[4, 1], lanes=[2, 16], vector=4)
+"""For an operand on its way to shared memory. A warp has whole rows, so a row's sum stays in it."""
 
 
 def operand_buffer(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Ref:

@@ -1,6 +1,5 @@
 """Writing new keys and values into a cache, plain or int8."""
 
-import jax
 from jaxtyping import Array, ArrayLike, Float
 
 from pallas_kernels.common import operands
@@ -25,7 +24,7 @@ def write_kv(
     The scale is stored as float16, saturating.
     """
     stack, index = operands.as_stack(kv, layer)
-    _, batch, kv_heads, _, head_dim = stack.keys.shape
+    batch, (_, _, kv_heads, _, head_dim) = stack.batch, stack.keys.shape
     operands.check_shape("keys", keys, (batch, *keys.shape[1:2], kv_heads, head_dim))
     operands.check_shape("values", values, keys.shape)
     starts, counts = operands.per_row("starts", starts, batch), operands.per_row("counts", counts, batch)
@@ -35,4 +34,4 @@ def write_kv(
         stack = hopper.write_kv(stack, index, keys, values, starts, counts)
     else:
         stack = reference.write_kv(stack, index, keys, values, starts, counts)
-    return jax.tree.map(lambda leaf: leaf[0], stack) if layer is None else stack
+    return stack.map(lambda part: part[0]) if layer is None else stack

@@ -31,7 +31,8 @@ def _write_kv(
     layout = layouts.by_row(kv_heads, head_dim)
     keys, values = (layouts.load(ref.at[row, token], layout) for ref in (keys_gmem, values_gmem))
 
-    @pl.when((token < counts_gmem[row]) & (slot >= 0) & (slot < stack_gmem.capacity))
+    @pl.when((token < counts_gmem[row]) & stack_gmem.has(row, slot))
     def _store() -> None:
         stored = cache_tiles.encode(keys, values, stack_gmem, layout)
-        cache_tiles.store(cache_tiles.at(stack_gmem, layer, row, slice(None), slot), stored)
+        page, place = stack_gmem.locate(row, slot)
+        cache_tiles.store(cache_tiles.at(stack_gmem, layer, page, slice(None), place), stored)

@@ -1,6 +1,5 @@
 """The cache write in plain JAX: the kernel's reference, and the implementation on every other device."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float16, Int8, Int32
 
@@ -23,14 +22,11 @@ def write_kv(
     starts: Int32[Array, " batch"],
     counts: Int32[Array, " batch"],
 ) -> KeyValues:
-    batch, time, kv_heads, _ = keys.shape
+    keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
     if stack.quantized:
         (keys, key_scales), (values, value_scales) = quantize(keys), quantize(values)
         new = KeyValues(keys, values, key_scales, value_scales)
     else:
         new = KeyValues(keys.astype(stack.keys.dtype), values.astype(stack.values.dtype))
-
-    tokens = jnp.arange(time)
-    slots = jnp.where(tokens < counts[:, None], starts[:, None] + tokens, stack.capacity)
-    index = (layer, jnp.arange(batch)[:, None, None], jnp.arange(kv_heads), slots[..., None])
-    return jax.tree.map(lambda old, new: old.at[index].set(new, mode="drop", wrap_negative_indices=False), stack, new)
+    tokens = jnp.arange(new.capacity)
+    return stack.write(layer, jnp.where(tokens < counts[:, None], starts[:, None] + tokens, stack.capacity), new)

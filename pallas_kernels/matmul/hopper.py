@@ -15,16 +15,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
+from pallas_kernels.common.tiles import ROW_GROUP
 from pallas_kernels.hopper import l2_cache, layouts
 from pallas_kernels.hopper.layouts import Ref
-from pallas_kernels.hopper.tensor_cores import PRODUCT, operand_buffer
+from pallas_kernels.hopper.tensor_cores import BY_ROW, PRODUCT, operand_buffer
 from pallas_kernels.matmul import reference
-from pallas_kernels.matmul.plan import BLOCK_FEATURES, ROW_GROUP, Plan, plan_projection
+from pallas_kernels.matmul.plan import BLOCK_FEATURES, Tiling, plan_projection
 
 Scalar = Int32[Array, ""] | int
-
-# Whole rows to a warp, so that a row's sum needs no shared memory.
-_X_LAYOUT = layouts.tiled(warps=[4, 1], lanes=[2, 16], vector=4)
 
 
 class Operands(NamedTuple):
@@ -36,7 +34,7 @@ class Operands(NamedTuple):
     residual: Ref | None
 
 
-class Shared(NamedTuple):
+class ProjectionBuffers(NamedTuple):
     """A block's shared memory. What a projection does not need is None."""
 
     matrices: Ref
@@ -90,11 +88,11 @@ def project(
     )(operands)
 
 
-def _allocate(plan: Plan, operands: Operands, out_dtype: jnp.dtype) -> Shared:
+def _allocate(plan: Tiling, operands: Operands, out_dtype: jnp.dtype) -> ProjectionBuffers:
     matrices, dtype = len(operands.matrices), operands.matrices[0].dtype
     x_shape = (plan.rows, plan.part_channels) if plan.fused_norm else (plan.stages, plan.rows, plan.tile_channels)
     out_shape = (plan.finisher_rows, BLOCK_FEATURES)
-    shared = Shared(
+    shared = ProjectionBuffers(
         matrices=operand_buffer((plan.stages, matrices, BLOCK_FEATURES, plan.tile_channels), dtype),
         x=operand_buffer(x_shape, dtype),
         landed=plgpu.Barrier(num_barriers=plan.stages, num_arrivals=matrices + (not plan.fused_norm)),
@@ -112,7 +110,7 @@ def _allocate(plan: Plan, operands: Operands, out_dtype: jnp.dtype) -> Shared:
     return shared
 
 
-def _kernel(plan: Plan, eps: float, gmem: Operands, out_gmem: Ref, shared: Shared) -> None:
+def _kernel(plan: Tiling, eps: float, gmem: Operands, out_gmem: Ref, shared: ProjectionBuffers) -> None:
     part = lax.axis_index("part")
     finishes = part < plan.finishers
     layer = 0 if gmem.layer is None else gmem.layer[0]
@@ -148,7 +146,7 @@ def _kernel(plan: Plan, eps: float, gmem: Operands, out_gmem: Ref, shared: Share
     if gmem.gain is not None:
         own_channels = pl.ds(part * plan.part_channels, plan.part_channels)
         plgpu.copy_gmem_to_smem(x_gmem, shared.raw_x, shared.raw_x_landed)
-        gain = layouts.load(gmem.gain.at[layer, own_channels], _X_LAYOUT.reduce(0))
+        gain = layouts.load(gmem.gain.at[layer, own_channels], BY_ROW.reduce(0))
     pl.loop(0, plan.stages)(lambda step: fetch(step, step))
     if gmem.residual is not None:
         residual_gmem = gmem.residual.at[rows_to_finish, features]
@@ -172,14 +170,14 @@ def _kernel(plan: Plan, eps: float, gmem: Operands, out_gmem: Ref, shared: Share
     plgpu.barrier_wait(shared.products_read)
 
 
-def _normalize(shared: Shared, gain: Array, channels: pl.Slice, eps: float) -> None:
+def _normalize(shared: ProjectionBuffers, gain: Array, channels: pl.Slice, eps: float) -> None:
     """Fills `shared.x` with these channels of the normalised `shared.raw_x`."""
     plgpu.barrier_wait(shared.raw_x_landed)
     gain = gain.astype(jnp.float32)
-    whole = layouts.load_float32(shared.raw_x, _X_LAYOUT)
+    whole = layouts.load_float32(shared.raw_x, BY_ROW)
     scale = lax.rsqrt((whole * whole).sum(axis=1) * (1 / whole.shape[1]) + eps)
-    x = layouts.load_float32(shared.raw_x.at[:, channels], _X_LAYOUT)
-    x = x * layouts.spread(scale, [0], x.shape, _X_LAYOUT) * layouts.spread(gain, [1], x.shape, _X_LAYOUT)
+    x = layouts.load_float32(shared.raw_x.at[:, channels], BY_ROW)
+    x = x * layouts.spread(scale, [0], x.shape, BY_ROW) * layouts.spread(gain, [1], x.shape, BY_ROW)
     shared.x[...] = x.astype(shared.x.dtype)
     plgpu.commit_smem()
 
@@ -192,7 +190,7 @@ def _add_parts(products_smem: Ref, parts: int, rows: pl.Slice) -> list[Array]:
     ]
 
 
-def _store(shared: Shared, out_gmem: Ref, bias: Array | None, out: Array, gate: Array | None = None) -> None:
+def _store(shared: ProjectionBuffers, out_gmem: Ref, bias: Array | None, out: Array, gate: Array | None = None) -> None:
     """Finishes the `[features, rows]` products, and stores them as `[rows, features]`."""
     if bias is not None:
         out += layouts.spread(bias, [0], out.shape, PRODUCT)

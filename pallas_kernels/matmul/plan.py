@@ -4,12 +4,10 @@ import dataclasses
 import math
 
 from pallas_kernels.common import device
+from pallas_kernels.common.tiles import ROW_GROUP
 
 BLOCK_FEATURES = 64
 """The rows of a tensor-core operand."""
-
-ROW_GROUP = 8
-"""The tensor cores and the copy engine take the batch in groups of this many rows."""
 
 _SATURATING_BLOCKS = 44
 """So many blocks that read only weights keep the memory busy. More just take longer to start."""
@@ -28,7 +26,7 @@ _MOST_FUSED_NORM_ELEMENTS = 16 * 1024
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Tiling:
     rows: int
     """The batch, rounded up to whole groups."""
     channels: int
@@ -56,7 +54,7 @@ class Plan:
         return self.rows // self.finishers
 
 
-def plan_projection(batch: int, features: int, channels: int, *, matrices: int, normed: bool) -> Plan:
+def plan_projection(batch: int, features: int, channels: int, *, matrices: int, normed: bool) -> Tiling:
     rows, clusters = batch + -batch % ROW_GROUP, -(-features // BLOCK_FEATURES)
     parts = _parts(clusters, channels, x_per_weight=rows / (matrices * BLOCK_FEATURES))
     one_wave = clusters * parts <= device.multiprocessors()
@@ -76,7 +74,7 @@ def plan_projection(batch: int, features: int, channels: int, *, matrices: int, 
         _MOST_WEIGHT_BYTES_IN_FLIGHT // (2 * matrices * BLOCK_FEATURES * tile_channels),
         channels // parts // tile_channels,
     )
-    return Plan(rows, channels, parts, tile_channels, stages, fused_norm)
+    return Tiling(rows, channels, parts, tile_channels, stages, fused_norm)
 
 
 def _parts(clusters: int, channels: int, x_per_weight: float) -> int:

@@ -5,6 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
 
+from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.multiply import multiply
+
 
 def normalize(x: Float[Array, "batch in"], gain: Float[Array, " in"], eps: float) -> Float[Array, "batch in"]:
     x = x.astype(jnp.float32)
@@ -27,7 +30,7 @@ def project(
     x = (x if gain is None else normalize(x, gain[index], eps)).astype(weights.dtype)
 
     def times(stack: Array) -> Array:
-        return jnp.einsum("bi,oi->bo", x, stack[index], preferred_element_type=jnp.float32, precision="highest")
+        return multiply(x, Matrix(stack).at(index))
 
     out = times(weights)
     if bias is not None:

@@ -4,21 +4,24 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
-from pallas_kernels.common import operands
+from pallas_kernels.common import operands, tiles
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.prefill_attention import reference
 
+_FEW_TOKENS = 128
+"""Up to this many in all rows together, they would leave most of the GPU idle, so the context is split instead."""
+_FEW_IN_A_ROW = 16
+_LARGE_TILE_HEADS = (64, 128)
 
-def why_unsupported(head_dim: int, dtype: DTypeLike, cache_dtype: DTypeLike) -> str | None:
-    """Why the kernel cannot take such queries and such a cache; None if it can. Every other size is free."""
+
+def why_unsupported(group: int, head_dim: int, dtype: DTypeLike, cache_dtype: DTypeLike) -> str | None:
+    """Why no kernel can take such queries and such a cache; None if one can. Every other size is free."""
     dtype, cache_dtype = jnp.dtype(dtype), jnp.dtype(cache_dtype)
     if dtype not in (jnp.bfloat16, jnp.float16):
         return f"the prefill attention kernel needs bfloat16 or float16 queries, got {dtype}"
     if cache_dtype not in (dtype, jnp.int8):
         return f"the prefill attention kernel needs a {dtype} or int8 cache for {dtype} queries, got {cache_dtype}"
-    if head_dim not in (64, 128):
-        return f"the prefill attention kernel needs a head_dim of 64 or 128, got {head_dim}"
-    return None
+    return None if head_dim in _LARGE_TILE_HEADS else tiles.unsupported_new_token(group, head_dim)
 
 
 def prefill_attention(
@@ -40,8 +43,14 @@ def prefill_attention(
     operands.check_queries(q, stack)
     offsets, counts = operands.per_row("offsets", offsets, len(q)), operands.per_row("counts", counts, len(q))
     if operands.wants_kernel(implementation):
-        operands.require(why_unsupported(q.shape[-1], q.dtype, stack.keys.dtype))
-        from pallas_kernels.prefill_attention import hopper
+        batch, time, q_heads, head_dim = q.shape
+        group = q_heads // stack.keys.shape[2]
+        operands.require(why_unsupported(group, head_dim, q.dtype, stack.keys.dtype))
+        from pallas_kernels.prefill_attention import hopper, split
 
-        return hopper.prefill_attention(q, stack, layer, offsets, counts)
+        few = (time <= _FEW_IN_A_ROW or batch * time <= _FEW_TOKENS) and not tiles.unsupported_new_token(
+            group, head_dim
+        )
+        kernel = split if few or head_dim not in _LARGE_TILE_HEADS else hopper
+        return kernel.prefill_attention(q, stack, layer, offsets, counts)
     return reference.prefill_attention(q, stack, layer, offsets, counts)

@@ -19,11 +19,12 @@ from jaxtyping import Array, Float, Int32
 from pallas_kernels.common import device
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.hopper import layouts, tensor_cores
+from pallas_kernels.hopper.cache_tiles import CachedHead
 from pallas_kernels.hopper.layouts import Ref
-from pallas_kernels.hopper.softmax import NO_PEAK
 from pallas_kernels.hopper.tensor_cores import PRODUCT, operand_buffer
 from pallas_kernels.prefill_attention.plain_layer import is_plain, plain_layer
-from pallas_kernels.prefill_attention.schedule import JOB_TOKENS, TILE_SLOTS, Job, Scalar, Schedule
+from pallas_kernels.prefill_attention.schedule import JOB_TOKENS, TILE_SLOTS, QueryJob, Scalar, Schedule
+from pallas_kernels.prefill_attention.scores import Softmax, across, iota, no_scores, weigh
 
 CONSUMERS = 2
 CONSUMER_TOKENS = JOB_TOKENS // CONSUMERS
@@ -40,16 +41,18 @@ class Stages(NamedTuple):
     freed: Ref
 
     @classmethod
-    def allocate(cls, count: int, tile_shape: tuple[int, int], dtype: jnp.dtype) -> "Stages":
+    def allocate(cls, count: int, tile_shape: tuple[int, int], dtype: jnp.dtype, pieces: int = 1) -> "Stages":
         return cls(
             operand_buffer((count, *tile_shape), dtype),
-            plgpu.Barrier(num_barriers=count),
+            plgpu.Barrier(num_barriers=count, num_arrivals=pieces),
             plgpu.Barrier(num_barriers=count, num_arrivals=CONSUMERS),
         )
 
-    def fill(self, n: Scalar, tile_gmem: Ref) -> None:
+    def fill(self, n: Scalar, *pieces_gmem: Ref) -> None:
         plgpu.barrier_wait(self.freed.at[self._stage(n)])
-        plgpu.copy_gmem_to_smem(tile_gmem, self.tile(n), self.landed.at[self._stage(n)])
+        for i, piece in enumerate(pieces_gmem):
+            rows = pl.ds(i * piece.shape[0], piece.shape[0])
+            plgpu.copy_gmem_to_smem(piece, self.smem.at[self._stage(n), rows], self.landed.at[self._stage(n)])
 
     def wait(self, n: Scalar) -> None:
         plgpu.barrier_wait(self.landed.at[self._stage(n)])
@@ -74,7 +77,7 @@ class Stages(NamedTuple):
         return n & (self.smem.shape[0] - 1)  # The count is a power of two.
 
 
-class Shared(NamedTuple):
+class PrefillBuffers(NamedTuple):
     """A block's shared memory."""
 
     queries: Stages
@@ -82,14 +85,6 @@ class Shared(NamedTuple):
     values: Stages
     out: Ref
     zeroed: Ref  # a barrier: both consumers have done their half of `_zero_unused`
-
-
-class Softmax(NamedTuple):
-    """A consumer's state after a tile. Scores are in units of log 2."""
-
-    peak: Float[Array, " tokens"]  # the greatest score so far
-    total: Float[Array, " tokens"]  # the sum of all weights, `2 ** (score - peak)`
-    weights: Float[Array, "tokens slots"]  # this tile's, which have yet to meet its values
 
 
 def prefill_attention(
@@ -105,17 +100,18 @@ def prefill_attention(
         stack, layer = plain_layer(stack, layer, offsets + counts, q.dtype), jnp.int32(0)
     q = jnp.pad(q.reshape(batch, time, -1), ((0, 0), (0, schedule.time - time), (0, 0)))
     # The copy engine takes five axes, and tiling needs four of them.
-    keys, values = (x.reshape(-1, *x.shape[-2:]) for x in (stack.keys, stack.values))
+    heads = stack.map(lambda part: part.reshape(-1, *part.shape[-2:]))
 
-    shared = Shared(
+    pieces = _pieces(stack)
+    shared = PrefillBuffers(
         queries=Stages.allocate(1, (JOB_TOKENS, head_dim), q.dtype),
-        keys=Stages.allocate(2, (TILE_SLOTS, head_dim), q.dtype),
-        values=Stages.allocate(2, (TILE_SLOTS, head_dim), q.dtype),
+        keys=Stages.allocate(2, (TILE_SLOTS, head_dim), q.dtype, pieces),
+        values=Stages.allocate(2, (TILE_SLOTS, head_dim), q.dtype, pieces),
         out=operand_buffer((CONSUMERS, CONSUMER_TOKENS, head_dim), q.dtype),
         zeroed=plgpu.Barrier(num_arrivals=CONSUMERS),
     )
     out = plgpu.kernel(
-        functools.partial(_kernel, schedule, stack.keys.shape[2]),
+        functools.partial(_kernel, schedule),
         out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
         scratch_types=[shared],
         grid=(schedule.blocks,),
@@ -124,27 +120,26 @@ def prefill_attention(
         thread_name="warpgroup",
         compiler_params=layouts.COMPILER_PARAMS,
         kernel_name="prefill_attention",
-    )(q, keys, values, layer[None], offsets, counts)
+    )(q, stack, heads, layer[None], offsets, counts)
     return out[:, :time].reshape(batch, time, q_heads, head_dim)
 
 
 def _kernel(
     schedule: Schedule,
-    kv_heads: int,
     q_gmem: Ref,
-    keys_gmem: Ref,
-    values_gmem: Ref,
+    stack_gmem: KeyValues,
+    heads_gmem: KeyValues,
     layer_gmem: Ref,
     offsets_gmem: Ref,
     counts_gmem: Ref,
     out_gmem: Ref,
-    shared: Shared,
+    shared: PrefillBuffers,
 ) -> None:
     all_stages = (shared.queries, shared.keys, shared.values)
 
-    def fetch(job: Job) -> None:
-        head = (layer_gmem[0] * schedule.batch + job.row) * kv_heads + lax.div(job.head, schedule.q_heads // kv_heads)
-        _fetch(shared, job, q_gmem, keys_gmem.at[head], values_gmem.at[head])
+    def fetch(job: QueryJob) -> None:
+        head = lax.div(job.head, schedule.q_heads // stack_gmem.keys.shape[2])
+        _fetch(shared, job, q_gmem, CachedHead(stack_gmem, layer_gmem[0], job.row, head), heads_gmem)
 
     @pl.when(lax.axis_index("warpgroup") == CONSUMERS)
     def _producer() -> None:
@@ -164,25 +159,36 @@ def _kernel(
         plgpu.wait_smem_to_gmem(0)
 
 
-def _fetch(shared: Shared, job: Job, q_gmem: Ref, keys_gmem: Ref, values_gmem: Ref) -> None:
-    head_dim = keys_gmem.shape[-1]
+def _pieces(stack: KeyValues) -> int:
+    """How many copies a tile takes, as it may lie on several pages."""
+    return 1 if stack.page_table is None else TILE_SLOTS // math.gcd(TILE_SLOTS, stack.page_size)
+
+
+def _fetch(shared: PrefillBuffers, job: QueryJob, q_gmem: Ref, cached: CachedHead, heads_gmem: KeyValues) -> None:
+    stack, size = cached.stack_gmem, TILE_SLOTS // _pieces(cached.stack_gmem)
+    (pages, kv_heads), head_dim = stack.keys.shape[1:3], stack.keys.shape[-1]
+
+    def piece(first: Scalar) -> tuple:
+        page, place = stack.locate(job.row, first)
+        return (cached.layer * pages + page) * kv_heads + cached.head, pl.ds(place, size)
+
     tokens, channels = pl.ds(job.start, JOB_TOKENS), pl.ds(job.head * head_dim, head_dim)
     shared.queries.fill(job.earlier_steps, q_gmem.at[job.row, tokens, channels])
 
     @pl.loop(0, job.steps)
     def _(step: Scalar) -> None:
-        slots = pl.ds(job.first_slot(step), TILE_SLOTS)
-        shared.keys.fill(job.earlier_steps + step, keys_gmem.at[slots])
-        shared.values.fill(job.earlier_steps + step, values_gmem.at[slots])
+        pieces = [piece(job.first_slot(step) + first) for first in range(0, TILE_SLOTS, size)]
+        shared.keys.fill(job.earlier_steps + step, *(heads_gmem.keys.at[index] for index in pieces))
+        shared.values.fill(job.earlier_steps + step, *(heads_gmem.values.at[index] for index in pieces))
 
 
-def _attend(shared: Shared, job: Job) -> Float[Array, "tokens head_dim"]:
+def _attend(shared: PrefillBuffers, job: QueryJob) -> Float[Array, "tokens head_dim"]:
     """This consumer's tokens of a job."""
     keys, values, first = shared.keys, shared.values, job.earlier_steps
     scores_accumulator = plgpu.ACC((CONSUMER_TOKENS, TILE_SLOTS))
     shared.queries.wait(first)
     q = shared.queries.tile(first)[pl.ds(_first_token(), CONSUMER_TOKENS)]
-    weigh = functools.partial(_weigh, head_dim=q.shape[1])
+    weigh_tile = functools.partial(weigh, head_dim=q.shape[1])
 
     def first_tile(scores_acc: Ref) -> Softmax:
         keys.wait(first)
@@ -190,8 +196,7 @@ def _attend(shared: Shared, job: Job) -> Float[Array, "tokens head_dim"]:
         scores = scores_acc[...]
         shared.queries.free(first)
         keys.free(first)
-        peak, total = (layouts.full([CONSUMER_TOKENS], value, PRODUCT.reduce(1)) for value in (NO_PEAK, 0))
-        softmax, _ = weigh(_hide_future(scores, job, 0), peak, total)
+        softmax, _ = weigh_tile(_hide_future(scores, job, 0), *no_scores(CONSUMER_TOKENS))
         values.wait(first)
         _zero_unused(values.tile(first), job.length - job.first_slot(0), shared.zeroed)
         return softmax._replace(weights=softmax.weights.astype(q.dtype))
@@ -205,7 +210,7 @@ def _attend(shared: Shared, job: Job) -> Float[Array, "tokens head_dim"]:
             plgpu.wgmma(out_acc, before.weights, values.tile(n - 1))
             scores = plgpu.wgmma_accumulator_load(scores_acc, wait_n=1)
             keys.free(n)
-            weighed = weigh(_hide_future(scores, job, step) if masked else scores, before.peak, before.total)
+            weighed = weigh_tile(_hide_future(scores, job, step) if masked else scores, before.peak, before.total)
             # The compilers would wait for the second product before the softmax, which undoes the overlap.
             # The barrier stops LLVM, and the loop in which `wait` spins stops ptxas.
             weighed = lax.optimization_barrier(weighed)
@@ -216,7 +221,7 @@ def _attend(shared: Shared, job: Job) -> Float[Array, "tokens head_dim"]:
             out, lambda out_acc: pl.run_scoped(functools.partial(overlap, out_acc), scores_accumulator)
         )
         values.free(n - 1)
-        return softmax._replace(weights=softmax.weights.astype(q.dtype)), out * _across(decay, out)
+        return softmax._replace(weights=softmax.weights.astype(q.dtype)), out * across(decay, out)
 
     wholly_visible = lax.div(jnp.minimum(job.offset + job.start + _first_token() + 1, job.length), TILE_SLOTS)
     masked_steps = jnp.clip(job.steps - wholly_visible, 1, job.steps)
@@ -227,24 +232,15 @@ def _attend(shared: Shared, job: Job) -> Float[Array, "tokens head_dim"]:
     last = first + job.steps - 1
     _, out = tensor_cores.accumulate(out, lambda out_acc: plgpu.wgmma(out_acc, softmax.weights, values.tile(last)))
     values.free(last)
-    return out * _across(1 / softmax.total, out)
+    return out * across(1 / softmax.total, out)
 
 
-def _weigh(scores: Array, peak: Array, total: Array, head_dim: int) -> tuple[Softmax, Array]:
-    """One step of the online softmax. Also gives the factor by which earlier weights decay."""
-    scale = math.log2(math.e) / math.sqrt(head_dim)
-    new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)
-    weights = jnp.exp2(scores * scale - _across(new_peak, scores))
-    decay = jnp.exp2(peak - new_peak)
-    return Softmax(new_peak, total * decay + weights.sum(axis=1), weights), decay
-
-
-def _hide_future(scores: Array, job: Job, step: Scalar | int) -> Array:
-    own_slot = job.offset + job.start + _first_token() + _iota(scores.shape, 0)
+def _hide_future(scores: Array, job: QueryJob, step: Scalar | int) -> Array:
+    own_slot = job.offset + job.start + _first_token() + iota(scores.shape, 0)
     last_visible = jnp.minimum(own_slot, job.length - 1) - job.first_slot(step)
     # This is `slot <= last_visible`. Only bits 1 and 2 of a slot depend on the lane, so with those moved across,
     # the left side is a constant of the instruction and does not take a register for each column.
-    slot = _iota(scores.shape, 1)
+    slot = iota(scores.shape, 1)
     return jnp.where(slot & ~6 <= last_visible - (slot & 6), scores, -jnp.inf)
 
 
@@ -256,17 +252,17 @@ def _zero_unused(values_smem: Ref, used: Scalar, zeroed: Ref) -> None:
         slots = TILE_SLOTS // CONSUMERS
         first = lax.axis_index("warpgroup") * slots
         half = values_smem.at[pl.ds(first, slots)]
-        half[...] = jnp.where(first + _iota(half.shape, 0) < used, half[...], 0)
+        half[...] = jnp.where(first + iota(half.shape, 0) < used, half[...], 0)
         plgpu.commit_smem()
         plgpu.barrier_arrive(zeroed)
         plgpu.barrier_wait(zeroed)
 
 
-def _store(shared: Shared, job: Job, out: Array, out_gmem: Ref) -> None:
+def _store(shared: PrefillBuffers, job: QueryJob, out: Array, out_gmem: Ref) -> None:
     """Only starts the copy; the next job waits for it before it reuses the buffer."""
     start, head_dim = job.start + _first_token(), out.shape[1]
     out_smem = shared.out.at[lax.axis_index("warpgroup")]
-    out = jnp.where(start + _iota(out.shape, 0) < job.count, out, 0)
+    out = jnp.where(start + iota(out.shape, 0) < job.count, out, 0)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     out_smem[...] = out.astype(out_smem.dtype)
     plgpu.commit_smem()
@@ -277,11 +273,3 @@ def _store(shared: Shared, job: Job, out: Array, out_gmem: Ref) -> None:
 def _first_token() -> Scalar:
     """This consumer's, within a job."""
     return lax.axis_index("warpgroup") * CONSUMER_TOKENS
-
-
-def _across(per_token: Array, like: Array) -> Array:
-    return layouts.spread(per_token, [0], like.shape, PRODUCT)
-
-
-def _iota(shape: tuple[int, ...], axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=PRODUCT)

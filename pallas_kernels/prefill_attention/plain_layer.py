@@ -9,27 +9,26 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
-from pallas_kernels.common.key_values import KeyValues
-from pallas_kernels.hopper import layouts
+from pallas_kernels.common.key_values import PAGE_STEP, KeyValues
+from pallas_kernels.common.tiles import ROW_GROUP
+from pallas_kernels.hopper import cache_tiles, layouts
+from pallas_kernels.hopper.cache_tiles import CachedHead
 from pallas_kernels.hopper.layouts import Ref
 
-_SLOT_GROUP = 8
-"""The copy engine moves the slots of a tensor-core operand in groups of this many."""
-
-_BLOCK_SLOTS = 64
+_BLOCK_SLOTS = PAGE_STEP
 
 
 def is_plain(stack: KeyValues) -> bool:
-    return not stack.quantized and stack.capacity % _SLOT_GROUP == 0
+    return not stack.quantized and stack.page_size % ROW_GROUP == 0
 
 
 def plain_layer(
     stack: KeyValues, layer: Int32[Array, ""], lengths: Int32[Array, " batch"], dtype: jnp.dtype
 ) -> KeyValues:
     """A stack of that one layer, for which `is_plain` holds. Slots from `lengths` on are undefined."""
-    _, batch, kv_heads, capacity, head_dim = stack.keys.shape
+    batch, capacity, (_, _, kv_heads, _, head_dim) = stack.batch, stack.capacity, stack.keys.shape
     slots = min(_BLOCK_SLOTS, 1 << (capacity.bit_length() - 1))
-    plain = jax.ShapeDtypeStruct((1, batch, kv_heads, capacity + -capacity % _SLOT_GROUP, head_dim), dtype)
+    plain = jax.ShapeDtypeStruct((1, batch, kv_heads, capacity + -capacity % ROW_GROUP, head_dim), dtype)
     keys, values = plgpu.kernel(
         functools.partial(_kernel, slots),
         out_type=[plain, plain],
@@ -44,17 +43,13 @@ def plain_layer(
 def _kernel(slots: int, stack: KeyValues, layer_gmem: Ref, lengths_gmem: Ref, keys_gmem: Ref, values_gmem: Ref) -> None:
     row, first = lax.axis_index("row"), lax.axis_index("slots") * slots
     # Rather than pass the capacity, the last block goes back and writes some slots a second time, with the same bits.
-    mine = row, lax.axis_index("head"), pl.ds(jnp.minimum(first, stack.capacity - slots), slots)
+    head, start = lax.axis_index("head"), jnp.minimum(first, stack.capacity - slots)
     layout = layouts.by_row(slots, keys_gmem.shape[-1])
-
-    def read(stored_gmem: Ref, scales_gmem: Ref | None) -> Array:
-        x = layouts.load_float32(stored_gmem.at[layer_gmem[0], *mine], layout)
-        if scales_gmem is not None:
-            scales = layouts.load_float32(scales_gmem.at[layer_gmem[0], *mine], layout.reduce(1))
-            x *= layouts.spread(scales, [0], x.shape, layout)
-        return x.astype(keys_gmem.dtype)
 
     @pl.when(first < lengths_gmem[row])
     def _() -> None:
-        keys, values = read(stack.keys, stack.key_scales), read(stack.values, stack.value_scales)
-        keys_gmem[0, *mine], values_gmem[0, *mine] = keys, values
+        mine = CachedHead(stack, layer_gmem[0], row, head).slots(start, slots)
+        keys = cache_tiles.load_as(keys_gmem.dtype, mine.keys, mine.key_scales, layout)
+        values = cache_tiles.load_as(keys_gmem.dtype, mine.values, mine.value_scales, layout)
+        place = 0, row, head, pl.ds(start, slots)
+        keys_gmem[place], values_gmem[place] = keys, values

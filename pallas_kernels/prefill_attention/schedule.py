@@ -16,7 +16,7 @@ TILE_SLOTS = 128
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class QueryJob:
     """`JOB_TOKENS` tokens of one query head. Its steps go through the cache backwards, from the diagonal to slot 0."""
 
     row: Scalar
@@ -48,7 +48,7 @@ class Schedule:
     def blocks(self) -> int:
         return min(self.jobs, self.multiprocessors)
 
-    def for_each_job(self, offsets_gmem: Ref, counts_gmem: Ref, work: Callable[[Job], None]) -> None:
+    def for_each_job(self, offsets_gmem: Ref, counts_gmem: Ref, work: Callable[[QueryJob], None]) -> None:
         """Jobs are dealt longest first, along the blocks and then back again, which evens out the blocks' work."""
         block = lax.axis_index("block")
 
@@ -63,7 +63,7 @@ class Schedule:
             length = jnp.minimum(offset + count, self.capacity)
             visible = jnp.where(start < count, jnp.minimum(offset + start + JOB_TOKENS, length), 0)
             steps = lax.div(jnp.maximum(visible, 1) + TILE_SLOTS - 1, TILE_SLOTS)
-            work(Job(row, head, start, offset, count, length, steps, earlier_steps))
+            work(QueryJob(row, head, start, offset, count, length, steps, earlier_steps))
             return earlier_steps + steps
 
         whole_deals = self.jobs // self.blocks

@@ -1,5 +1,6 @@
 """Which back end runs a step, and the bridge from the module's parameters to the fused kernels."""
 
 from qwen3_jax.backends.choice import Choice, choose_backend
+from qwen3_jax.backends.transforms import run_on
 
-__all__ = ["Choice", "choose_backend"]
+__all__ = ["Choice", "choose_backend", "run_on"]

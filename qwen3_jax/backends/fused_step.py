@@ -1,27 +1,39 @@
-"""A decode step as fused kernels, which read the module's parameters in place."""
+"""A step as fused kernels, which read the module's parameters in place."""
+
+import dataclasses
+from typing import Any
 
 from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels import Position
+from pallas_kernels import Position, decode
+from pallas_kernels.common.operands import Implementation
 from pallas_kernels.common.recurrent import Recurrent
-from pallas_kernels.decode import Implementation, decode_with_state
-from pallas_kernels.delta_step import DeltaState
+from pallas_kernels.decode import layerwise
 from qwen3_jax.backends.choice import Choice
-from qwen3_jax.backends.fused_weights import kernel_weights, with_balanced_keys
+from qwen3_jax.backends.fused_weights import fused_weights
+from qwen3_jax.cache import Cache
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.layer import Held
-from qwen3_jax.model.rope import rotation_at
-from qwen3_jax.model.spans import Step
+from qwen3_jax.model.hooks import DELTA_INPUTS, Activations
 
 
-def decode(
-    model: Decoder, choice: Choice, token: Int32[Array, " batch"], span: Step, held: Held
-) -> tuple[Float32[Array, "batch vocab"], Held]:
-    assert held.kv is not None
-    weights = with_balanced_keys(kernel_weights(model), span.key_balance)
-    cos, sin = rotation_at(span.positions[:, 0], model.config)
-    position = Position(span.slots, span.lengths, cos, sin, model.config.rope_dim)
-    state = None if held.recurrent is None else DeltaState(held.recurrent.conv, held.recurrent.state)
-    implementation: Implementation = "megakernel" if choice.name == "megakernel" else choice.attention
-    logits, kv, state = decode_with_state(weights, token, held.kv, state, position, implementation)
-    return logits, Held(kv, None if state is None else Recurrent(*state))
+def run(
+    model: Decoder,
+    implementation: decode.Implementation,
+    tokens: Int32[Array, "batch time"],
+    position: Position,
+    cache: Cache,
+    *,
+    record: tuple[str, ...],
+    head: bool,
+) -> tuple[Float32[Array, "batch time ..."], Cache, Activations]:
+    """As `Decoder.run_layers` from the embedding on, and with `head` up to the logits. It can record `DELTA_INPUTS`."""
+    step: Any = decode.decode_tokens if head else decode.run_layers
+    out = step(fused_weights(model, cache.key_balance), tokens, cache.kv, cache.recurrent, position, implementation)
+    recorded = {DELTA_INPUTS: out.delta_inputs} if DELTA_INPUTS in record else {}
+    return out.x, dataclasses.replace(cache, kv=out.stack, recurrent=out.recurrent), recorded
+
+
+def replay(model: Decoder, choice: Choice, before: Recurrent, recorded: Activations, counts: Array) -> Recurrent:
+    """A hybrid's state after only each row's first `counts` tokens of the step that recorded `DELTA_INPUTS`."""
+    implementation: Implementation = "xla" if choice.name == "xla" or not choice.fused else "pallas"
+    return layerwise.replay(fused_weights(model), before, recorded[DELTA_INPUTS], counts, implementation)

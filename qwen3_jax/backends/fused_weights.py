@@ -1,23 +1,24 @@
 """The module's parameters under the kernels' names. No matrix is copied."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
 from pallas_kernels import Weights
+from pallas_kernels.common.recurrent import DeltaWeights
 from pallas_kernels.decode.weights import DeltaNetWeights, ExpertWeights
-from pallas_kernels.delta_step import DeltaWeights
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.delta_net import GatedDeltaNet
 from qwen3_jax.model.mixture import Mixture
 
 
-def kernel_weights(model: Decoder) -> Weights:
+def fused_weights(model: Decoder, key_balance: Float32[Array, "layers head_dim"] | None = None) -> Weights:
     layers, attention = model.layers, model.layers.attention
     mixture = layers.mlp if isinstance(layers.mlp, Mixture) else None
     q_gain, k_gain = (None if norm is None else norm.scale for norm in (attention.q_norm, attention.k_norm))
+    if key_balance is not None:  # Both members of a RoPE pair have the same factor, so it can come before RoPE.
+        q_gain, k_gain = q_gain * key_balance, k_gain / key_balance  # type: ignore[operator]
     return Weights(
         embedding=model.embedding.get_value(),
         attention_gain=layers.attention_norm.scale,
@@ -34,16 +35,8 @@ def kernel_weights(model: Decoder) -> Weights:
         attention_gate=model.config.attention_gate,
         experts=None if mixture is None else _experts(mixture),
         delta_net=None if layers.delta_net is None else _delta_net(layers.delta_net),
+        activation_dtype=model.dtype,
     )
-
-
-def with_balanced_keys(weights: Weights, key_balance: Float32[Array, "layers head_dim"] | None) -> Weights:
-    """Both members of a RoPE pair have the same factor, so it can come before the rotation, in the gains."""
-    if key_balance is None:
-        return weights
-    assert weights.q_gain is not None
-    assert weights.k_gain is not None
-    return dataclasses.replace(weights, q_gain=weights.q_gain * key_balance, k_gain=weights.k_gain / key_balance)
 
 
 def _matrix(linear: Any) -> Any:

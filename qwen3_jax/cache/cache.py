@@ -2,26 +2,19 @@
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float32, Int32
 
 from pallas_kernels import KeyValues
 from pallas_kernels.common.recurrent import Recurrent
 from qwen3_jax import inputs, sharding
-from qwen3_jax.cache import int8_keys
-from qwen3_jax.cache.recurrent import empty_recurrent, recurrent_shapes
-from qwen3_jax.cache.window import Ring
-from qwen3_jax.dtypes import resolve_kv_dtype
+from qwen3_jax.cache.window import Window
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.memory import require_memory
-
-if TYPE_CHECKING:
-    from qwen3_jax.model import Decoder
 
 Tree = TypeVar("Tree")
 
@@ -52,7 +45,7 @@ class Cache:
 
     @property
     def batch(self) -> int:
-        return self.kv.keys.shape[1]
+        return self.kv.batch
 
     @property
     def capacity(self) -> int:
@@ -67,8 +60,8 @@ class Cache:
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     @property
-    def ring(self) -> Ring | None:
-        return None if self.window is None else Ring(self.window, self.keep_first)
+    def streaming_window(self) -> Window | None:
+        return None if self.window is None else Window(self.window, self.keep_first)
 
     def copy(self) -> Self:
         """The same contents in new buffers, which outlive the donation of these."""
@@ -159,50 +152,6 @@ def refuse_donated(cache: Cache) -> None:
 def place_like(value: np.ndarray, old: Array) -> Array:
     """`value` where `old` is. `jit` compiles again for an argument that is placed otherwise than the last time."""
     return jax.device_put(value, old.sharding if not inputs.traced(old) and getattr(old, "committed", False) else None)
-
-
-def new_cache(
-    model: "Decoder", batch: int, capacity: int | None, kv_dtype: DTypeLike | None, window: int | None, keep_first: int
-) -> Cache:
-    config, dtype = model.config, resolve_kv_dtype(kv_dtype, model.dtype)
-    batch, keep_first = inputs.whole_number("batch", batch), inputs.whole_number("keep_first", keep_first, least=0)
-    if (capacity is None) == (window is None):
-        raise Qwen3Error(f"a cache needs either a capacity or a window, got capacity={capacity} and window={window}")
-    if window is None:
-        capacity = inputs.whole_number("capacity", capacity)
-        if keep_first:
-            raise Qwen3Error(f"keep_first={keep_first} needs a window; without one, the cache keeps every token")
-    else:
-        window = inputs.whole_number("window", window)
-        capacity = keep_first + window
-        if capacity > config.max_context:
-            raise Qwen3Error(f"window plus keep_first is {capacity}, but the model's context is {config.max_context}")
-        if keep_first and config.sliding_window is not None:
-            raise Qwen3Error("keep_first must be 0 for this model, whose own sliding_window hides the first tokens")
-
-    slot_bytes = config.head_dim * dtype.itemsize + (2 if dtype == jnp.int8 else 0)
-    nbytes = 2 * config.num_kv_layers * batch * config.num_kv_heads * capacity * slot_bytes
-    nbytes += 4 * sum(map(math.prod, recurrent_shapes(config.delta_net, batch)))
-    require_memory(
-        f"a cache of batch {batch} and capacity {capacity}", nbytes // sharding.cache_ways(model.mesh, batch)
-    )
-    if dtype == jnp.int8:
-        int8_keys.warn_of_large_key_bias(model)
-    return _empty(model, batch, capacity, dtype, window, keep_first)
-
-
-# Keeping the unused model makes the cache appear on the model's device.
-@jax.jit(static_argnums=(1, 2, 3, 4, 5), keep_unused=True)
-@sharding.on_mesh
-def _empty(model: "Decoder", batch: int, capacity: int, dtype: np.dtype, window: int | None, keep_first: int) -> Cache:
-    config, quantized = model.config, dtype == jnp.int8
-    slots = (config.num_kv_layers, batch, config.num_kv_heads, capacity)
-    vectors = jnp.zeros((*slots, config.head_dim), dtype)
-    scales = jnp.zeros(slots, jnp.float16) if quantized else None
-    balance = int8_keys.key_balance(model) if quantized else None
-    recurrent = empty_recurrent(config.delta_net, batch) if config.delta_net else None
-    kv = KeyValues(vectors, vectors, scales, scales)
-    return Cache(kv, jnp.zeros(batch, jnp.int32), balance, window, keep_first, recurrent)
 
 
 @jax.jit

@@ -17,8 +17,8 @@ Progress = Callable[[int, int], object]
 
 # Chunk widths, and the most tokens in a chunk over all rows. A CPU pays for each padding token and gains nothing from
 # wide chunks; an accelerator needs them to be busy.
-_CPU_WIDTHS, _CPU_TOKENS = (16, 64, 256), 1024
-_ACCELERATOR_WIDTHS, _ACCELERATOR_TOKENS = (64, 256, 1024, 2048, 4096), 16384
+_CPU_WIDTHS, _CPU_TOKENS = (8, 16, 64, 256), 1024
+_ACCELERATOR_WIDTHS, _ACCELERATOR_TOKENS = (16, 64, 128, 256, 1024, 2048, 4096), 16384
 
 
 def read_in_chunks(

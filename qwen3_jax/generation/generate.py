@@ -50,6 +50,26 @@ def generate(
         record: Names of activations to keep, as in `Decoder.activations`.
         progress: `progress(done, total)` is called after each chunk of the prompt, unless under a trace.
     """
-    run = loop.start(**locals())  # Every argument, under its own name.
+    run = loop.start(
+        model,
+        tokens,
+        lengths,
+        max_new_tokens=max_new_tokens,
+        sampling=sampling,
+        key=key,
+        eos_token_ids=eos_token_ids,
+        kv_dtype=kv_dtype,
+        capacity=capacity,
+        window=window,
+        keep_first=keep_first,
+        cache=cache,
+        donate=donate,
+        backend=backend,
+        n=n,
+        logprobs=logprobs,
+        logits_fn=logits_fn,
+        record=record,
+        progress=progress,
+    )
     run = loop.advance(model, run, max_new_tokens)
     return Generation(**vars(run.output), cache=run.cache, backend=run.choice.name)

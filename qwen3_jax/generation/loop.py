@@ -11,17 +11,17 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from qwen3_jax import inputs, sharding
-from qwen3_jax.backends.choice import Choice
+from qwen3_jax.backends import Choice, choose_backend, compiler
 from qwen3_jax.cache import Cache
-from qwen3_jax.generation import steps
+from qwen3_jax.generation.capacity import writable_cache
 from qwen3_jax.generation.chunks import Progress
+from qwen3_jax.generation.prefill import read_prompt
 from qwen3_jax.generation.results import FinishReason, Output
-from qwen3_jax.generation.room import writable_cache
 from qwen3_jax.generation.rules import LogitsFn, Rules, checked_rules
 from qwen3_jax.generation.state import IN_OUTPUT, State, appended, first_state, ids_in_prompt, require_output_memory
-from qwen3_jax.generation.stepwise import read_prompt
-from qwen3_jax.model import Decoder
-from qwen3_jax.model.activations import checked_sites, same_shape
+from qwen3_jax.generation.step import step, token_limit
+from qwen3_jax.model import Decoder, vocab_size
+from qwen3_jax.model.hooks import checked_sites, same_shape
 from qwen3_jax.sampling import Logits, Sampling, may_need_no_branch, penalize, sample
 
 _BURST_BYTES = 10e9
@@ -60,25 +60,25 @@ def start(
     buffer_size: int | None = None,
     allowed: np.ndarray | None = None,
     earlier_tokens: np.ndarray | None = None,
-    **room: Any,
+    **cache_options: Any,
 ) -> Run:
     """Checks the arguments of `generate` and reads the prompt, up to its last token. Three more serve the text floor.
 
     `buffer_size` is the width of the output, so that one program serves every `max_new_tokens` up to it. Only ids
     that are `allowed` are chosen. `earlier_tokens` are those in `cache`, padded with -1, for the repetition penalty.
-    `room` goes to `writable_cache`.
+    `cache_options` go to `writable_cache`.
     """
-    vocab_size = steps.vocab_size(model)
-    tokens, lengths = inputs.prompt(tokens, lengths, vocab_size)
+    vocab = vocab_size(model)
+    tokens, lengths = inputs.prompt(tokens, lengths, vocab)
     max_new_tokens = inputs.whole_number("max_new_tokens", max_new_tokens, most=2**31 - 1)
     buffer_size = inputs.whole_number("buffer_size", buffer_size or max_new_tokens, least=max_new_tokens)
     n, record = inputs.whole_number("n", n), checked_sites(record)
     if logprobs is not None:
-        logprobs = inputs.whole_number("logprobs", logprobs, least=0, most=vocab_size)
+        logprobs = inputs.whole_number("logprobs", logprobs, least=0, most=vocab)
     inputs.optional_function("progress", progress)
-    rules = checked_rules(sampling, key, max_new_tokens, eos_token_ids, allowed, logits_fn, vocab_size)
-    choice = steps.choose(backend, model, len(tokens) * n, record)
-    cache = writable_cache(model, cache, tokens, lengths, max_new_tokens, **room)
+    rules = checked_rules(sampling, key, max_new_tokens, eos_token_ids, allowed, logits_fn, vocab)
+    choice = choose_backend(backend, model, len(tokens) * n, records=bool(record))
+    cache = writable_cache(model, cache, tokens, lengths, max_new_tokens, **cache_options)
     require_output_memory(model, cache, n, buffer_size, logprobs, record)
 
     # The loop reads the prompt's last token, so choosing a token is compiled once, and not for each width of prompt.
@@ -87,7 +87,7 @@ def start(
     if n > 1:
         cache = cache.repeat(n)
     last = inputs.namespace(tokens, lengths).take_along_axis(tokens, lengths[:, None] - 1, axis=1)[:, 0]
-    in_prompt = ids_in_prompt(tokens, lengths, earlier_tokens, vocab_size)
+    in_prompt = ids_in_prompt(tokens, lengths, earlier_tokens, vocab)
     state = first_state(model, cache, last, in_prompt, buffer_size, logprobs, record)
     return Run(choice, burst_length(model), jax.device_put(rules), state, cache)
 
@@ -109,7 +109,7 @@ def burst_length(model: Decoder) -> int:
     return next((length for length in (8, 4, 2) if length * weight_bytes <= _BURST_BYTES), 1)
 
 
-@jax.jit(static_argnames=("choice", "burst"), donate_argnames="cache")
+@compiler.jit(static_argnames=("choice", "burst"), donate_argnames="cache")
 @sharding.on_mesh
 def _advance(
     model: Decoder, choice: Choice, burst: int, rules: Rules, state: State, cache: Cache, count: Array
@@ -120,11 +120,11 @@ def _advance(
     def has_steps(state: State, needed: int) -> Array:
         return (last_step - state.step >= needed) & (state.output.finish_reasons == FinishReason.RUNNING).any()
 
-    def step(carry: tuple[State, Cache], branch: bool = True) -> tuple[State, Cache]:
+    def next_token(carry: tuple[State, Cache], branch: bool = True) -> tuple[State, Cache]:
         return _next_token(model, choice, rules, *carry, branch=branch)
 
     def run_burst(carry: tuple[State, Cache, Array]) -> tuple[State, Cache, Array]:
-        state, cache = lax.fori_loop(0, burst, lambda _, inner: step(inner, branch=False), carry[:2])
+        state, cache = lax.fori_loop(0, burst, lambda _, inner: next_token(inner, branch=False), carry[:2])
         return state, cache, state.step == carry[0].step + burst
 
     # A sampled step of a burst may have to be run again, which would put its token into a recurrent state twice.
@@ -132,11 +132,11 @@ def _advance(
     if (burst > 1 or (jax.default_backend() == "gpu" and sampled)) and not (sampled and cache.recurrent):
         start = (state, cache, may_need_no_branch(rules.sampling))
         state, cache, _ = lax.while_loop(lambda carry: carry[2] & has_steps(carry[0], burst), run_burst, start)
-    return lax.while_loop(lambda carry: has_steps(carry[0], 1), step, (state, cache))
+    return lax.while_loop(lambda carry: has_steps(carry[0], 1), next_token, (state, cache))
 
 
 # Both loops call this, and as a jitted function it is traced and lowered once.
-_decode = jax.jit(steps.decode, static_argnums=(1, 5))
+_step = jax.jit(step, static_argnums=(1, 5))
 
 
 def _next_token(
@@ -148,7 +148,8 @@ def _next_token(
     """
     output = state.output
     running = output.finish_reasons == FinishReason.RUNNING
-    logits, after, recorded = _decode(model, choice, state.token, running, cache, tuple(output.activations))
+    logits, after, recorded = _step(model, choice, state.token[:, None], running, cache, tuple(output.activations))
+    logits = logits[:, 0]
     key = None if rules.key is None else jax.random.fold_in(rules.key, state.step)
     token, sound, settled = sample(_adjusted(logits, rules, state), rules.sampling, key, rows=running, branch=branch)
     moved = running & settled
@@ -158,7 +159,7 @@ def _next_token(
         FinishReason.NAN: ~sound,
         FinishReason.STOP: (token[:, None] == rules.eos_token_ids).any(-1),
         FinishReason.LENGTH: state.step + 1 >= rules.max_new_tokens,
-        FinishReason.CACHE_FULL: cache.lengths >= steps.token_limit(model, cache),
+        FinishReason.CACHE_FULL: cache.lengths >= token_limit(model, cache),
     }
     reasons = output.finish_reasons
     for reason, applies in endings.items():

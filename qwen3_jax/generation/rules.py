@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int32
 from qwen3_jax import inputs
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.inputs import Ints
-from qwen3_jax.model.activations import as_pytree
+from qwen3_jax.model.hooks import as_pytree
 from qwen3_jax.sampling import Logits, Sampling
 
 LogitsFn = Callable[[Logits, Int32[Array, "batch new"], Int32[Array, ""]], Logits]

@@ -7,15 +7,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float32, Int32
 
 from qwen3_jax import inputs, sharding
-from qwen3_jax.backends.choice import Choice
+from qwen3_jax.backends import Choice, choose_backend, compiler
 from qwen3_jax.cache import Cache
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.generation import steps
+from qwen3_jax.generation.capacity import writable_cache
 from qwen3_jax.generation.chunks import Progress, read_in_chunks
 from qwen3_jax.generation.results import TokenScores
-from qwen3_jax.generation.room import writable_cache
+from qwen3_jax.generation.step import step_within_limit
 from qwen3_jax.inputs import Ints
-from qwen3_jax.model import Decoder
+from qwen3_jax.model import Decoder, vocab_size
 from qwen3_jax.sampling.top_k import top_k
 
 Logprobs = tuple[Float32[Array, " rows"], Int32[Array, "rows alternatives"], Float32[Array, "rows alternatives"]]
@@ -43,11 +43,11 @@ def score(
     The text is read through a cache, as `generate` would read it, and logits exist for only a few tokens at a time.
     The other arguments are those of `generate`.
     """
-    tokens, lengths = inputs.prompt(tokens, lengths, steps.vocab_size(model))
+    tokens, lengths = inputs.prompt(tokens, lengths, vocab_size(model))
     if tokens.shape[1] < 2:
         raise Qwen3Error("tokens must be at least 2 wide, as the first token is only context and gets no score")
     alternatives = inputs.whole_number("logprobs", logprobs, least=0, most=model.config.vocab_size)
-    choice = steps.choose(backend, model, len(tokens))
+    choice = choose_backend(backend, model, len(tokens))
     inputs.optional_function("progress", progress)
     cache = writable_cache(model, cache, tokens, lengths, 0, donate, kv_dtype, capacity, window, keep_first)
 
@@ -68,13 +68,13 @@ def logprobs_of(tokens: Int32[Array, " rows"], logits: Float32[Array, "rows voca
     return chosen, top_tokens, top_logits - log_total
 
 
-@jax.jit(static_argnames=("choice", "alternatives"), donate_argnames="cache")
+@compiler.jit(static_argnames=("choice", "alternatives"), donate_argnames="cache")
 @sharding.on_mesh
 def _score_chunk(
     model: Decoder, choice: Choice, alternatives: int, tokens: Array, targets: Array, counts: Array, cache: Cache
 ) -> tuple[Cache, Logprobs]:
     batch, time = tokens.shape
-    x, cache = steps.read_chunk(model, choice, tokens, counts, cache)
+    x, cache = step_within_limit(model, choice, tokens, counts, cache, head=False)
     rows = min(_LOGIT_ROWS, batch * time)
 
     def in_blocks(array: Array) -> Array:

@@ -11,13 +11,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float32, Int8, Int32
 
 from qwen3_jax import inputs, sharding
 from qwen3_jax.cache import Cache
-from qwen3_jax.generation import steps
 from qwen3_jax.generation.results import FinishReason, Output
 from qwen3_jax.generation.scoring import logprobs_of
+from qwen3_jax.generation.step import token_limit
 from qwen3_jax.inputs import Ints
 from qwen3_jax.memory import require_memory
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.activations import Activations
+from qwen3_jax.model.hooks import Activations
 from qwen3_jax.sampling import Logits
 
 IN_PROMPT, IN_OUTPUT = 1, 2
@@ -71,7 +71,7 @@ def first_state(
         layers, *entry = _recorded_shape(model, cache, site)
         return jnp.zeros((layers, batch, width, *entry), jnp.float32)
 
-    full = cache.lengths >= steps.token_limit(model, cache)
+    full = cache.lengths >= token_limit(model, cache)
     output = Output(
         tokens=jnp.zeros((batch, width), jnp.int32),
         lengths=jnp.zeros(batch, jnp.int32),

@@ -1,6 +1,8 @@
 """The model: embed, a scan over the layers, unembed."""
 
+import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +12,19 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float32
 
+from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.multiply import multiply
 from qwen3_jax import inputs, sharding
-from qwen3_jax.cache.cache import Cache, new_cache
+from qwen3_jax.cache import Cache, empty_cache, int8_keys
 from qwen3_jax.config import ModelConfig
-from qwen3_jax.model.activations import Activations, Edit, Tap, as_pytree, checked_sites
-from qwen3_jax.model.layer import Held, Layer, Residual
-from qwen3_jax.model.linear import project
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.model.context import Context, Place
+from qwen3_jax.model.hooks import Activations, Edit, Hooks, as_pytree, checked_sites
+from qwen3_jax.model.layer import Layer, Residual
 from qwen3_jax.model.norm import Norm
 from qwen3_jax.model.params import Params, check_params
-from qwen3_jax.model.rope import rotation_at
-from qwen3_jax.model.sharded_span import ShardedSpan
-from qwen3_jax.model.spans import Span, Whole
-from qwen3_jax.model.stack import Place, reading_from_stack, scan_layers
+from qwen3_jax.model.sequences import Sequences, checked_sequences
+from qwen3_jax.model.stack import scan_layers
 
 
 class Decoder(nnx.Module):
@@ -50,29 +53,26 @@ class Decoder(nnx.Module):
 
     @sharding.on_mesh
     def run_layers(
-        self, x: Residual, span: Span, held: Held, *, record: tuple[str, ...] = (), remat: bool = False
-    ) -> tuple[Residual, Held, Activations]:
+        self, x: Residual, context: Context, cache: Cache | None, *, record: tuple[str, ...] = (), remat: bool = False
+    ) -> tuple[Residual, Any, Activations]:
         """What the forward pass, prefill and decoding share. The cache is in the carry, so that it changes in place."""
-        rotate = rotation_at(span.positions, self.config)
-        span = span if self.mesh is None else ShardedSpan(span)
+        context = dataclasses.replace(context, sharded=self.mesh is not None)
 
-        def step(carry: tuple[Residual, Held], layer: Layer, place: Place) -> tuple[tuple, Activations]:
-            x, held = carry
-            if held.kv is not None:
-                layer = reading_from_stack(layer, self.layers, place, x, self.mesh, span.experts)
-            tap = Tap(*place, span.positions, self.edits, record)
-            return layer(sharding.by_rows(self.mesh, x), rotate, span, held, tap), tap.recorded
+        def step(carry: tuple[Residual, Cache | None], layer: Layer, place: Place) -> tuple[tuple, Activations]:
+            x, cache = carry
+            hooks = Hooks(place.layer, context.token_positions, self.edits, record)
+            return layer(sharding.by_rows(self.mesh, x), context, cache, place, hooks), hooks.recorded
 
         run = jax.checkpoint(step, prevent_cse=False) if remat else step
-        (x, held), recorded = scan_layers(self.config, self.layers, run, (x, held))
-        return x, held, recorded
+        (x, cache), recorded = scan_layers(self.config, self.layers, run, (x, cache), in_place=cache is not None)
+        return x, cache, recorded
 
     @sharding.on_mesh
     def unembed(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocab"]:
         """The final norm and the head."""
         head = self.embedding if self.head is None else self.head
         x = sharding.by_rows(self.mesh, jnp.asarray(x, jnp.float32))
-        logits = sharding.by_vocabulary(self.mesh, project(self.final_norm(x), head[...]))
+        logits = sharding.by_vocabulary(self.mesh, multiply(self.final_norm.operand(x), Matrix.of(head.get_value())))
         return logits if self.head_bias is None else logits + self.head_bias[...]
 
     def __init__(self, config: ModelConfig, params: Params, mesh: Mesh | None = None):
@@ -96,7 +96,8 @@ class Decoder(nnx.Module):
 
     @property
     def dtype(self) -> np.dtype:
-        return self.embedding.dtype
+        """That of the activations."""
+        return self.final_norm.gain.dtype
 
     def hidden(
         self,
@@ -113,8 +114,8 @@ class Decoder(nnx.Module):
         `positions` count from each segment's start unless given. With `remat`, a gradient computes each layer's
         activations again instead of keeping them. A NaN at a real token spoils its whole row, whatever the segments.
         """
-        span = Whole.over(x, self.config, lengths, positions, segment_ids)
-        return _run_whole(self, x, span, record=(), remat=remat)[0]
+        sequences = checked_sequences(x, self.config, lengths, positions, segment_ids)
+        return _run_whole(self, x, sequences, record=(), remat=remat)[0]
 
     def activations(
         self,
@@ -133,8 +134,8 @@ class Decoder(nnx.Module):
         """
         tokens, lengths = inputs.prompt(tokens, lengths, self.config.vocab_size)
         x = self.embed(tokens)
-        span = Whole.over(x, self.config, lengths, positions, segment_ids)
-        return _run_whole(self, x, span, record=checked_sites(names), remat=False)[1]
+        sequences = checked_sequences(x, self.config, lengths, positions, segment_ids)
+        return _run_whole(self, x, sequences, record=checked_sites(names), remat=False)[1]
 
     def edit(self, **edits: Edit) -> "Decoder":
         """A model with the same weights, in which each named activation is replaced by `edit(value, layer, positions)`.
@@ -160,13 +161,36 @@ class Decoder(nnx.Module):
 
         With `window` and no `capacity` it never fills: it keeps the last `window` tokens and the first `keep_first`.
         """
-        return new_cache(self, batch, capacity, kv_dtype, window, keep_first)
+        k_norm, bias = self.layers.attention.k_norm, self.layers.attention.qkv.bias
+        gains = self.final_norm.gain.get_value(), None if k_norm is None else k_norm.gain.get_value()
+        cache = empty_cache(
+            self.config,
+            self.mesh,
+            *gains,
+            kv_dtype=kv_dtype,
+            batch=batch,
+            capacity=capacity,
+            window=window,
+            keep_first=keep_first,
+        )
+        if cache.kv.quantized and bias is not None:
+            int8_keys.warn_of_large_key_bias(self.config, bias.get_value())
+        return cache
+
+
+def vocab_size(model: Decoder) -> int:
+    """The first thing that each public function asks of its model, so it is here that anything else is refused."""
+    if not isinstance(model, Decoder):
+        raise Qwen3Error(f"model must be a Decoder, such as llm.model, got {type(model).__name__}")
+    return model.config.vocab_size
 
 
 @jax.jit(static_argnames=("record", "remat"))
 def _run_whole(
-    model: Decoder, x: Residual, span: Whole, *, record: tuple[str, ...], remat: bool
+    model: Decoder, x: Residual, sequences: Sequences, *, record: tuple[str, ...], remat: bool
 ) -> tuple[Residual, Activations]:
-    x = jnp.where(span.real[..., None], x.astype(jnp.float32), 0)
-    x, _, recorded = model.run_layers(x, span, Held(), record=record, remat=remat)
+    x = jnp.where(sequences.real[..., None], x.astype(jnp.float32), 0)
+    x, _, recorded = model.run_layers(
+        x, Context.of_sequences(model.config, *sequences), None, record=record, remat=remat
+    )
     return x, recorded

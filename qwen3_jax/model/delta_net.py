@@ -1,21 +1,25 @@
 """Gated DeltaNet: the linear attention that a hybrid model has in most of its layers."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
+from pallas_kernels.common.delta_rule import delta_rule, unit
 from pallas_kernels.common.recurrent import Recurrent
-from pallas_kernels.delta_step.reference import delta_rule, unit
+from qwen3_jax.cache import Cache
 from qwen3_jax.cache.recurrent import empty_recurrent
 from qwen3_jax.config import ModelConfig
+from qwen3_jax.model.context import Context, Place
 from qwen3_jax.model.delta_rule import chunked
+from qwen3_jax.model.hooks import DELTA_INPUTS, Hooks
 from qwen3_jax.model.linear import Linear
 from qwen3_jax.model.norm import Norm
 from qwen3_jax.model.params import Params
-from qwen3_jax.model.spans import Span
 
 Channels = Float32[Array, "batch key_heads time channels"]
 
@@ -35,17 +39,18 @@ class GatedDeltaNet(nnx.Module):
         self.out = Linear(**params["out"])
 
     def __call__(
-        self, x: Float32[Array, "batch time hidden"], span: Span, stack: Recurrent | None, index: Array
-    ) -> tuple[Float32[Array, "batch time hidden"], Recurrent | None]:
-        """Goes on from entry `index` of `stack`, and updates that."""
+        self, x: Float[Array, "batch time hidden"], context: Context, cache: Cache | None, place: Place, hooks: Hooks
+    ) -> tuple[Float32[Array, "batch time hidden"], Cache | None]:
         shape, (batch, time, _) = self.shape, x.shape
-        source, entry = (empty_recurrent(shape, batch, layers=1), 0) if stack is None else (stack, index)
-        real = span.real[:, None, :, None]
-        heads = jnp.where(real, self.inputs(x).reshape(batch, time, shape.key_heads, -1).swapaxes(1, 2), 0)
+        stack, entry = (cache.recurrent, place.among_its_kind) if cache else (empty_recurrent(shape, batch, 1), 0)
+        assert stack is not None
+        real = context.real[:, None, :, None]
+        heads = hooks(DELTA_INPUTS, self.inputs(x).reshape(batch, time, shape.key_heads, -1))
+        heads = jnp.where(real, heads.swapaxes(1, 2), 0)
         sizes = [shape.conv_channels, shape.group_size * shape.value_dim, shape.group_size]
         qkv, gate, strength, step = jnp.split(heads, np.cumsum(sizes), axis=-1)
 
-        qkv, conv = self._convolve(qkv, source.conv[entry], span.real, span.segment_ids)
+        qkv, conv = self._convolve(qkv, stack.conv[entry], context.real, context.segment_ids)
         q, k, v = jnp.split(jax.nn.silu(qkv), [shape.key_dim, 2 * shape.key_dim], axis=-1)
         q, k = unit(q) * shape.key_dim**-0.5, unit(k)
         v, gate = (part.reshape(*part.shape[:3], shape.group_size, -1).swapaxes(2, 3) for part in (v, gate))
@@ -53,16 +58,15 @@ class GatedDeltaNet(nnx.Module):
         # Padding neither writes to the state nor lets it decay.
         strength = jnp.where(real, jax.nn.sigmoid(strength), 0).mT
         log_decay = jnp.where(real, self._log_decay(step), 0).mT
-        if (ids := span.segment_ids) is not None:
+        if (ids := context.segment_ids) is not None:
             log_decay = jnp.where((ids != jnp.roll(ids, 1, axis=1))[:, None, None], _FORGET, log_decay)
         rule = delta_rule if time == 1 else chunked
-        out, state = rule(q, k, v, strength, log_decay, source.state[entry])
+        out, state = rule(q, k, v, strength, log_decay, stack.state[entry])
 
-        mixed = self.out(jnp.moveaxis(self.norm(out) * jax.nn.silu(gate), 3, 1).reshape(batch, time, -1))
-        if stack is None:
-            return mixed, None
+        gated = jnp.moveaxis(self.norm(out) * jax.nn.silu(gate), 3, 1).reshape(batch, time, -1)
         put = lax.dynamic_update_index_in_dim
-        return mixed, Recurrent(put(stack.conv, conv, index, 0), put(stack.state, state, index, 0))
+        after = Recurrent(put(stack.conv, conv, entry, 0), put(stack.state, state, entry, 0))
+        return self.out(gated.astype(x.dtype)), cache and dataclasses.replace(cache, recurrent=after)
 
     def _log_decay(self, step: Channels) -> Channels:
         rate, bias = (

@@ -1,4 +1,4 @@
-"""The gated delta rule for many tokens at once. `pallas_kernels.delta_step.reference` has the rule for one."""
+"""The gated delta rule for many tokens at once. `pallas_kernels.common.delta_rule` has the rule for one."""
 
 import functools
 
@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float32
 
-from pallas_kernels.delta_step.reference import Keys, Scalars, State, Values
+from pallas_kernels.common.delta_rule import Keys, Scalars, State, Values
 
 _CHUNK = 64
 _times = functools.partial(jnp.matmul, precision="highest")

@@ -6,9 +6,28 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32
 
-from pallas_kernels import KeyValues
-from pallas_kernels.common.online_softmax import product
-from qwen3_jax.model.activations import Tap
+from pallas_kernels.common.multiply import product
+from qwen3_jax.model.context import Context
+from qwen3_jax.model.hooks import Hooks
+
+_QUERY_BLOCK = 512
+
+
+def attention_within(q: Array, k: Array, v: Array, context: Context, reach: Array | None, hooks: Hooks) -> Array:
+    """With no cache: each token attends to the earlier ones of its segment, up to `reach` tokens back."""
+    tokens, real, segments = jnp.arange(q.shape[1]), context.real, context.segment_ids
+    keys, values = k.swapaxes(1, 2), jnp.where(real[..., None, None], v, 0).swapaxes(1, 2)
+    assert segments is not None
+
+    def attend_from(queries: Array, indices: Array) -> Array:
+        mask = (
+            causal(indices, tokens, reach) & real[:, indices, None] & (segments[:, indices, None] == segments[:, None])
+        )
+        return dense_attention(queries, keys, values, mask, hooks)
+
+    if len(tokens) <= _QUERY_BLOCK or hooks.wants("attention_weights"):
+        return attend_from(q, tokens)
+    return _in_blocks(attend_from, q, _QUERY_BLOCK)
 
 
 def dense_attention(
@@ -16,7 +35,7 @@ def dense_attention(
     keys: Float[Array, "batch kv_heads slots head_dim"],
     values: Float[Array, "batch kv_heads slots head_dim"],
     mask: Bool[Array, "batch time slots"],
-    tap: Tap,
+    hooks: Hooks,
 ) -> Float32[Array, "batch time q_heads head_dim"]:
     batch, time, q_heads, head_dim = q.shape
     groups = q.reshape(batch, time, keys.shape[1], -1, head_dim)
@@ -24,25 +43,16 @@ def dense_attention(
     mask = mask[:, None, None]
     # A finite floor keeps the gradient of a padding token, which sees nothing, free of NaN.
     weights = jnp.where(mask, jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(jnp.float32).min)), 0)
-    weights = tap("attention_weights", weights.reshape(batch, q_heads, time, -1)).reshape(scores.shape)
+    weights = hooks("attention_weights", weights.reshape(batch, q_heads, time, -1)).reshape(scores.shape)
     return product("bhgts,bhsd->bthgd", weights, values, q.dtype).reshape(q.shape)
 
 
-def dense_cached_attention(
-    q: Float[Array, "batch time q_heads head_dim"],
-    stack: KeyValues,
-    layer: Array,
-    mask: Bool[Array, "batch time capacity"],
-    tap: Tap,
-) -> Float32[Array, "batch time q_heads head_dim"]:
-    def read(levels: Array, scales: Array | None) -> Array:
-        stored = levels[layer] if scales is None else levels[layer] * scales[layer][..., None].astype(jnp.float32)
-        return jnp.where(mask.any(1)[:, None, :, None], stored, 0)
-
-    return dense_attention(q, read(stack.keys, stack.key_scales), read(stack.values, stack.value_scales), mask, tap)
+def causal(queries: Array, keys: Array, reach: Array | None) -> Bool[Array, "... queries keys"]:
+    distance = queries[..., None] - keys
+    return distance >= 0 if reach is None else (distance >= 0) & (distance < reach)
 
 
-def in_blocks(attend: Callable[[Array, Array], Array], q: Array, block: int) -> Array:
+def _in_blocks(attend: Callable[[Array, Array], Array], q: Array, block: int) -> Array:
     """`attend(queries, their indices)`, a block of tokens at a time, so that no `[time, time]` array is ever held."""
     batch, time, *rest = q.shape
     blocks = -(-time // block)

@@ -1,45 +1,36 @@
 """One layer: mix the tokens, then transform each, and add both to the residual stream."""
 
-from typing import NamedTuple
-
 from flax import nnx
 from jaxtyping import Array, Float32
 
-from pallas_kernels import KeyValues
-from pallas_kernels.common.recurrent import Recurrent
+from qwen3_jax.cache import Cache
 from qwen3_jax.config import ModelConfig
-from qwen3_jax.model.activations import Tap
 from qwen3_jax.model.attention import Attention
+from qwen3_jax.model.context import Context, Place
 from qwen3_jax.model.delta_net import GatedDeltaNet
+from qwen3_jax.model.hooks import Hooks
 from qwen3_jax.model.mixture import Mixture
 from qwen3_jax.model.mlp import MLP
 from qwen3_jax.model.norm import Norm
 from qwen3_jax.model.params import Params
-from qwen3_jax.model.rope import Rotation
-from qwen3_jax.model.spans import Span
 
 Residual = Float32[Array, "batch time hidden"]
-
-
-class Held(NamedTuple):
-    """What the layers hold of earlier tokens: the arrays of a cache that they read and write, if there is one."""
-
-    kv: KeyValues | None = None
-    recurrent: Recurrent | None = None
 
 
 class Layer(nnx.Module):
     """Every layer at once: each parameter has a leading layer axis, which `scan_layers` takes off."""
 
-    def __call__(self, x: Residual, rotate: Rotation, span: Span, held: Held, tap: Tap) -> tuple[Residual, Held]:
-        kv, recurrent = held
-        if self.delta_net is None:
-            mixed, kv = self.attention(self.attention_norm(x), rotate, span, kv, tap)
-        else:
-            mixed, recurrent = self.delta_net(self.attention_norm(x), span, recurrent, tap.index)
-        x += tap("attention", mixed)
-        x += tap("mlp", self.mlp(self.mlp_norm(x)))
-        return tap("residual", x), Held(kv, recurrent)
+    def __call__(
+        self, x: Residual, context: Context, cache: Cache | None, place: Place, hooks: Hooks
+    ) -> tuple[Residual, Cache | None]:
+        mix = self.attention if self.delta_net is None else self.delta_net
+        mixed, cache = mix(self.attention_norm.operand(x), context, cache, place, hooks)
+        x += hooks("attention", mixed)
+        normed = self.mlp_norm.operand(x)
+        x += hooks(
+            "mlp", self.mlp(normed, context.kernels.experts) if isinstance(self.mlp, Mixture) else self.mlp(normed)
+        )
+        return hooks("residual", x), cache
 
     def __init__(self, config: ModelConfig, params: Params):
         self.attention_norm = Norm(config.norm, config.norm_eps, **params["attention_norm"])

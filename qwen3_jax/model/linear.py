@@ -1,23 +1,25 @@
-"""Multiplying by a weight."""
+"""A weight matrix and its bias."""
 
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, ArrayLike, Float, Float32
+
+from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.multiply import multiply
 
 
 class Linear(nnx.Module):
-    def __init__(self, weight: Float[Array, "*layers out in"], bias: Float[Array, "*layers out"] | None = None):
+    def __init__(self, weight: Float[Array, "*stack out in"] | Matrix, bias: Float[Array, "*stack out"] | None = None):
         self.weight = nnx.Param(weight)
         self.bias = None if bias is None else nnx.Param(bias)
 
-    def __call__(self, x: Float32[Array, "*tokens in"]) -> Float32[Array, "*tokens out"]:
-        y = project(x, self.weight[...])
+    def __call__(self, x: Float[Array, "*tokens in"]) -> Float32[Array, "*tokens out"]:
+        y = multiply(x, self.matrix)
         return y if self.bias is None else y + self.bias[...]
 
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix.of(self.weight.get_value())
 
-def project(x: Float32[Array, "*tokens in"], weight: Float[Array, "out in"]) -> Float32[Array, "*tokens out"]:
-    """`x @ weight.T`, summed in float32."""
-    # Left to itself, a GPU multiplies float32 in TF32.
-    precision = "highest" if weight.dtype == jnp.float32 else None
-    x = x.astype(weight.dtype)
-    return jnp.einsum("...i,oi->...o", x, weight, precision=precision, preferred_element_type=jnp.float32)
+    def at(self, layer: ArrayLike) -> "Linear":
+        """One layer's, whose matrix is read where it lies in the stack."""
+        return Linear(self.matrix.at(layer), None if self.bias is None else self.bias[layer])

@@ -2,7 +2,7 @@
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float, Float32
 
 from qwen3_jax.config import Activation
 from qwen3_jax.model.linear import Linear
@@ -16,7 +16,9 @@ class MLP(nnx.Module):
         self.up = Linear(**params["up"])
         self.down = Linear(**params["down"])
 
-    def __call__(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens hidden"]:
+    def __call__(self, x: Float[Array, "*tokens hidden"]) -> Float32[Array, "*tokens hidden"]:
         if self.gate is None:
-            return self.down(jax.nn.gelu(self.up(x), approximate=self.activation == "gelu_tanh"))
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+            activation = jax.nn.gelu(self.up(x), approximate=self.activation == "gelu_tanh")
+        else:
+            activation = jax.nn.silu(self.gate(x)) * self.up(x)
+        return self.down(activation.astype(x.dtype))

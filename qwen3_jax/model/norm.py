@@ -30,3 +30,7 @@ class Norm(nnx.Module):
             x -= x.mean(-1, keepdims=True)
         y = x * lax.rsqrt((x * x).mean(-1, keepdims=True) + self.eps) * self.scale
         return y if self.bias is None else y + self.bias[...]
+
+    def operand(self, x: Float32[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
+        """The norm of `x` in the gain's type, which is the one that activations are multiplied in."""
+        return self(x).astype(self.gain.dtype)

@@ -1,7 +1,6 @@
-"""Rotary position embeddings, half-split: channel `i` turns with channel `i + pairs`. Any further ones stay."""
+"""The angles of the rotary position embeddings, with each kind of scaling."""
 
 import math
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,22 +8,14 @@ from jaxtyping import Array, Float32, Int
 
 from qwen3_jax.config import ModelConfig, RopeScaling
 
-
-class Rotation(NamedTuple):
-    cos: Float32[Array, "*tokens pairs"]
-    sin: Float32[Array, "*tokens pairs"]
-
-    def __call__(self, x: Float32[Array, "*tokens heads head_dim"]) -> Float32[Array, "*tokens heads head_dim"]:
-        cos, sin = self.cos[..., None, :], self.sin[..., None, :]
-        pairs = cos.shape[-1]
-        low, high, *rest = jnp.split(x, [pairs] if 2 * pairs == x.shape[-1] else [pairs, 2 * pairs], axis=-1)
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, *rest], axis=-1)
+Angles = Float32[Array, "*tokens pairs"]
 
 
-def rotation_at(positions: Int[Array, "*tokens"], config: ModelConfig) -> Rotation:
+def angles_at(positions: Int[Array, "*tokens"], config: ModelConfig) -> tuple[Angles, Angles]:
+    """Their cosines and sines."""
     angles = positions[..., None].astype(jnp.float32) * frequencies(config)
     magnitude = config.rope_scaling.magnitude if config.rope_scaling else 1.0
-    return Rotation(jnp.cos(angles) * magnitude, jnp.sin(angles) * magnitude)
+    return jnp.cos(angles) * magnitude, jnp.sin(angles) * magnitude
 
 
 def frequencies(config: ModelConfig) -> Float32[np.ndarray, " pairs"]:

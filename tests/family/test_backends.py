@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax.backends import choice as backend
+from qwen3_jax.backends import choose_backend, obstacles
 from tests.family import shapes
 from tests.pallas_kernels import support
 from tests.test_backend import H100
@@ -14,8 +14,8 @@ DENSE = dataclasses.replace(shapes.EXPERTS, experts=None)
 
 @pytest.fixture
 def hopper(monkeypatch):
-    monkeypatch.setattr(backend, "_device_of", lambda model: H100)
-    monkeypatch.setattr(jax, "__version__", "0.11.2")
+    monkeypatch.setattr(obstacles, "_device_of", lambda model: H100)
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
 
 
 @pytest.mark.parametrize(
@@ -37,14 +37,14 @@ def hopper(monkeypatch):
 )
 def test_what_each_option_runs_on(hopper, change, at_batch_1, fused_batch):
     model = shapes.abstract(dataclasses.replace(DENSE, **change))
-    choice = backend.choose_backend("auto", model, 1)
-    assert backend.choose_backend("auto", model, 8).fused == fused_batch
+    choice = choose_backend("auto", model, 1)
+    assert choose_backend("auto", model, 8).fused == fused_batch
     if at_batch_1 == "megakernel":
         assert choice.name == "megakernel"
         return
     assert choice.name == "pallas"
     with pytest.raises(qj.Qwen3Error, match=f"'megakernel' cannot run.*{at_batch_1}"):
-        backend.choose_backend("megakernel", model, 1)
+        choose_backend("megakernel", model, 1)
 
 
 @support.needs_mosaic

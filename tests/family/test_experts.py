@@ -7,7 +7,8 @@ import pytest
 
 import qwen3_jax as qj
 from pallas_kernels.common import routing
-from qwen3_jax.model import experts
+from pallas_kernels.expert_matmul import reference as experts
+from pallas_kernels.expert_matmul import run_experts
 from tests.family import shapes
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -17,8 +18,7 @@ GATE, UP, DOWN = (RNG.standard_normal(shape, np.float32) / 4 for shape in [(6, 8
 
 
 def by_blocks(weights, x, chosen):
-    params = {name: {"weight": weight} for name, weight in zip(("gate", "up", "down"), weights, strict=True)}
-    return experts.Experts(6, params)(x, chosen)
+    return run_experts(x, chosen, *(weight[None] for weight in weights), layer=0)
 
 
 def by_every_expert(weights, x, chosen):

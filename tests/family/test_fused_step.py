@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 import qwen3_jax as qj
-from pallas_kernels.delta_step import DeltaState
-from qwen3_jax.backends.choice import Choice
-from qwen3_jax.backends.fused_weights import kernel_weights
-from qwen3_jax.generation import steps
+from qwen3_jax.backends import Choice
+from qwen3_jax.backends.fused_weights import fused_weights
+from qwen3_jax.generation.step import step as run_step
 from tests.family import shapes
 from tests.pallas_kernels import support
 
@@ -47,12 +46,12 @@ def errors(choices, model, kv_dtype, capacity, lengths, batch=1):
     empty, rng = model.init_cache(batch, capacity, kv_dtype), np.random.default_rng(0)
     kv = jax.device_put(support.random_cache(rng, empty.kv.keys.shape, kv_dtype, np.ones((1, 1, capacity), bool)))
     recurrent = jax.tree.map(lambda leaf: support.normal(rng, leaf.shape, "float32"), empty.recurrent)
-    decode = functools.cache(lambda choice: jax.jit(lambda model, *args: steps.decode(model, choice, *args)))
+    decode = functools.cache(lambda choice: jax.jit(lambda model, *args: run_step(model, choice, *args)))
 
     def step(model, choice, token, length, active=True):
         held = {"kv": support.poisoned(kv, length, length), "recurrent": recurrent}
         before = dataclasses.replace(empty, **held, lengths=np.full(batch, length, np.int32))
-        logits, after, _ = decode(choice)(model, token + np.arange(batch), np.full(batch, active), before)
+        logits, after, _ = decode(choice)(model, token + np.arange(batch)[:, None], np.full(batch, active), before)
         others_kept, written = support.inspect_cache(before.kv, after.kv, length)
         assert others_kept
         assert active or support.same_bits((after.kv, after.recurrent), (before.kv, before.recurrent))
@@ -75,7 +74,7 @@ def errors(choices, model, kv_dtype, capacity, lengths, batch=1):
     [(shapes.WIDE_HYBRID, 3), *(pytest.param(c, 1, marks=pytest.mark.slow) for c in (shapes.WIDE_HYBRID, IRREGULAR))],
 )
 def test_with_the_operations_references(config, batch):
-    [error] = errors([Choice("xla", fused=True)], qj.random_model(config, dtype="float32"), "float32", 8, [0, 5], batch)
+    [error] = errors([support.FUSED_REFERENCES], qj.random_model(config, dtype="float32"), "float32", 8, [0, 5], batch)
     assert error < support.STEP_BOUNDS["float32"]
 
 
@@ -140,10 +139,10 @@ def smaller(axis):
 )
 def test_misshapen_weights_are_refused(part, name, change, reason):
     model = shapes.abstract(shapes.WIDE_HYBRID, "float32")
-    weights, cache = jax.eval_shape(lambda model: (kernel_weights(model), model.init_cache(1, 8)), model)
-    state, own = DeltaState(cache.recurrent.conv, cache.recurrent.state), getattr(weights, part)
+    weights, cache = jax.eval_shape(lambda model: (fused_weights(model), model.init_cache(1, 8)), model)
+    state, own = cache.recurrent, getattr(weights, part)
     weights.check(cache.kv, state)
-    with pytest.raises(ValueError, match="need `decode_with_state`"):
+    with pytest.raises(ValueError, match="need `decode_tokens`"):
         weights.check(cache.kv)
     changed = dataclasses.replace(own, **{name: change(getattr(own, name))})
     with pytest.raises(ValueError, match=reason):

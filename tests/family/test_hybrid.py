@@ -10,7 +10,7 @@ import pytest
 import qwen3_jax as qj
 from qwen3_jax.backends.choice import Choice
 from qwen3_jax.generation import loop
-from qwen3_jax.generation.stepwise import read_prompt
+from qwen3_jax.generation.prefill import read_prompt
 from qwen3_jax.model import delta_rule
 from tests.family import shapes
 

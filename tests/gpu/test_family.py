@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax.generation import steps
+from qwen3_jax.backends import choose_backend
+from qwen3_jax.generation.step import step
 from tests.family import shapes
 from tests.pallas_kernels import support
 
@@ -43,13 +44,13 @@ def test_the_rows_of_a_16_bit_batch_stay_apart():
     tokens, lengths = np.random.default_rng(0).integers(320, size=(4, 61)), np.array([60, 9, 33, 2])
     want = np.asarray(exact(tokens))
 
-    choice = steps.choose("pallas", model, batch=4)
-    assert (choice.fused, choice.experts(model)) == (True, "pallas")
+    choice = choose_backend("pallas", model, batch=4)
+    assert (choice.fused, choice.kernels(model, model.init_cache(4, 64)).experts) == (True, "pallas")
     logits, before = qj.prefill(model, tokens[:, :60], model.init_cache(4, 64), lengths, backend="pallas")
     assert support.relative_error(logits, want[range(4), lengths - 1]) < 1e-2
 
     token, active = np.int32([tokens[0, 60], 1, tokens[2, 33], 320]), np.array([True, False, True, True])
-    logits, after, _ = jax.jit(steps.decode, static_argnums=1)(model, choice, token, active, before)
-    assert support.relative_error(logits[::2], want[[0, 2], [60, 33]]) < 1e-2
+    logits, after, _ = jax.jit(step, static_argnums=1)(model, choice, token[:, None], active, before)
+    assert support.relative_error(logits[::2, 0], want[[0, 2], [60, 33]]) < 1e-2
     assert np.isnan(logits[3]).all()
     assert support.same_bits(*(jax.tree.map(lambda leaf: leaf[:, 1], (c.kv, c.recurrent)) for c in (before, after)))

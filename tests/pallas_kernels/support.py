@@ -9,14 +9,26 @@ import numpy as np
 import pytest
 
 from pallas_kernels import KeyValues
+from qwen3_jax.backends import Choice
 
-needs_mosaic = pytest.mark.skipif(not jax.__version__.startswith("0.11."), reason="the kernels need jax 0.11")
+needs_mosaic = pytest.mark.skipif(
+    not (0, 11, 2) <= jax.__version_info__ < (0, 12), reason="the kernels need jax 0.11.2"
+)
 
 ROUNDING = {"float32": 2e-6, "float16": 4e-4, "bfloat16": 3e-3}
 """The relative error of a float32 result rounded once to each type."""
 
 STEP_BOUNDS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2, "int8": 5e-2}
 """Of a whole decode step, by the cache's type. Only the new key and value are rounded; later layers add to that."""
+
+
+class _FusedReferences(Choice):
+    def fused_step(self, *args, **options):
+        return "xla"
+
+
+FUSED_REFERENCES = _FusedReferences("xla")
+"""A back end that runs the fused step, with each operation's reference in the place of its kernel."""
 
 
 def relative_error(got, want):
@@ -44,6 +56,33 @@ def random_cache(rng, shape, dtype, used):
         return KeyValues(*levels, *scales)
     parts = (np.where(used[..., None], rng.standard_normal(shape, np.float32), np.nan) for _ in range(2))
     return KeyValues(*(part.astype(jnp.dtype(dtype)) for part in parts))
+
+
+def paged(kv, page_size=64):
+    """A stack's slots on shuffled pages, among as many free ones, which are full of NaN."""
+    rng, (layers, batch, kv_heads, capacity, _) = np.random.default_rng(0), kv.keys.shape
+    table = rng.permutation(2 * batch * capacity // page_size)[::2].reshape(batch, -1).astype(np.int32)
+
+    def scatter(part):
+        pages = np.asarray(part).reshape(layers, batch, kv_heads, -1, page_size, *part.shape[4:]).swapaxes(2, 3)
+        pool = np.full((layers, 2 * table.size, *pages.shape[3:]), 127 if part.dtype == "int8" else np.nan, part.dtype)
+        pool[:, table] = pages
+        return pool
+
+    return dataclasses.replace(kv.map(scatter), page_table=table)
+
+
+def unpaged(kv):
+    """The way back from `paged`, which also checks that nothing was written to a free page."""
+    table = np.asarray(kv.page_table)
+
+    def gather(part):
+        part = np.asarray(part)
+        free = np.delete(part, table.ravel(), axis=1)
+        assert (free == 127 if part.dtype == "int8" else np.isnan(free.astype(np.float32))).all()
+        return part[:, table].swapaxes(2, 3).reshape(len(part), len(table), part.shape[2], -1, *part.shape[4:])
+
+    return KeyValues(*map(gather, kv.stored))
 
 
 def dequantized(kv):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax.backends import choice as backend
+from qwen3_jax.backends import choose_backend, obstacles
 from tests.checkpoint import support
 from tests.pallas_kernels.support import needs_mosaic, relative_error
 from tests.sharding import common
@@ -80,9 +80,9 @@ def prefill_and_decode(model, name):
 
 @needs_mosaic
 def test_auto_leaves_the_megakernel_out_and_the_kernels_lower_under_shard_map(monkeypatch):
-    monkeypatch.setattr(backend, "_why_no_kernels", lambda model: None)
+    monkeypatch.setattr(obstacles, "to_any_kernel", lambda model: None)
     model = on_a_mesh_of_one()
-    choice = backend.choose_backend("auto", model, 1)
+    choice = choose_backend("auto", model, 1)
     assert (choice.name, choice.fused) == ("pallas", False)
     assert "sharded" in choice.reason
     traced = jax.jit(prefill_and_decode, static_argnums=1).trace(model, "auto")

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.common import tiles
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.decode.megakernel.plan import Plan
-from pallas_kernels.hopper import cache_tiles, projection
-from pallas_kernels.hopper.attention import Attention
+from pallas_kernels.hopper import projection
+from pallas_kernels.hopper.attention import HeadAttention
 from pallas_kernels.hopper.layouts import WARPS, Ref
 from pallas_kernels.hopper.ring import Ring
 from pallas_kernels.hopper.softmax import Partial
@@ -23,8 +24,8 @@ def box_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
     return {name: (COPIES, size) for name, size in plan.messages.items()} | parts
 
 
-def attention_for(plan: Plan, stack: KeyValues) -> Attention:
-    return Attention(plan.group, plan.head_dim, stack.keys.dtype, plan.lanes_per_token)
+def attention_for(plan: Plan, stack: KeyValues) -> HeadAttention:
+    return HeadAttention(plan.group, plan.head_dim, stack.keys.dtype, plan.lanes_per_token)
 
 
 class Scratch(NamedTuple):
@@ -54,8 +55,9 @@ class Scratch(NamedTuple):
 
     @staticmethod
     def types(plan: Plan, weights_dtype: jnp.dtype, stack: KeyValues) -> "Scratch":
-        cache_parts = cache_tiles.parts(stack)
-        cache_slots = plgpu.SMEM((plan.slots, 2, plan.tile_tokens, plan.head_dim), stack.keys.dtype)
+        cache_parts = stack.stored
+        slot_tokens = tiles.tile_tokens(plan.head_dim, stack.keys.dtype)  # A small page fills only a part of these.
+        cache_slots = plgpu.SMEM((plan.slots, 2, slot_tokens, plan.head_dim), stack.keys.dtype)
         return Scratch(
             slots=plgpu.RefUnion(projection.tile_slots(plan.slots, weights_dtype), cache_slots),
             scales=[plgpu.SMEM((plan.slots, plan.scales_per_slot), scales.dtype) for scales in cache_parts[2:]],

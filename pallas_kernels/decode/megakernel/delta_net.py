@@ -7,22 +7,22 @@ import jax
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.common.tiles import DELTA_HEAD_DIM
 from pallas_kernels.decode.megakernel import mailbox
 from pallas_kernels.decode.megakernel.block import Block
 from pallas_kernels.decode.megakernel.plan import STATE_COLUMNS
-from pallas_kernels.delta_step import HEAD_DIM
 from pallas_kernels.hopper import l2_cache, layouts
 from pallas_kernels.hopper.delta import BY_THREAD, Columns, Convolution, vector_at
 from pallas_kernels.hopper.layouts import LANES, WARPS, Ref
 from pallas_kernels.hopper.projection import Vector, swiglu
 
-_STRIPS = HEAD_DIM // STATE_COLUMNS
+_STRIPS = DELTA_HEAD_DIM // STATE_COLUMNS
 # A warp holds whole columns, so their sums never leave it.
 _STATE = layouts.tiled(warps=[1, WARPS], lanes=[LANES, 1], vector=STATE_COLUMNS // WARPS)
 _SCALAR = layouts.tiled([1], [1])
 
 
-class DeltaNet:
+class DeltaNetShare:
     """All strips of a key head read its convolution's past, so the new past goes to a buffer of its own."""
 
     def __init__(self, block: Block, past_gmem: Ref, new_past_gmem: Ref, state_gmem: Ref, active: jax.Array) -> None:
@@ -49,14 +49,16 @@ class DeltaNet:
     @jax.named_scope("receive_gated")
     def receive_gated(self, layer: jax.Array, inputs_box: Ref, box: Ref) -> Vector:
         """The heads' outputs, normed and gated. Only here is the whole of a head in one place."""
-        shape = (self.heads, self.group, HEAD_DIM)
+        shape = (self.heads, self.group, DELTA_HEAD_DIM)
         layout = layouts.tiled([WARPS if self.heads % WARPS == 0 else 1, 1, 1], [1, 1, LANES], 2)
         gain = layouts.load_float32(self.weights.gain.at[layer], layout.reduce((0, 1)))
-        gates_box = self._by_head(inputs_box).at[:, pl.ds((2 + self.group) * HEAD_DIM, self.group * HEAD_DIM)]
+        gates_box = self._by_head(inputs_box).at[
+            :, pl.ds((2 + self.group) * DELTA_HEAD_DIM, self.group * DELTA_HEAD_DIM)
+        ]
         [gates] = mailbox.receive([gates_box.reshape(*shape)], [layout], layer)
         factor = swiglu(gates, layouts.spread(gain, [2], shape, layout))
         [out] = mailbox.receive([self.block.own_copy(box).reshape(*shape)], [layout], layer)
-        scale = lax.rsqrt((out * out).sum(axis=2) * (1 / HEAD_DIM) + self.block.weights.eps)
+        scale = lax.rsqrt((out * out).sum(axis=2) * (1 / DELTA_HEAD_DIM) + self.block.weights.eps)
         vector = self.block.smem.vector
         vector.at[: out.size].reshape(*shape)[...] = out * factor * layouts.spread(scale, [0, 1], shape, layout)
         return Vector(vector)
@@ -70,7 +72,7 @@ class DeltaNet:
         convolutions = [Convolution.load(past, taps, number) for number in range(2 + group)]
         held = [Columns.load(state, _STATE, self.weights, (layer, head, i)) for i, state in enumerate(states)]
         boxes = [vector_at(inputs_box.at[head], number) for number in range(2 + group)]
-        boxes += [inputs_box.at[head, pl.ds((2 + 2 * group) * HEAD_DIM + i, 1)] for i in range(2 * group)]
+        boxes += [inputs_box.at[head, pl.ds((2 + 2 * group) * DELTA_HEAD_DIM + i, 1)] for i in range(2 * group)]
         received = mailbox.receive(boxes, [BY_THREAD] * (2 + group) + [_SCALAR] * (2 * group), layer)
         vectors, scalars = received[: 2 + group], [x.sum() for x in received[2 + group :]]
 
@@ -79,11 +81,11 @@ class DeltaNet:
         for member, (columns, state_gmem) in enumerate(zip(held, states, strict=True)):
             v = layouts.load(staged.at[2 + member, own], _STATE.reduce(0))
             out, state = columns.advance(staged.at[0], staged.at[1], v, *scalars[member::group])
-            first = (head * group + member) * HEAD_DIM + strip * STATE_COLUMNS
+            first = (head * group + member) * DELTA_HEAD_DIM + strip * STATE_COLUMNS
             self.block.send(to, pl.ds(first, STATE_COLUMNS), out, layer)
             pl.when(self.active)(functools.partial(layouts.store, state_gmem, state))
         for convolution, x in zip(convolutions, vectors, strict=True):
-            store = functools.partial(convolution.store, self.new_past_gmem.at[layer, 0, head], x, self.active)
+            store = functools.partial(convolution.after(x, self.active).store, self.new_past_gmem.at[layer, 0, head])
             pl.when(strip == convolution.number % _STRIPS)(store)
 
     def _each_strip(self, body: Callable[[jax.Array, jax.Array], None]) -> None:

@@ -13,26 +13,26 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Float32, Int32
 
-from pallas_kernels import delta_step
 from pallas_kernels.common import operands, tiles
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.common.position import Position
+from pallas_kernels.common.recurrent import Recurrent
 from pallas_kernels.decode.megakernel import mailbox
+from pallas_kernels.decode.megakernel.attention import AttentionShare
 from pallas_kernels.decode.megakernel.block import Block
 from pallas_kernels.decode.megakernel.buffers import Scratch, box_shapes
-from pallas_kernels.decode.megakernel.delta_net import DeltaNet
-from pallas_kernels.decode.megakernel.mixture import Mixture
+from pallas_kernels.decode.megakernel.delta_net import DeltaNetShare
+from pallas_kernels.decode.megakernel.mixture import MixtureShare
 from pallas_kernels.decode.megakernel.plan import TRACE_EVENTS_PER_LAYER, Plan, Tuning, make_plan
-from pallas_kernels.decode.megakernel.split import Split
 from pallas_kernels.decode.weights import Weights
-from pallas_kernels.delta_step import DeltaState
 from pallas_kernels.hopper import cache_tiles, layouts, projection
 from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.hopper.projection import Vector
 
 
-def _compute(block: Block, attention: Split, delta_net: DeltaNet, mixture: Mixture) -> None:
+def _compute(block: Block, attention: AttentionShare, delta_net: DeltaNetShare, mixture: MixtureShare) -> None:
     w, mail = block.weights, block.mail
 
     def run_layer(layer: Array) -> None:
@@ -71,7 +71,7 @@ def _compute(block: Block, attention: Split, delta_net: DeltaNet, mixture: Mixtu
     block.unembed(block.receive_normed(mail["layer_input"], w.layers, w.final_gain))
 
 
-def _fetch(block: Block, attention: Split, delta_net: DeltaNet, mixture: Mixture) -> None:
+def _fetch(block: Block, attention: AttentionShare, delta_net: DeltaNetShare, mixture: MixtureShare) -> None:
     w = block.weights
 
     def fetch_layer(layer: Array) -> None:
@@ -116,11 +116,13 @@ def _kernel(
 ) -> None:
     logits_gmem, new_past_gmem = results_gmem
 
-    def play(role: Callable[[Block, Split, Any, Any], None]) -> None:
+    def play(role: Callable[[Block, AttentionShare, Any, Any], None]) -> None:
         block = Block(plan, weights_gmem, token_gmem, mail_gmem, logits_gmem, smem)
-        attention = Split(block, position_gmem, cache_gmem)
-        delta_net = weights_gmem.delta_net and DeltaNet(block, past_gmem, new_past_gmem, state_gmem, attention.writes)
-        role(block, attention, delta_net, weights_gmem.experts and Mixture(block))
+        attention = AttentionShare(block, position_gmem, cache_gmem)
+        delta_net = weights_gmem.delta_net and DeltaNetShare(
+            block, past_gmem, new_past_gmem, state_gmem, attention.writes
+        )
+        role(block, attention, delta_net, weights_gmem.experts and MixtureShare(block))
 
     pl.when(lax.axis_index("role") == 0)(lambda: play(_fetch))
     pl.when(lax.axis_index("role") == 1)(lambda: play(_compute))
@@ -128,24 +130,22 @@ def _kernel(
 
 def decode_token(
     weights: Weights,
-    token: Array,
+    token: Int32[Array, "1 1"],
     stack: KeyValues,
-    state: DeltaState | None,
+    recurrent: Recurrent | None,
     position: Position,
     tuning: Tuning | None = None,
-) -> tuple[Array, KeyValues, DeltaState | None]:
-    _, batch, _, _, head_dim = stack.keys.shape
+) -> tuple[Float32[Array, "1 1 vocab"], KeyValues, Recurrent | None]:
     operands.require(tiles.unsupported_rotation(position.rotated_dim))
-    if state:
-        operands.require(
-            delta_step.why_unsupported(state.state.shape[4], state.state.shape[5], state.past.shape[3] + 1)
-        )
-    plan = make_plan(weights, batch, head_dim, stack.keys.dtype, tuning or Tuning())
+    past, matrices = (recurrent.conv, recurrent.state) if recurrent else (None, None)
+    if recurrent:
+        *_, key_dim, value_dim = recurrent.state.shape
+        operands.require(tiles.unsupported_delta_net(key_dim, value_dim, recurrent.conv.shape[3] + 1))
+    plan = make_plan(weights, token.size, stack, tuning or Tuning())
     params = layouts.COMPILER_PARAMS
     if plan.tuning.trace_folder:
         events = TRACE_EVENTS_PER_LAYER * (weights.layers + 1)
         params = params.replace(profile_dir=plan.tuning.trace_folder, profile_space=events // 2)
-    past, matrices = state or (None, None)
     logits_type = jax.ShapeDtypeStruct((1, weights.head.shape[0]), jnp.float32)
     result_types = (logits_type, None if past is None else jax.ShapeDtypeStruct(past.shape, past.dtype))
     kernel = plgpu.kernel(
@@ -162,6 +162,6 @@ def decode_token(
     boxed = weights.with_matrices(jax.tree.map(projection.in_boxes, weights.matrices))
     mail = mailbox.empty(box_shapes(plan))
     (logits, past), stack, _, matrices = cache_tiles.updating(
-        stack, lambda *refs: kernel(boxed, token, position, past, *refs)[0], result_types, mail, matrices
+        stack, lambda *refs: kernel(boxed, token[0], position, past, *refs)[0], result_types, mail, matrices
     )
-    return logits, stack, state and DeltaState(past, matrices)
+    return logits[None], stack, recurrent and Recurrent(past, matrices)

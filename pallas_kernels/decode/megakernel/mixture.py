@@ -21,7 +21,7 @@ from pallas_kernels.hopper.projection import Projection, Vector, swiglu
 _BY_CHOICE = layouts.tiled([1], [LANES])
 
 
-class Mixture:
+class MixtureShare:
     """The activations are one vector: each chosen expert's, then the shared expert's, all times their shares."""
 
     def __init__(self, block: Block) -> None:

@@ -4,11 +4,8 @@ import dataclasses
 import math
 import os
 
-import jax.numpy as jnp
-from jax.typing import DTypeLike
-
-from pallas_kernels import delta_step
 from pallas_kernels.common import device, operands, tiles
+from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.decode.weights import Weights
 
 
@@ -35,7 +32,7 @@ class Plan:
     lanes_per_token: int
     slots: int
     tile_tokens: int
-    """Tokens whose keys and values fill one slot."""
+    """Tokens whose keys and values fill one slot, or fewer if they would cross the edge of a page."""
     scales_per_slot: int
     """More than its tokens if those are too few for a copy."""
     messages: dict[str, int]
@@ -66,7 +63,7 @@ _SPLITS_STEP = 4
 _MOST_SLOTS = 13
 _MOST_EXPERTS, _MOST_CHOSEN = 1024, 32
 """A warp holds every score, and a choice in each lane."""
-_MOST_DELTA_VALUES = 64 * delta_step.HEAD_DIM
+_MOST_DELTA_VALUES = 64 * tiles.DELTA_HEAD_DIM
 """A warpgroup holds them all, and their gates."""
 _THREADS = 128
 _BUFFER_ALIGNMENT, _LEAST_COPY_BYTES = 1024, 128
@@ -74,12 +71,12 @@ _MOSAIC_BYTES = 3 * 1024
 """Barriers, and scratch for reductions."""
 
 
-def make_plan(weights: Weights, batch: int, head_dim: int, cache_dtype: DTypeLike, tuning: Tuning) -> Plan:
-    """Raises `ValueError` with the reason if the kernel cannot run. Reads only the shapes and types of `weights`."""
+def make_plan(weights: Weights, tokens: int, stack: KeyValues, tuning: Tuning) -> Plan:
+    """Raises `ValueError` with the reason if the kernel cannot run. Reads only shapes and types."""
     _, hidden, q_rows = weights.out.shape
-    kv_heads = (weights.qkv.shape[1] - q_rows * (1 + weights.attention_gate)) // (2 * head_dim)
+    _, _, kv_heads, _, head_dim = stack.keys.shape
     group = q_rows // (kv_heads * head_dim)
-    _check(weights, batch, group, head_dim)
+    _check(weights, tokens, group, head_dim)
 
     # Blocks wait for each other, so all must be resident at once. And each must own rows of the residual stream: a
     # block that nobody waits for could fall so far behind that it misses a message.
@@ -93,11 +90,13 @@ def make_plan(weights: Weights, batch: int, head_dim: int, cache_dtype: DTypeLik
     lanes_per_token = max(16, head_dim // 8)  # So that a lane's share of 8 queries fits in 64 registers.
     messages = _messages(weights)
     buffers = _buffers(weights, messages, (_THREADS // lanes_per_token + 1, group, head_dim))
-    tile_tokens = tiles.TILE_BYTES // (2 * head_dim * jnp.dtype(cache_dtype).itemsize)
+    tile_tokens = tiles.tile_tokens(head_dim, stack.keys.dtype)
+    if stack.page_table is not None:
+        tile_tokens = math.gcd(tile_tokens, stack.page_size)
     scales_per_slot = max(tile_tokens, _LEAST_COPY_BYTES // 2)
     buffer_bytes = [
         *(4 * math.prod(shape) for shape in buffers.values()),
-        *[2 * _MOST_SLOTS * scales_per_slot] * (2 if jnp.dtype(cache_dtype) == jnp.int8 else 0),
+        *[2 * _MOST_SLOTS * scales_per_slot] * (2 if stack.quantized else 0),
         16 * TRACE_EVENTS_PER_LAYER * (weights.layers + 1) if tuning.trace_folder else 0,
     ]
     taken = sum(_round_up(size, _BUFFER_ALIGNMENT) for size in buffer_bytes) + _MOSAIC_BYTES
@@ -120,9 +119,9 @@ def make_plan(weights: Weights, batch: int, head_dim: int, cache_dtype: DTypeLik
     )
 
 
-def _check(weights: Weights, batch: int, group: int, head_dim: int) -> None:
-    if batch != 1:
-        raise ValueError(f"the megakernel decodes one sequence at a time, got a batch of {batch}")
+def _check(weights: Weights, tokens: int, group: int, head_dim: int) -> None:
+    if tokens != 1:
+        raise ValueError(f"the megakernel decodes one token at a time, got a batch of {tokens}")
     if "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in os.environ:
         raise ValueError("the megakernel needs the whole GPU, and CUDA_MPS_ACTIVE_THREAD_PERCENTAGE gives it a part")
     operands.require(tiles.unsupported_new_token(group, head_dim))
@@ -169,7 +168,7 @@ def _buffers(weights: Weights, messages: dict[str, int], parts: tuple[int, int, 
         shapes["vector"] = (max(*shapes["vector"], messages["activation"] + tiles.tile_columns(dtype)),)
         shapes |= {"chosen": (_MOST_CHOSEN,), "shares": (messages["scores"],)}
     if weights.delta_net:
-        shapes["convolved"] = (weights.delta_net.mixing.taps.shape[-1] // delta_step.HEAD_DIM, delta_step.HEAD_DIM)
+        shapes["convolved"] = (weights.delta_net.mixing.taps.shape[-1] // tiles.DELTA_HEAD_DIM, tiles.DELTA_HEAD_DIM)
     return shapes
 
 

@@ -45,13 +45,19 @@ def writable_cache(
 
     held = np.zeros(batch, np.int32) if cache is None else inputs.on_host(cache.lengths)
     if window is None and inputs.known(tokens, lengths, held):
-        _check_room(held, lengths, new_tokens, model.config.max_context, capacity)
+        _check_fits(held, lengths, new_tokens, model.config.max_context, capacity)
     if cache is not None:
         return cache if donate else cache.copy()
     if capacity is None and window is None:
         longest = int(lengths.max()) if inputs.known(lengths) else time
         capacity = -(-min(longest + new_tokens, model.config.max_context) // _CAPACITY_STEP) * _CAPACITY_STEP
     return model.init_cache(batch, capacity, kv_dtype, window=window, keep_first=keep_first)
+
+
+def given_cache(cache: Cache | None) -> Cache:
+    if cache is None:
+        raise Qwen3Error("cache is None; make one with model.init_cache(batch, capacity)")
+    return cache
 
 
 def _check_matches(model: Decoder, cache: Cache, batch: int) -> None:
@@ -69,7 +75,7 @@ def _check_matches(model: Decoder, cache: Cache, batch: int) -> None:
         raise Qwen3Error("the cache is another model's: its recurrent state does not fit this model's linear layers")
 
 
-def _check_room(held: np.ndarray, lengths: np.ndarray, new_tokens: int, context: int, capacity: int | None) -> None:
+def _check_fits(held: np.ndarray, lengths: np.ndarray, new_tokens: int, context: int, capacity: int | None) -> None:
     row = np.argmax(held + lengths)
     parts = {"cached": int(held[row]), "given": int(lengths[row]), "new": new_tokens}
     needed = sum(parts.values())

@@ -1,4 +1,4 @@
-"""`prefill` and `decode_step`, for a loop of one's own."""
+"""Reading a prompt into a cache."""
 
 import jax
 import jax.numpy as jnp
@@ -6,14 +6,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float32
 
 from qwen3_jax import inputs, sharding
-from qwen3_jax.backends.choice import Choice
+from qwen3_jax.backends import Choice, choose_backend, compiler
 from qwen3_jax.cache import Cache, place_like
-from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.generation import steps
+from qwen3_jax.generation.capacity import given_cache, writable_cache
 from qwen3_jax.generation.chunks import Progress, read_in_chunks
-from qwen3_jax.generation.room import writable_cache
+from qwen3_jax.generation.step import step_within_limit
 from qwen3_jax.inputs import Ints
-from qwen3_jax.model import Decoder
+from qwen3_jax.model import Decoder, vocab_size
 
 _LastAndCache = tuple[Float32[Array, "batch hidden"], Cache]
 
@@ -34,26 +33,14 @@ def prefill(
     `cache` stays valid unless `donate`, which saves its copy. Long prompts are read in chunks that suit the device,
     or of `chunk_size`; outside a trace, `progress(done, total)` is called after each.
     """
-    tokens, lengths = inputs.prompt(tokens, lengths, steps.vocab_size(model))
-    choice = steps.choose(backend, model, len(tokens))
+    tokens, lengths = inputs.prompt(tokens, lengths, vocab_size(model))
+    choice = choose_backend(backend, model, len(tokens))
     if chunk_size is not None:
         inputs.whole_number("chunk_size", chunk_size)
     inputs.optional_function("progress", progress)
-    cache = writable_cache(model, _given(cache), tokens, lengths, 0, donate=donate)
+    cache = writable_cache(model, given_cache(cache), tokens, lengths, 0, donate=donate)
     last, cache = read_prompt(model, choice, tokens, lengths, cache, chunk_size=chunk_size, progress=progress)
     return _unembed(model, last), cache
-
-
-def decode_step(
-    model: Decoder, token: ArrayLike, cache: Cache, *, backend: str = "auto", donate: bool = False
-) -> tuple[Float32[Array, "batch vocab"], Cache]:
-    """Appends one token to each row, and gives the logits after it. `cache` stays valid unless `donate`."""
-    token = inputs.token_ids("token", token, steps.vocab_size(model))
-    if token.ndim != 1 or not token.size:
-        raise Qwen3Error(f"token must be [batch], one id for each row, got shape {token.shape}")
-    choice = steps.choose(backend, model, len(token))
-    cache = writable_cache(model, _given(cache), token[:, None], np.ones(len(token), np.int32), 0, donate=donate)
-    return _decode_step(model, choice, token, cache)
 
 
 def read_prompt(
@@ -75,28 +62,14 @@ def read_prompt(
     return read_in_chunks(read, (last, cache), [tokens], counts, chunk_size=chunk_size, progress=progress)[0]
 
 
-def _given(cache: Cache | None) -> Cache:
-    if cache is None:
-        raise Qwen3Error("cache is None; make one with model.init_cache(batch, capacity)")
-    return cache
-
-
-@jax.jit(static_argnames="choice", donate_argnames="cache")
+@compiler.jit(static_argnames="choice", donate_argnames="cache")
 @sharding.on_mesh
 def _read_chunk(
     model: Decoder, choice: Choice, tokens: Array, counts: Array, last: Array, cache: Cache
 ) -> _LastAndCache:
-    x, cache = steps.read_chunk(model, choice, tokens, counts, cache)
+    x, cache = step_within_limit(model, choice, tokens, counts, cache, head=False)
     newest = jnp.take_along_axis(x, (counts - 1).clip(0)[:, None, None], axis=1)[:, 0]
     return jnp.where(counts[:, None] > 0, newest, last), cache
 
 
-_unembed = jax.jit(steps.unembed_last)
-
-
-@jax.jit(static_argnames="choice", donate_argnames="cache")
-@sharding.on_mesh
-def _decode_step(model: Decoder, choice: Choice, token: Array, cache: Cache) -> tuple[Array, Cache]:
-    has_room = cache.lengths < steps.token_limit(model, cache)
-    logits, cache, _ = steps.decode(model, choice, token, has_room, cache)
-    return jnp.where(has_room[:, None], logits, jnp.nan), cache
+_unembed = jax.jit(Decoder.unembed)

@@ -10,7 +10,8 @@ from pallas_kernels.common.position import Position
 from pallas_kernels.decode.megakernel import mailbox
 from pallas_kernels.decode.megakernel.block import Block
 from pallas_kernels.decode.megakernel.buffers import COPIES, attention_for
-from pallas_kernels.hopper import cache_tiles, layouts, new_token, softmax
+from pallas_kernels.hopper import layouts, new_token, softmax
+from pallas_kernels.hopper.cache_tiles import CachedHead
 from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.hopper.ring import share
 from pallas_kernels.hopper.softmax import Partial
@@ -19,22 +20,22 @@ _MOST_MERGED = 16 * 128
 """Numbers that a warpgroup receives for one merge."""
 
 
-class Split:
+class AttentionShare:
     def __init__(self, block: Block, position_gmem: Position, cache_gmem: KeyValues) -> None:
         self.block, self.plan, self.position_gmem, self.cache_gmem = block, block.plan, position_gmem, cache_gmem
         self.head, self.index = lax.div(block.index, self.plan.splits), lax.rem(block.index, self.plan.splits)
         self.slot, self.length = position_gmem.slots[0], jnp.clip(position_gmem.lengths[0], 0, cache_gmem.capacity)
         tiles = lax.div(self.length + self.plan.tile_tokens - 1, self.plan.tile_tokens)
         self.turns = share(tiles, self.index, self.plan.splits)
-        self.writes = (self.slot >= 0) & (self.slot < cache_gmem.capacity)
+        self.writes = cache_gmem.has(0, self.slot)
         self.is_short = tiles <= 2 * self.plan.splits
         self.partial_boxes = Partial(*(block.mail[name].at[self.head] for name in Partial._fields))
 
     def fetch(self, layer: jax.Array) -> None:
-        ring, head_gmem = self.block.ring, self._head_gmem(layer)
+        ring, cached = self.block.ring, self._cached(layer)
 
         def fetch_tile(turn: jax.Array) -> None:
-            ring.fill(lambda slot: cache_tiles.copies(head_gmem, self._first_token(turn), self._tile(slot)))
+            ring.fill(lambda slot: cached.copies(self._first_token(turn), self._tile(slot)))
 
         ring.each(self.turns, fetch_tile)
 
@@ -43,7 +44,7 @@ class Split:
         plan, w, ring, smem = self.plan, self.block.weights, self.block.ring, self.block.smem
         attention = attention_for(plan, self.cache_gmem)
         with jax.named_scope("receive_qkv"):
-            cos, sin = self.position_gmem.cos.at[0], self.position_gmem.sin.at[0]
+            cos, sin = self.position_gmem.cos.at[0, 0], self.position_gmem.sin.at[0, 0]
             rotation = new_token.Rotation.load(w.q_gain, w.k_gain, layer, cos, sin, w.eps)
             [qkv] = mailbox.receive([self._rows(qkv_box).at[: plan.group + 2]], [rotation.layout], layer)
 
@@ -52,7 +53,7 @@ class Split:
 
         with jax.named_scope("attend"):
             is_last, extra_part = self.index == plan.splits - 1, smem.parts.at(attention.streams)
-            new_token.admit(qkv, rotation, self._head_gmem(layer), self.slot, is_last, smem.queries, extra_part)
+            new_token.admit(qkv, rotation, self._cached(layer), self.slot, is_last, smem.queries, extra_part)
             queries = attention.load_queries(smem.queries)
 
             def add_tile(turn: jax.Array, state: Partial) -> Partial:
@@ -91,12 +92,12 @@ class Split:
         """This KV head's queries, key, value and any gates."""
         return self.block.own_copy(qkv_box).reshape(self.plan.kv_heads, -1, self.plan.head_dim).at[self.head]
 
-    def _head_gmem(self, layer: jax.Array) -> KeyValues:
-        return cache_tiles.at(self.cache_gmem, layer, 0, self.head)
+    def _cached(self, layer: jax.Array) -> CachedHead:
+        return CachedHead(self.cache_gmem, layer, 0, self.head)
 
     def _first_token(self, turn: jax.Array) -> jax.Array:
         return (turn * self.plan.splits + self.index) * self.plan.tile_tokens
 
     def _tile(self, slot: jax.Array) -> KeyValues:
-        keys, values = self.block.cache_slots.at[slot, 0], self.block.cache_slots.at[slot, 1]
+        keys, values = (self.block.cache_slots.at[slot, part, : self.plan.tile_tokens] for part in range(2))
         return KeyValues(keys, values, *(scales.at[slot] for scales in self.block.smem.scales))

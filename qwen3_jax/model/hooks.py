@@ -11,6 +11,8 @@ from jaxtyping import Array, Int32
 from qwen3_jax.errors import Qwen3Error
 
 SITES = ("attention_weights", "attention", "mlp", "residual")
+DELTA_INPUTS = "delta_inputs"
+"""A site that users do not see: a linear layer's projections, from which its state can be computed again."""
 
 Edit = Callable[[Array, Int32[Array, ""], Int32[Array, "batch time"]], Array]
 """`edit(value, layer, positions)` gives the value to go on with."""
@@ -19,12 +21,10 @@ Activations = dict[str, Array]
 
 
 @dataclasses.dataclass
-class Tap:
+class Hooks:
     """What a layer passes each activation through. With nothing to record or edit, it adds nothing to the program."""
 
     layer: Int32[Array, ""]
-    index: Int32[Array, ""]
-    """The layer's entry in the cache, which in a hybrid model counts only the layers of its kind."""
     positions: Int32[Array, "batch time"]
     edits: Mapping[str, tuple[Edit, ...]]
     record: tuple[str, ...]

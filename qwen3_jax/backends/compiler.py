@@ -1,0 +1,33 @@
+"""`jax.jit` with the options under which a GPU multiplies by a layer's matrix without first copying it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+_GPU_OPTIONS = {"xla_gpu_enable_dynamic_slice_fusion": True, "xla_gpu_enable_triton_gemm": False}
+"""Only cuBLAS's products, not Triton's, can be given a slice of a stack."""
+
+
+def jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """JAX takes compiler options only on an outermost `jit`, so under a user's own this one goes without."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        plain, for_gpu = jax.jit(function, **options), jax.jit(function, compiler_options=_GPU_OPTIONS, **options)
+
+        @functools.wraps(function)
+        def run(*args: Any) -> Any:
+            return (for_gpu if jax.default_backend() == "gpu" and _is_outermost() else plain)(*args)
+
+        return run
+
+    return decorate
+
+
+def _is_outermost() -> bool:
+    """The arguments cannot tell: a traced function may pass on arrays that it has closed over."""
+    here = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return here == get_opaque_trace_state()

@@ -1,0 +1,92 @@
+"""What keeps a model or a step from each kind of kernel. Each function gives the reason, or None."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from pallas_kernels import KeyValues, Weights, expert_matmul, matmul
+from pallas_kernels.common import tiles
+from pallas_kernels.decode.megakernel.plan import Tuning, make_plan
+from pallas_kernels.prefill_attention import why_unsupported as why_no_prefill_kernel
+from qwen3_jax.backends.fused_weights import fused_weights
+from qwen3_jax.config import ModelConfig
+from qwen3_jax.model import Decoder
+from qwen3_jax.model.params import abstract_params
+
+
+def to_any_kernel(model: Decoder) -> str | None:
+    device = _device_of(model)
+    if device.platform != "gpu" or getattr(device, "compute_capability", None) != "9.0":
+        return f"the kernels need a Hopper GPU, such as an H100, and the device is {device.device_kind}"
+    if not (0, 11, 2) <= jax.__version_info__ < (0, 12):
+        return f"the kernels need jax >=0.11.2,<0.12, and this is jax {jax.__version__}"
+    if jax.enable_x64.value:
+        return "the kernels count in 32 bits, and jax_enable_x64 is on"
+    return tiles.unsupported_head(model.config.head_dim, multiple=32)
+
+
+def to_prefill_kernel(model: Decoder, cache_dtype: DTypeLike) -> str | None:
+    return why_no_prefill_kernel(model.config.group_size, model.config.head_dim, model.dtype, cache_dtype)
+
+
+def to_experts_kernel(model: Decoder) -> str | None:
+    if model.mesh is not None:
+        return "the experts' kernel runs on one device, and the model is sharded"
+    return expert_matmul.why_unsupported(model.config.hidden_size, model.config.mlp_size, model.dtype)
+
+
+def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | None:
+    """`tokens` counts those of all rows."""
+    config = model.config
+    if model.edits or records:
+        return "fused kernels do not provide reading or editing activations"
+    if config.sliding_window is not None:
+        return "fused kernels do not provide the config's sliding_window"
+    if model.mesh is not None:
+        return "fused kernels run on one device, and the model is sharded"
+    if config.out_bias or config.mlp_bias:
+        return "fused kernels add a bias only to q, k and v"
+    if config.norm == "layer" or config.activation != "swiglu" or config.head_bias:
+        return "fused kernels have no LayerNorm, GELU or bias on the head"
+    if tokens > 1 and config.experts and (reason := to_experts_kernel(model)):
+        return reason
+    delta = config.delta_net
+    if delta and (reason := tiles.unsupported_delta_net(delta.key_dim, delta.value_dim, delta.conv_width)):
+        return reason
+    for path, matrix in _weight_shapes(config, model.dtype).matrices.items():
+        if reason := matmul.why_unsupported(tokens, matrix.shape[-2], matrix.shape[-1], model.dtype):
+            return f"{reason} for {path}"
+    unsupported_heads = tiles.unsupported_new_token(config.group_size, config.head_dim)
+    return unsupported_heads or tiles.unsupported_rotation(config.rotated_dim)
+
+
+def to_megakernel(model: Decoder, batch: int) -> str | None:
+    """Beyond those to a fused step. An int8 cache needs the most shared memory, so if it has a plan, any cache has."""
+    shape = (1, batch, model.config.num_kv_heads, 1, model.config.head_dim)
+    levels: Any = jax.ShapeDtypeStruct(shape, np.int8)
+    scales: Any = jax.ShapeDtypeStruct(shape[:-1], np.float16)
+    try:
+        make_plan(_weight_shapes(model.config, model.dtype), batch, KeyValues(levels, levels, scales, scales), Tuning())
+    except ValueError as obstacle:
+        return str(obstacle)
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _weight_shapes(config: ModelConfig, dtype: np.dtype) -> Weights:
+    """Kept, since each call of `decode_step` chooses a back end, and this takes longer than a step."""
+    return jax.eval_shape(fused_weights, Decoder(config, abstract_params(config, dtype)))
+
+
+def _device_of(model: Decoder) -> Any:
+    """Where the model is; for a traced or abstract one, where it would go."""
+    if model.mesh is not None:
+        return model.mesh.devices.flat[0]
+    gain = model.final_norm.gain.get_value()
+    if isinstance(gain, jax.Array) and not isinstance(gain, jax.core.Tracer):
+        return next(iter(gain.devices()))
+    default = jax.config.values["jax_default_device"]
+    return jax.local_devices(backend=default)[0] if default is None or isinstance(default, str) else default

@@ -1,0 +1,74 @@
+"""The one step: each row's next tokens pass through the model into a cache. All of this package is made of it."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32, Int32
+
+from qwen3_jax.backends import Choice, fused_step, run_on
+from qwen3_jax.cache import Cache, Snapshot
+from qwen3_jax.model import Decoder
+from qwen3_jax.model.context import Context
+from qwen3_jax.model.hooks import DELTA_INPUTS, Activations
+
+
+class Stepped(NamedTuple):
+    x: Float32[Array, "batch time ..."]
+    """For each token, the logits after it, or its residual stream. Those of padding mean nothing."""
+    cache: Cache
+    recorded: Activations
+
+
+def step(
+    model: Decoder,
+    choice: Choice,
+    tokens: Int32[Array, "batch time"],
+    counts: Int32[Array, " batch"],
+    cache: Cache,
+    record: tuple[str, ...] = (),
+    head: bool = True,
+) -> Stepped:
+    """Appends each row's first `counts` tokens, which must fit. Without `head`, it stops after the last layer."""
+    return run_on(choice, functools.partial(_step, record=record, head=head), model, tokens, counts, cache)
+
+
+def step_within_limit(
+    model: Decoder, choice: Choice, tokens: Array, counts: Array, cache: Cache, *, head: bool
+) -> tuple[Array, Cache]:
+    """`step`, in which the tokens that do not fit are dropped, and give NaN."""
+    free = (token_limit(model, cache) - cache.lengths).clip(0)
+    x, cache, _ = step(model, choice, tokens, jnp.minimum(counts, free), cache, head=head)
+    return jnp.where((jnp.arange(tokens.shape[1]) < free[:, None])[..., None], x, jnp.nan), cache
+
+
+def token_limit(model: Decoder, cache: Cache) -> int:
+    """How many tokens a row of this cache can read."""
+    return min(cache.capacity, model.config.max_context) if cache.window is None else np.iinfo(np.int32).max
+
+
+def needed_to_rewind(model: Decoder) -> tuple[str, ...]:
+    """What a step must `record` for `rewind`."""
+    return (DELTA_INPUTS,) if model.config.delta_net else ()
+
+
+def rewind(model: Decoder, choice: Choice, before: Snapshot, after: Stepped, kept: Int32[Array, " batch"]) -> Cache:
+    """The cache as if the step after `before` had been given only each row's first `kept` tokens."""
+    assert after.cache.window is None, "a window has dropped the tokens that it would need"
+    recurrent = before.recurrent and fused_step.replay(model, choice, before.recurrent, after.recorded, kept)
+    return dataclasses.replace(after.cache, lengths=before.lengths + kept, recurrent=recurrent)
+
+
+def _step(
+    choice: Choice, model: Decoder, tokens: Array, counts: Array, cache: Cache, record: tuple[str, ...], head: bool
+) -> Stepped:
+    time, counts = tokens.shape[1], counts.astype(jnp.int32)
+    context = Context.after(model.config, cache, counts, time, choice.kernels(model, cache))
+    if fused := choice.fused_step(model, cache, time, only_logits=head and not record):
+        x, after, recorded = fused_step.run(model, fused, tokens, context.position, cache, record=record, head=head)
+    else:
+        x, after, recorded = model.run_layers(model.embed(tokens), context, cache, record=record)
+        x = model.unembed(x) if head else x
+    return Stepped(x, dataclasses.replace(after, lengths=cache.lengths + counts), recorded)
