@@ -39,6 +39,13 @@ def on_host(array: Any) -> Any:
     return np.asarray(array)
 
 
+def start_reading(*arrays: object) -> None:
+    """Asks for these at once, so that `on_host` waits for one trip from the device and not for one each."""
+    for array in arrays:
+        if isinstance(array, jax.Array) and not traced(array) and not array.is_deleted() and array.is_fully_addressable:
+            array.copy_to_host_async()
+
+
 def known(*arrays: object) -> bool:
     """Whether these results of `on_host` can be looked at."""
     return namespace(*arrays) is np

@@ -1,6 +1,6 @@
 """Decoding and prefill beside their peers, in one run. Needs a Hopper GPU and the `reference` extra.
 
-python -m benchmarks.gpu [GROUP ...] [--json FILE]
+python -m benchmarks.gpu [GROUP ...] [--json FILE] [--against CHECKOUT]
 """
 
 import argparse
@@ -20,6 +20,11 @@ GROUPS = {
         for size, weights in _WEIGHTS_GIB.items()
     ],
     "decode": [Job("decoding.backends", (size,), weights + 2.5) for size, weights in _WEIGHTS_GIB.items()],
+    "steps": [
+        Job("steps.xla", ("8b",), 22),
+        Job("steps.few_tokens", ("8b",), 22),
+        Job("steps.python_loop", ("0.6b",), 3),
+    ],
     "variations": [Job("decoding.variations", (backend,), 7) for backend in ("megakernel", "pallas")],
     "text": [Job("text.streaming_and_cold_start", (), 4.5)],
     "long": [
@@ -30,17 +35,19 @@ GROUPS = {
     "compile": [Job("kernels.megakernel_compilation", (), 4)],
     "batch": [
         Job("decoding.batched", ("8b", 64), 32),
-        Job("decoding.batched", ("8b", 8, 4096), 22),
+        Job("decoding.batched", ("8b", 8), 22),
         Job("decoding.batched", ("0.6b", 64), 13),
         Job("decoding.batched", ("0.6b", 8), 4.5),
     ],
-    "family": [
-        Job("family.decode_and_prefill", ("30b-a3b",), 65),
+    "kernels": [
+        Job("releases.decode_and_prefill", (size,), gibibytes)
+        for size, gibibytes in (("30b-a3b", 66), ("8b", 21), ("0.6b", 5), ("hybrid-0.8b", 7))
+    ],
+    "family-peers": [
         Job("peer.decode_and_prefill", ("30b-a3b", 4096, False), 62),
-        Job("family.decode_and_prefill", ("hybrid-0.8b", 8), 7),
         Job("peer.decode_and_prefill", ("hybrid-0.8b", 4096, False), 4),
     ],
-    "linear": [Job("family.linear_layer", (), 6)],
+    "linear": [Job("linear.linear_layer", (), 6)],
 }
 
 
@@ -48,6 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default")
     parser.add_argument("--json", type=Path, help="where to write the figures")
+    parser.add_argument("--against", type=Path, help="an earlier checkout, on which `kernels` also runs")
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"unknown groups: {', '.join(unknown)}")
@@ -55,6 +63,9 @@ def main() -> None:
     query = ["nvidia-smi", "--id=0", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     card, mebibytes = subprocess.run(query, capture_output=True, text=True, check=True).stdout.split(", ")
     jobs = [*(job for group in options.groups or GROUPS for job in GROUPS[group]), Job("kernels.read_bandwidth", (), 5)]
+    if options.against:
+        checkout = str(options.against.resolve())
+        jobs += [Job(job.benchmark, (*job.arguments, " before"), job.gibibytes, checkout) for job in GROUPS["kernels"]]
     results = run_all(jobs, int(mebibytes) / 1024 - 1)
     figures = {name: value for found in results.values() for name, value in found.items()}
     if options.json:

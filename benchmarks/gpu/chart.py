@@ -11,13 +11,13 @@ import matplotlib.pyplot as plt
 
 from benchmarks.gpu.report import ENGINES, SIZES, floor
 
-_COLOURS = ("#b0b0b0", "#808080", "#9ecae1", "#4292c6", "#08519c")
+_COLOURS = ("#b0b0b0", "#808080", "#505050", "#9ecae1", "#4292c6", "#08519c")
 
 
 def main(figures_path: str, chart_path: str) -> None:
     figures = json.loads(Path(figures_path).read_text())
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "speeds"}
-    chart, panels = plt.subplots(1, len(SIZES), figsize=(11, 2.6), sharey=True, layout="constrained")
+    chart, panels = plt.subplots(1, len(SIZES), figsize=(11, 2.9), sharey=True, layout="constrained")
     for panel, size in zip(panels, SIZES, strict=True):
         bars = panel.barh(ENGINES, [1e3 / figures[f"{size} 1x128 {engine}"] for engine in ENGINES], color=_COLOURS)
         panel.bar_label(bars, fmt="{:,.0f}", padding=3, bbox={"color": "white", "pad": 0.5})

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import qwen3_jax as qj
@@ -13,7 +15,7 @@ from benchmarks.gpu.shapes import config_json
 from qwen3_jax.config import parse_config
 
 TOKENS = 128
-_LEAD_IN = 8
+LEAD_IN = 8
 _QWEN3_SAMPLING = qj.Sampling(temperature=0.6, top_k=20, top_p=0.95)
 
 LOGIT_TOLERANCE = 0.15
@@ -34,44 +36,77 @@ def check_tokens(model: qj.Decoder, prompt: np.ndarray, tokens: np.ndarray, amon
 
 
 def step_timer(
-    model: qj.Decoder, context: int, batch: int = 1, capacity: int = 0, **options: Any
+    model: qj.Decoder, context: int, batch: int = 1, capacity: int = 0, generate: Callable = qj.generate, **options: Any
 ) -> Callable[[], float]:
     """Gives the milliseconds of a step from `context` on: what `TOKENS` more tokens add to a call of `generate`."""
-    prompt = random_prompt(model, batch, context - _LEAD_IN + 1)
+    prompt = random_prompt(model, batch, context - LEAD_IN + 1)
     cache = model.init_cache(batch, capacity or context + TOKENS + 64)
     _, cache = qj.prefill(
         model, prompt[:, :-1], cache, backend="xla" if options["backend"] == "xla" else "auto", donate=True
     )
     snapshot = cache.snapshot()
 
-    def generate(count: int) -> np.ndarray:
+    def run(count: int) -> np.ndarray:
         nonlocal cache
         rewound = cache.restore(snapshot)
-        result = qj.generate(model, prompt[:, -1:], max_new_tokens=count, cache=rewound, donate=True, **options)
+        result = generate(model, prompt[:, -1:], max_new_tokens=count, cache=rewound, donate=True, **options)
         cache = result.cache
         return np.asarray(result.tokens)
 
-    generate(_LEAD_IN)
-    checked = generate(_LEAD_IN + TOKENS)
+    run(LEAD_IN)
+    checked = run(LEAD_IN + TOKENS)
     check_tokens(model, prompt, checked, among=options["sampling"].top_k if "sampling" in options else 1)
 
     def timed(count: int) -> float:
-        return median_seconds(lambda: np.testing.assert_array_equal(generate(count), checked[:, :count]), repeats=3)
+        return median_seconds(lambda: np.testing.assert_array_equal(run(count), checked[:, :count]), repeats=3)
 
-    return lambda: (timed(_LEAD_IN + TOKENS) - timed(_LEAD_IN)) / TOKENS * 1e3
+    return lambda: (timed(LEAD_IN + TOKENS) - timed(LEAD_IN)) / TOKENS * 1e3
 
 
 def model_of(size: str) -> qj.Decoder:
-    return qj.random_model(parse_config(config_json(size)), dtype="bfloat16")
+    model = qj.random_model(parse_config(config_json(size)), dtype="bfloat16")
+    return _with_steady_routing(model) if model.config.experts else model
+
+
+@jax.jit(donate_argnums=0)
+def _with_steady_routing(model: qj.Decoder) -> qj.Decoder:
+    """Rounding can tip a choice of experts, and then two back ends compute different things. Here it cannot.
+
+    The router reads only the first channels of the residual stream, in an order of its own in each layer. No layer
+    writes to those, and each token's embedding has its own shuffle of values there that lie 3% apart.
+    """
+    config, params = model.config, model.params
+    count, layers = config.experts.count, params["layers"]
+
+    def shuffles(seed: int, rows: int) -> jax.Array:
+        return jnp.argsort(jax.random.uniform(jax.random.key(seed), (rows, count)))
+
+    def set_at(module: dict, name: str, index: Any, value: Any) -> None:
+        module[name] = module[name].at[index].set(jnp.asarray(value, model.dtype))
+
+    set_at(params, "embedding", np.s_[:, :count], 0.97 ** shuffles(0, config.vocab_size) * config.hidden_size**-0.5)
+    set_at(layers["mlp_norm"], "gain", np.s_[:, :count], 1)
+    set_at(layers["mlp"]["router"], "weight", ..., jax.nn.one_hot(shuffles(1, config.num_layers), config.hidden_size))
+    set_at(layers["attention"]["out"], "weight", np.s_[:, :count], 0)
+    set_at(layers["mlp"]["experts"]["down"], "weight", np.s_[:, :, :count], 0)
+    return qj.Decoder(config, params)
 
 
 def _measure(timers: dict[str, Callable[[], float]]) -> Measure:
     return lambda: {name: timer() for name, timer in timers.items()}
 
 
+def prepared(cases: dict[str, Callable[[], Callable[[], float]]]) -> Measure:
+    """Makes each case's timer in a thread of its own, so that they compile side by side and share one model."""
+    with ThreadPoolExecutor() as pool:
+        return _measure(dict(zip(cases, pool.map(lambda make: make(), cases.values()), strict=True)))
+
+
 def backends(size: str, names: tuple[str, ...] = ("megakernel", "pallas", "xla"), context: int = 128) -> Measure:
     model = model_of(size)
-    return _measure({f"{size} 1x{context} {name}": step_timer(model, context, backend=name) for name in names})
+    return prepared(
+        {f"{size} 1x{context} {name}": functools.partial(step_timer, model, context, backend=name) for name in names}
+    )
 
 
 def variations(backend: str) -> Measure:
@@ -86,12 +121,8 @@ def variations(backend: str) -> Measure:
     )
 
 
-def batched(size: str, batch: int, prefill_length: int = 0) -> Measure:
-    model = model_of(size)
-    timers = {f"{size} {batch}x1024 pallas": step_timer(model, 1024, batch, backend="pallas")}
-    if prefill_length:
-        timers[f"{size} prefill {prefill_length}"] = prefill_timer(model, prefill_length)
-    return _measure(timers)
+def batched(size: str, batch: int) -> Measure:
+    return _measure({f"{size} {batch}x1024 pallas": step_timer(model_of(size), 1024, batch, backend="pallas")})
 
 
 def prefill_timer(model: qj.Decoder, length: int) -> Callable[[], float]:

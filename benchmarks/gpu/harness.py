@@ -5,6 +5,7 @@ import importlib
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -23,6 +24,8 @@ class Job:
     """`module.function` in this package. It is imported only in the job's process."""
     arguments: tuple = ()
     gibibytes: float = 4
+    checkout: str = ""
+    """Another one, from which to import `qwen3_jax`."""
 
 
 def median_seconds(run: Callable[[], object], repeats: int = 5) -> float:
@@ -73,6 +76,8 @@ def _run_wave(jobs: Sequence[Job], card_gibibytes: float) -> dict[Job, Figures]:
 
 def _serve(job: Job, share_of_card: float, pipe: Any) -> None:
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{share_of_card:.4f}"}
+    if job.checkout:
+        sys.path.insert(0, job.checkout)
     module, function = job.benchmark.split(".")
     try:
         measure = getattr(importlib.import_module(f"{__package__}.{module}"), function)(*job.arguments)

@@ -1,8 +1,12 @@
-"""transformers on the same shapes, with random bfloat16 weights of its own and its default SDPA attention."""
+"""transformers and plain PyTorch on the same shapes, with random bfloat16 weights of their own and SDPA attention."""
+
+import functools
+from collections.abc import Callable
 
 import torch
 import transformers
 
+from benchmarks.gpu.cuda_graph import GraphDecoder
 from benchmarks.gpu.harness import Figures, Measure, median_seconds
 from benchmarks.gpu.shapes import config_json
 
@@ -38,16 +42,16 @@ def decode_and_prefill(size: str, prefill_length: int = 0, compiled: bool = True
             **options,
         ).cpu()
 
-    def step_milliseconds(count: int, **options: str) -> float:
+    def step_milliseconds(count: int, generate: Callable[[int], torch.Tensor]) -> float:
         rows: list[torch.Tensor] = []
-        whole = median_seconds(lambda: rows.append(generate(count + 1, **options)), repeats=3)
+        whole = median_seconds(lambda: rows.append(generate(count + 1)), repeats=3)
         row = rows[-1].cuda()
         logits = model(row[:, :-1]).logits[0, _CONTEXT - 1 :].float()
         shortfall = logits.max(-1).values - logits.gather(1, row[0, _CONTEXT:, None])[:, 0]
         assert len(shortfall) == count + 1
         tolerance = _EXPERTS_TOLERANCE if "num_experts" in config_json(size) else _LOGIT_TOLERANCE
         assert shortfall.max() < tolerance, shortfall.max()
-        return (whole - median_seconds(lambda: generate(1, **options), repeats=3)) / count * 1e3
+        return (whole - median_seconds(lambda: generate(1), repeats=3)) / count * 1e3
 
     def prefill() -> None:
         assert model(long_prompt, logits_to_keep=1).logits.isfinite().all()
@@ -55,14 +59,21 @@ def decode_and_prefill(size: str, prefill_length: int = 0, compiled: bool = True
     def measure() -> Figures:
         figures = {}
         if compiled:
-            figures[f"{size} 1x128 transformers compiled"] = step_milliseconds(_TOKENS, cache_implementation="static")
-        figures[f"{size} 1x128 transformers eager"] = step_milliseconds(_EAGER_TOKENS)
+            figures[f"{size} 1x128 transformers compiled"] = step_milliseconds(_TOKENS, with_static_cache)
+            figures[f"{size} 1x128 PyTorch CUDA graph"] = step_milliseconds(
+                _TOKENS, functools.partial(graph.generate, prompt[0])
+            )
+        figures[f"{size} 1x128 transformers eager"] = step_milliseconds(_EAGER_TOKENS, generate)
         if prefill_length:
             figures[f"{size} prefill {prefill_length} transformers"] = 1e3 * median_seconds(prefill)
         return figures
 
+    with_static_cache = functools.partial(generate, cache_implementation="static")  # This calls `torch.compile`.
     if compiled:
-        generate(_TOKENS + 1, cache_implementation="static")  # A static cache makes `generate` call `torch.compile`.
+        graph = GraphDecoder(model, _CONTEXT + _TOKENS + 64)
+        graph.capture()
+        graph.read(prompt[0])
+        with_static_cache(_TOKENS + 1)
     generate(2)
     if prefill_length:
         prefill()

@@ -1,15 +1,33 @@
 """Tables of a run's figures, which are milliseconds unless their names say otherwise."""
 
 import collections
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from benchmarks.gpu.harness import Figures
-from qwen3_jax.config import named_config
+from benchmarks.gpu.shapes import config_json
+from qwen3_jax import Decoder
+from qwen3_jax.config import parse_config
+from qwen3_jax.model.params import abstract_params
+from qwen3_jax.text.summary import step_weight_bytes
 
 SIZES = ("0.6b", "1.7b", "4b", "8b")
-ENGINES = ("transformers eager", "transformers compiled", "xla", "pallas", "megakernel")
+ENGINES = ("transformers eager", "transformers compiled", "PyTorch CUDA graph", "xla", "pallas", "megakernel")
+RATED_TB_S = 3.35
+"""What NVIDIA gives for the H100's memory. No kernel reads at quite that rate."""
+
+_STEP_TARGETS = (
+    ("8b 1x128 xla", 7.0, 6.0),
+    ("8b 1x128 xla in a jit", 7.0, 6.0),
+    ("8b 8x128 xla", 8.0, 6.8),
+    ("8b 8x128 xla LLM", 8.0, 6.8),
+    *((f"8b {count} more at 128", 6.5, 5.7) for count in (8, 16)),
+    *((f"8b {count} more at 8192", 7.2, 6.2) for count in (8, 16)),
+    ("8b first token of 128", 15, 9),
+    ("0.6b decode_step", 0.8, 0.55),
+)
 
 
 class Target(NamedTuple):
@@ -26,18 +44,29 @@ class Target(NamedTuple):
 
 def floor(figures: Figures, size: str, cached_tokens: int = 0) -> float:
     """The milliseconds it takes to read a step's matrices, and a cache of that many tokens, once."""
-    c = named_config(f"qwen3-{size}")
-    layer = c.hidden_size * (2 * (c.num_heads + c.num_kv_heads) * c.head_dim + 3 * c.mlp_size)
-    cache = 2 * c.num_kv_heads * c.head_dim * cached_tokens
-    return 2 * (c.num_layers * (layer + cache) + c.vocab_size * c.hidden_size) / (figures["read TB/s"] * 1e9)
+    return _gigabytes(size, cached_tokens) / figures["read TB/s"]
+
+
+def _gigabytes(size: str, cached_tokens: int = 0) -> float:
+    config = parse_config(config_json(size))
+    cache = 2 * config.num_kv_layers * config.num_kv_heads * config.head_dim * cached_tokens
+    return (step_weight_bytes(Decoder(config, abstract_params(config, "bfloat16"))) + 2 * cache) / 1e9
 
 
 def speeds(figures: Figures) -> str:
-    rows = [[engine, *(figures.get(f"{size} 1x128 {engine}", math.nan) for size in SIZES)] for engine in ENGINES]
-    rows.append([f"floor, at {figures['read TB/s']:.2f} TB/s", *(floor(figures, size) for size in SIZES)])
-    return _table(
-        ["ms a token", *map(str.upper, SIZES)], [[name, *(f"{ms:.3g}" for ms in times)] for name, *times in rows]
-    )
+    def row(name: str, value: Callable[[str], float], form: str = "{:.3g}") -> list[str]:
+        return [name, *(form.format(value(size)) for size in SIZES)]
+
+    def time(engine: str, size: str) -> float:
+        return figures.get(f"{size} 1x128 {engine}", math.nan)
+
+    def share(rate: float, size: str) -> float:
+        return _gigabytes(size) / time("megakernel", size) / rate
+
+    rows = [row(engine, functools.partial(time, engine)) for engine in ENGINES]
+    for kind, rate in (("measured", figures["read TB/s"]), ("rated", RATED_TB_S)):
+        rows.append(row(f"megakernel, of the {kind} {rate:.2f} TB/s", functools.partial(share, rate), "{:.0%}"))
+    return _table(["ms a token", *map(str.upper, SIZES)], rows)
 
 
 def targets(figures: Figures) -> str:
@@ -50,7 +79,7 @@ def targets(figures: Figures) -> str:
 
 
 def _targets(f: Figures) -> Iterator[Target]:
-    ms, share, times = "{:.3f} ms", "{:.1%}", "{:.2f}x"
+    ms, share, times = "{:.3g} ms", "{:.0%}", "{:.2f}x"
     yield Target("0.6B, megakernel", f["0.6b 1x128 megakernel"], ms, 0.65, 0.5, True)
     yield Target("0.6B, pallas", f["0.6b 1x128 pallas"], ms, 0.95, None, True)
     for size, must, aim in (("1.7b", 0.7, 0.85), ("4b", 0.8, 0.92), ("8b", 0.8, 0.92)):
@@ -94,9 +123,14 @@ def _targets(f: Figures) -> Iterator[Target]:
     yield Target("8B, prefill of 4,096, speed over transformers'", faster, times, 1, 1.3)
     for size, must, aim in (("30b-a3b", 0.45, 0.7), ("hybrid-0.8b", 0.4, 0.65)):
         ours = f[f"{size} 1x128 megakernel"]
-        reached = f[f"{size} active GB"] / f["read TB/s"] / ours
+        reached = floor(f, size) / ours
         yield Target(f"{size}, of bandwidth for its active weights", reached, share, must, aim)
         yield Target(f"{size}, speed over eager transformers'", f[f"{size} 1x128 transformers eager"] / ours, times, 1)
+    for name, must, aim in _STEP_TARGETS:
+        yield Target(name, f[name], ms, must, aim, True)
+    for name in [name for name in f if name.endswith(" before")]:
+        now = name.removesuffix(" before")
+        yield Target(f"{now}, time over the earlier checkout's", f[now] / f[name], times, 1.03, None, True)
     near, far = (f[f"linear layer 1x{context} us"] for context in (128, 32768))
     yield Target("a linear layer at context 32,768 over 128", far / near, times, 1.05, None, True)
     extra = f["0.6b prefill 131072 extra GB"]

@@ -14,17 +14,31 @@ import tokenizers
 import qwen3_jax as qj
 from benchmarks.gpu.decoding import check_tokens
 from benchmarks.gpu.harness import Figures, Measure, median_seconds
+from qwen3_jax.config import config_fields
+from qwen3_jax.text.loading import Unloaded
 
 _PROMPT = "The quick brown fox jumps over the lazy dog. " * 3
 _TOKENS = 1024
 
 
 def write_checkpoint(folder: Path) -> None:
-    """Its tokenizer has a token for each byte, and a made-up word for every other row of the embedding."""
     model = qj.random_model("qwen3-0.6b", dtype="bfloat16")
     qj.save(model, folder, to="safetensors", progress=False)
+    _write_tokenizer(folder, model.config.vocab_size)
+
+
+def llm_around(model: qj.Decoder, folder: Path, **settings: str) -> qj.LLM:
+    """As `qj.load` would give it, without the weights' trip to the disk."""
+    (folder / "config.json").write_text(json.dumps(config_fields(model.config, model.dtype.name)))
+    _write_tokenizer(folder, model.config.vocab_size)
+    unloaded = Unloaded(folder, dtype=model.dtype, progress=False, **settings)
+    return qj.LLM("random", folder, unloaded.reader, unloaded.runtime.with_model(model))
+
+
+def _write_tokenizer(folder: Path, vocab_size: int) -> None:
+    """It has a token for each byte, and a made-up word for every other row of the embedding."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    words = [*alphabet, *(f"Ġw{index}" for index in range(model.config.vocab_size - len(alphabet)))]
+    words = [*alphabet, *(f"Ġw{index}" for index in range(vocab_size - len(alphabet)))]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({word: index for index, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()

@@ -56,12 +56,17 @@ def _form_for(tokens: int, matrix: Matrix) -> Form | None:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
-def _with_plain_derivative(form: Form, x: Tokens, matrix: Matrix) -> Products:
-    """The derivative of each read of a part would be as large as the whole stack."""
-    return form(x, matrix)
+def _with_plain_derivative(form: Form, x: Tokens, matrix: Matrix) -> Float32[Array, " tokens*out"]:
+    """The derivative of each read of a part would be as large as the whole stack.
+
+    The result is flat because JAX assumes that `vmap` leaves its axis in the same place in a function and in its rule.
+    """
+    return form(x, matrix).ravel()
 
 
-_with_plain_derivative.defjvp(lambda _, primals, tangents: jax.jvp(_matrix_product, primals, tangents))
+@_with_plain_derivative.defjvp
+def _plain_derivative(_: Form, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return jax.jvp(lambda x, matrix: _matrix_product(x, matrix).ravel(), primals, tangents)
 
 
 def _matrix_product(x: Array, matrix: Matrix) -> Array:

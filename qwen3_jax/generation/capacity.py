@@ -31,7 +31,7 @@ def writable_cache(
     """A new cache, or the caller's (copied unless donated), with room for `lengths` tokens and `new_tokens` more."""
     batch, time = tokens.shape
     if cache is not None:
-        _check_matches(model, cache, batch)
+        _check_matches(model, given_cache(cache), batch)
         kv_dtype = None if kv_dtype is None else resolve_kv_dtype(kv_dtype, model.dtype)
         asked = {"capacity": capacity, "window": window, "keep_first": keep_first or None}
         for name, value in (asked | {"dtype": kv_dtype}).items():
@@ -54,15 +54,15 @@ def writable_cache(
     return model.init_cache(batch, capacity, kv_dtype, window=window, keep_first=keep_first)
 
 
-def given_cache(cache: Cache | None) -> Cache:
+def given_cache(cache: object) -> Cache:
     if cache is None:
         raise Qwen3Error("cache is None; make one with model.init_cache(batch, capacity)")
+    if not isinstance(cache, Cache):
+        raise Qwen3Error(f"cache must be a Cache, as model.init_cache makes it, got {type(cache).__name__}")
     return cache
 
 
 def _check_matches(model: Decoder, cache: Cache, batch: int) -> None:
-    if not isinstance(cache, Cache):
-        raise Qwen3Error(f"cache must be a Cache, as model.init_cache makes it, got {type(cache).__name__}")
     refuse_donated(cache)
     if cache.batch != batch:
         raise Qwen3Error(f"the cache has batch {cache.batch}, but the tokens have batch {batch}")

@@ -1,5 +1,8 @@
 """`decode_step`: one token of each row, for a loop of one's own."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float32
@@ -17,15 +20,23 @@ def decode_step(
     model: Decoder, token: ArrayLike, cache: Cache, *, backend: str = "auto", donate: bool = False
 ) -> tuple[Float32[Array, "batch vocab"], Cache]:
     """Appends one token to each row, and gives the logits after it. `cache` stays valid unless `donate`."""
-    token = inputs.token_ids("token", token, vocab_size(model))
+    # Checking the values waits for the step before, so all that needs no value is done first, while that step runs.
+    vocab, choice = vocab_size(model), choose_backend(backend, model, given_cache(cache).batch)
+    leaves, structure = jax.tree.flatten(model)
+    inputs.start_reading(token, cache.lengths)
+
+    token = inputs.token_ids("token", token, vocab)
     if token.ndim != 1 or not token.size:
         raise Qwen3Error(f"token must be [batch], one id for each row, got shape {token.shape}")
-    choice = choose_backend(backend, model, len(token))
-    cache = writable_cache(model, given_cache(cache), token[:, None], np.ones(len(token), np.int32), 0, donate=donate)
-    return _decode_step(model, choice, token, cache)
+    cache = writable_cache(model, cache, token[:, None], np.ones(len(token), np.int32), 0, donate=donate)
+    return _run(structure, leaves, choice, token, cache)
 
 
-@compiler.jit(static_argnames="choice", donate_argnames="cache")
+@compiler.jit(static_argnames=("structure", "choice"), donate_argnames="cache")
+def _run(structure: Any, leaves: list[Array], choice: Choice, token: Array, cache: Cache) -> tuple[Array, Cache]:
+    return _decode_step(jax.tree.unflatten(structure, leaves), choice, token, cache)
+
+
 @sharding.on_mesh
 def _decode_step(model: Decoder, choice: Choice, token: Array, cache: Cache) -> tuple[Array, Cache]:
     logits, cache = step_within_limit(model, choice, token[:, None], jnp.ones_like(token), cache, head=True)

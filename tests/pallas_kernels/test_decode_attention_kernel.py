@@ -77,6 +77,16 @@ def test_any_batch_and_capacity(lengths, capacity, dtype):
     check(support.with_poisoned_outputs, lengths, capacity, 8, 4, 128, dtype, False)
 
 
+def on_pages(run, page_size):
+    return lambda kernel: lambda q, kv, *rest: run(kernel)(q, support.paged(kv, page_size), *rest)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "page_size"), [("bfloat16", 64), ("int8", 192)])
+def test_shuffled_pages(dtype, page_size):
+    check(on_pages(support.with_poisoned_outputs, page_size), [700, 0, 1, 64, 65, 960], 960, 8, 4, 128, dtype, True)
+
+
 @pytest.mark.gpu
 def test_reaches_the_end_of_a_cache_of_over_two_billion_numbers():
     shape = (2, 1, 8, 2**20 + 1024, 128)
@@ -94,7 +104,7 @@ def test_reaches_the_end_of_a_cache_of_over_two_billion_numbers():
 @pytest.mark.parametrize(("dtype", "multiprocessors"), [("bfloat16", 1), ("int8", 2)])
 def test_interpreted(dtype, multiprocessors, monkeypatch):
     monkeypatch.setattr(device, "multiprocessors", lambda: multiprocessors)
-    check(support.interpreted, [5, 100], 128, 1, 2, 32, dtype, dtype == "int8")
+    check(on_pages(support.interpreted, 64), [5, 100], 128, 1, 2, 32, dtype, dtype == "int8")
 
 
 @pytest.mark.parametrize("shape", SHAPES[::8] + SHAPES[1:4] + QWEN3_SHAPES[:2], ids=str)

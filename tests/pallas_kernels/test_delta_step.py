@@ -42,6 +42,28 @@ def test_the_kernel_is_the_reference(wrap, heads, group, active):
     assert [not support.same_bits(state[:, row], arrays[2][:, row]) for row in range(len(active))] == active
 
 
+@pytest.mark.parametrize(
+    ("wrap", "heads", "group", "counts"),
+    [
+        pytest.param(support.interpreted, 1, 2, [2, 0], marks=support.needs_mosaic),
+        pytest.param(jax.jit, 16, 3, [3, 0, 1], marks=pytest.mark.gpu),
+    ],
+)
+def test_several_tokens_are_as_many_single_steps(wrap, heads, group, counts):
+    one, past, state, layer, counts, weights = operands(heads, group, counts)
+    inputs = support.normal(np.random.default_rng(1), (len(counts), 3, heads, one.shape[1]), "float32")
+    inputs[np.arange(3) >= counts[:, None]] = np.nan
+    out, *got = wrap(step("pallas"))(inputs, past, state, layer, counts, weights)
+    for token in range(max(counts)):
+        real = token < counts
+        want, past, state = jax.jit(step("xla"))(inputs[:, token].reshape(one.shape), past, state, layer, real, weights)
+        assert (
+            support.relative_error(out[real, token], want.reshape(out[:, 0].shape)[real]) < support.ROUNDING["float32"]
+        )
+    assert support.same_bits(got[0], past)
+    assert support.relative_error(got[1], state) < support.ROUNDING["float32"]
+
+
 @support.needs_mosaic
 def test_it_lowers():
     assert "delta_step" in support.lower_for_cuda(step("pallas"), *operands(2, 2, [True]))

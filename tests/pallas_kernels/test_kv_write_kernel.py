@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import write_kv
+from pallas_kernels import KeyValues, write_kv
 from tests.pallas_kernels import support
 
 pytestmark = support.needs_mosaic
@@ -66,6 +66,22 @@ def test_matches_the_reference(shape):
 @pytest.mark.parametrize("cache_dtype", ["int8", "bfloat16"])
 def test_interpreted(cache_dtype):
     check(support.interpreted, make_case(2, 32, "float32", cache_dtype, time=3, starts=(0, 19), counts=(2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("run", "implementation"),
+    [(jax.jit, "xla"), (support.interpreted, "pallas"), pytest.param(jax.jit, "pallas", marks=pytest.mark.gpu)],
+)
+def test_a_token_goes_to_its_page_or_nowhere(run, implementation):
+    empty, new = (
+        np.zeros((2, 3, 1, 64, 32), np.float32),
+        support.normal(np.random.default_rng(0), (2, 2, 1, 32), "float32"),
+    )
+    kv = KeyValues(empty, empty, page_table=np.int32([[2, 0], [1, -1]]))
+    got = run(writer(implementation))(kv, new, -new, np.int32([63, 63]), np.int32([2, 2]))
+    want = empty.copy()
+    want[1, 2, :, 63], want[1, 0, :, 0], want[1, 1, :, 63] = new[0, 0], new[0, 1], new[1, 0]
+    np.testing.assert_array_equal((got.keys, got.values), (want, -want))
 
 
 @pytest.mark.parametrize("shape", SHAPES[::2], ids=str)

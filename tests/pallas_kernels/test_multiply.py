@@ -45,3 +45,12 @@ def test_a_few_tokens_gradient_is_that_of_one_product():
     by_x, by_weights = jax.jit(gradient)(x, stack[1, 0])
     np.testing.assert_allclose(by_x, np.broadcast_to(stack[1, 0].sum(0), x.shape), atol=1e-3)
     np.testing.assert_allclose(by_weights, np.broadcast_to(x.sum(0), by_weights.shape), atol=1e-5)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_derivative_around_vmap_keeps_the_rows_apart(platform, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    x, stack = operands(9, 3, 24, "float32")
+    x, mapped = x.reshape(3, 3, 24), jax.jit(jax.vmap(lambda x: times_one_of(x, stack, jnp.int32(1), 0)))
+    for found in jax.jvp(mapped, (x,), (x,)):
+        np.testing.assert_allclose(found, x @ stack[1, 0].T, atol=1e-4)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import pytest
 
 from pallas_kernels import KeyValues, prefill_attention
 from pallas_kernels.common import device
-from tests.pallas_kernels.support import needs_mosaic
+from tests.pallas_kernels.support import needs_mosaic, paged
 
 LAYER = 1
 # Of the largest difference, relative to the largest output of that token: a few roundings of the type.
@@ -29,6 +28,7 @@ class Case:
     head_dim: int = 128
     dtype: str = "bfloat16"
     int8: bool = False
+    page_size: int | None = None
 
     def operands(self):
         """Everything that must not be used is NaN: padding, slots past the lengths, and the other layer."""
@@ -55,7 +55,21 @@ CASES = {
     "odd capacity": Case(1, 131, (130, 0), (1, 1)),
     "int8": Case(256, 700, (444, 0, 63), (256, 100, 2), int8=True),
     "int8, tiny cache": Case(3, 3, (0,), (3,), head_dim=64, dtype="float16", int8=True),
+    "odd capacity, many tokens": Case(130, 131, (1,), (130,)),
+    "small pages": Case(256, 768, (444, 0), (256, 100), page_size=64),
+    "large pages, int8": Case(256, 768, (444, 0), (256, 100), int8=True, page_size=256),
+    "few, long": Case(16, 9216, (9001,), (16,), q_heads=32, kv_heads=8),
+    "few, ragged, on pages": Case(16, 640, (57, 0, 624, 100, 0), (16, 5, 16, 0, 0), q_heads=16, page_size=64),
+    "few, int8, on pages": Case(9, 384, (120, 3), (9, 8), q_heads=10, int8=True, page_size=192),
+    "few, in several runs": Case(120, 1000, (850,), (100,), q_heads=6, head_dim=192, dtype="float16"),
+    "few, in a large group": Case(4, 256, (200,), (3,), q_heads=24),
+    "many, wide heads": Case(300, 704, (400, 0), (300, 17), q_heads=8, head_dim=256),
 }
+
+
+def on_pages(case, operands):
+    q, kv, *rest = operands
+    return q, paged(kv, case.page_size) if case.page_size else kv, *rest
 
 
 def attend(q, kv, offsets, counts, layer):
@@ -86,7 +100,7 @@ def assert_is_attention(got, q, kv, offsets, counts, layer):
 @pytest.mark.parametrize("name", CASES)
 def test_kernel_computes_attention_with_the_same_bits_each_time(name):
     operands = CASES[name].operands()
-    run = functools.partial(jax.jit(attend), *jax.device_put(operands))
+    run = functools.partial(jax.jit(attend), *jax.device_put(on_pages(CASES[name], operands)))
     got = run()
     assert_is_attention(got, *operands)
     for _ in range(5):
@@ -94,9 +108,9 @@ def test_kernel_computes_attention_with_the_same_bits_each_time(name):
 
 
 @needs_mosaic
-@pytest.mark.parametrize("name", ["ragged chunks", "int8, tiny cache"])
+@pytest.mark.parametrize("name", ["ragged chunks", "int8, tiny cache", "small pages", "large pages, int8"])
 def test_kernel_lowers_for_cuda(name):
-    lowered = jax.jit(attend).trace(*CASES[name].operands()).lower(lowering_platforms=("cuda",))
+    lowered = jax.jit(attend).trace(*on_pages(CASES[name], CASES[name].operands())).lower(lowering_platforms=("cuda",))
     assert "mosaic_gpu" in lowered.as_text()
 
 
@@ -106,20 +120,25 @@ def interpreter(monkeypatch):
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    hopper = importlib.import_module("pallas_kernels.prefill_attention.hopper")
-    kernel, wgmma, staging = hopper._kernel, plgpu.wgmma, []
+    from pallas_kernels.hopper import layouts, tensor_cores
+    from pallas_kernels.prefill_attention import hopper, split
 
-    def kernel_with_staging(*args):
-        def body(smem):
-            staging.append(smem)
-            kernel(*args)
+    wgmma, staging = plgpu.wgmma, []
 
-        by_width = {width: plgpu.SMEM((2, 64, width), jnp.bfloat16) for width in (64, 128)}
-        pl.run_scoped(body, by_width, collective_axes="warpgroup")
+    def with_staging(kernel, **threads):
+        def staged(*args):
+            def body(smem):
+                staging.append((smem, bool(threads)))
+                kernel(*args)
+
+            pl.run_scoped(body, {width: plgpu.SMEM((2, 64, width), jnp.bfloat16) for width in (64, 128)}, **threads)
+
+        return staged
 
     def staged_wgmma(acc, a, b):
         if not hasattr(a, "transforms"):
-            smem = staging[-1][a.shape[1]].at[jax.lax.axis_index("warpgroup")]
+            by_width, threaded = staging[-1]
+            smem = by_width[a.shape[1]].at[jax.lax.axis_index("warpgroup") if threaded else 0]
             smem[...], a = a, smem
             plgpu.commit_smem()
         wgmma(acc, a, b)
@@ -127,8 +146,10 @@ def interpreter(monkeypatch):
     def accumulate(initial, products):
         return pl.run_scoped(lambda acc: (products(acc), initial + acc[...]), plgpu.ACC(initial.shape))
 
-    monkeypatch.setattr(hopper, "_kernel", kernel_with_staging)
-    monkeypatch.setattr(hopper.tensor_cores, "accumulate", accumulate)
+    monkeypatch.setattr(hopper, "_kernel", with_staging(hopper._kernel, collective_axes="warpgroup"))
+    monkeypatch.setattr(split, "_attend", with_staging(split._attend))
+    monkeypatch.setattr(layouts, "load", lambda ref, layout: ref[...])
+    monkeypatch.setattr(tensor_cores, "accumulate", accumulate)
     monkeypatch.setattr(plgpu, "wgmma", staged_wgmma)
     monkeypatch.setattr(device, "multiprocessors", lambda: 3)
     with plgpu.force_gpu_interpret_mode(), jax.default_device(jax.devices("cpu")[0]):
@@ -136,9 +157,17 @@ def interpreter(monkeypatch):
 
 
 @needs_mosaic
-def test_interpreted_kernel_computes_attention(interpreter):
-    operands = Case(256, 512, (200, 0), (250, 100), q_heads=2, kv_heads=1, head_dim=64).operands()
-    assert_is_attention(attend(*operands), *operands)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(256, 512, (200, 0), (250, 100), q_heads=2, kv_heads=1, head_dim=64, page_size=64),
+        Case(8, 192, (124,), (7,), q_heads=2, kv_heads=1, head_dim=64, page_size=64),
+    ],
+    ids=["many", "few"],
+)
+def test_interpreted_kernel_computes_attention(interpreter, case):
+    operands = case.operands()
+    assert_is_attention(attend(*on_pages(case, operands)), *operands)
 
 
 @pytest.mark.parametrize(
