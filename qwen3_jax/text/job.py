@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,12 +14,13 @@ from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, loop, prefill
 from qwen3_jax.text.batching import padded, prefill_progress
 from qwen3_jax.text.chat.memory import Memory
+from qwen3_jax.text.chat.tags import TAGS
 from qwen3_jax.text.logprobs import token_logprobs
 from qwen3_jax.text.request import DEFAULT_NEW_TOKENS, Request
 from qwen3_jax.text.results import Completion
 from qwen3_jax.text.runtime import Runtime
 from qwen3_jax.text.stop_strings import StopScanner
-from qwen3_jax.text.tokenizer.tokenizer import CharacterStream, Tokenizer, last_turn_start
+from qwen3_jax.text.tokenizer.tokenizer import CharacterStream, Tokenizer, last_turn_start, special_tokens
 
 # A trip to the host costs as much as several tokens on a GPU, so the device runs this long between trips: briefly when
 # someone is watching the text, and otherwise only briefly enough that an interrupt is felt.
@@ -31,20 +32,23 @@ _SHORT_CHUNK = 8
 class _Row:
     """The text of one row of the batch."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], request: Request):
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], request: Request, special_tags: Mapping[int, str]):
         self.prompt = prompt
         self.tokens: list[int] = []
         self.pieces: list[str] = []
         self.finish_reason: Any = None
         self.decode_seconds = 0.0
         self._end_tokens = request.eos_token_ids
+        self._special_tags = special_tags
         self._characters = CharacterStream(tokenizer, prompt[-1])
         self._scanner = StopScanner(request.stops)
 
     def extend(self, tokens: list[int], reason: int) -> None:
         for token in tokens:
             self.tokens.append(token)
-            if token not in self._end_tokens and self._add(self._characters.push(token)):
+            if token in self._end_tokens:
+                continue
+            if self._add(self._characters.push(token) + self._special_tags.get(token, "")):
                 return
         if reason != FinishReason.RUNNING and not self._add(self._characters.flush()):
             if reason == FinishReason.NAN:
@@ -90,7 +94,10 @@ class Job:
         self._takes_snapshot = takes_snapshot and runtime.model.config.delta_net is not None
         self._run: loop.Run | None = None
         self._first_token_seconds = 0.0
-        self.rows = [_Row(tokenizer, prompt, request) for prompt in request.prompts for _ in range(request.n)]
+        # Some tokenizers mark these as special, but without them a text's thinking and calls could not be told apart.
+        self._special_tags = {token: text for text, token in special_tokens(tokenizer).items() if text in TAGS}
+        prompts = [prompt for prompt in request.prompts for _ in range(request.n)]
+        self.rows = [_Row(tokenizer, prompt, request, self._special_tags) for prompt in prompts]
 
     @property
     def cache(self) -> Cache | None:
@@ -202,7 +209,10 @@ class Job:
     def _read_to_snapshot(self) -> int:
         """Gives how many tokens the cache then holds."""
         runtime, (prompt,) = self._runtime, self._request.prompts
-        if (point := last_turn_start(self._tokenizer, prompt)) <= self._cached:
+        point = last_turn_start(self._tokenizer, prompt)
+        while point > 0 and prompt[point] in self._special_tags:
+            point = last_turn_start(self._tokenizer, prompt[:point])
+        if point <= self._cached:
             return self._cached
         options = runtime.cache_options(len(prompt) + self._request.max_new_tokens, 1)
         cache = self._first_cache or runtime.model.init_cache(1, **options)

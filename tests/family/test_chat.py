@@ -53,6 +53,14 @@ def test_a_chat_reuses_its_cache(load, name):
     assert before_reply(llm, chat.messages[:1]) <= second.cached_tokens < first.prompt_tokens
 
 
+def test_a_hybrid_takes_its_snapshot_before_think_tags_that_are_special(load, tmp_path):
+    folder = qj.save(load("qwen3_5_text"), tmp_path / "model", to="safetensors")
+    llm = qj.load(toy.write_tokenizer(folder, additional_special_tokens=toy.PLAIN), dtype="float32")
+    chat = llm.chat(**OPTIONS)
+    chat.send("Hi", enable_thinking=False)
+    assert chat.send("And?").cached_tokens == before_reply(llm, chat.messages[:1])
+
+
 def test_a_hybrid_goes_back_to_its_snapshots(load, tmp_path):
     llm = load("qwen3_5_text")
     chat = llm.chat()

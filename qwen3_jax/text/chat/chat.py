@@ -10,7 +10,8 @@ from qwen3_jax.inputs import optional_function
 from qwen3_jax.text import display
 from qwen3_jax.text.chat import saved_chat
 from qwen3_jax.text.chat.memory import Memory, reuse
-from qwen3_jax.text.chat.reply_parser import THINK, ReplyParser
+from qwen3_jax.text.chat.reply_parser import ReplyParser
+from qwen3_jax.text.chat.tags import END_THINK, THINK
 from qwen3_jax.text.files import user_path
 from qwen3_jax.text.job import Job
 from qwen3_jax.text.request import Options, Request, RequestReader, checked_options
@@ -81,7 +82,8 @@ class Chat:
         self._memory = None  # The job donates the cache.
         try:
             yield from filter(None, map(parser.push, job.pieces()))
-            if rest := parser.flush():
+            cut_off = job.rows[0].finish_reason == "length" or END_THINK in request.stops
+            if rest := parser.flush(cut_off=cut_off):
                 yield rest
         finally:
             self._memory = Memory.of(job.cache, request.prompts[0] + job.rows[0].tokens, job.snapshots)

@@ -1,14 +1,23 @@
-"""Reading what a model wrote between `<tool_call>` tags: Qwen3's JSON, or Qwen3.5's markup."""
+"""Reading the body of a tool call: Qwen3's JSON, or Qwen3.5's markup."""
 
-import json
+import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from qwen3_jax.text.tokenizer.template import Tool
+from qwen3_jax.text.chat import literals
+from qwen3_jax.text.chat.tags import END_PARAMETER, FUNCTION, PARAMETER
+from qwen3_jax.text.chat.tool_schemas import ParameterTypes
+
+Call = dict[str, Any]
+"""`{"name": ..., "arguments": {...}}`"""
 
 _FUNCTION = re.compile(r"<function=([^>\n]+)>\s*(?:<parameter=(.*)</parameter>\s*)?</function>", re.DOTALL)
+_BETWEEN_FUNCTIONS = re.compile(r"(?<=</function>)\s*(?=<function=)")
 _BETWEEN_PARAMETERS = re.compile(r"</parameter>\s*<parameter=")
+# Fine-tunes are taught the forms of other models and APIs, which name the arguments otherwise, and label the call.
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_LABELS = ("id", "index", "type")
 # Qwen3.5's template spells these as Python does.
 _CONSTANTS = {"True": True, "False": False, "None": None}
 _SCHEMA_TYPES = {
@@ -21,62 +30,84 @@ _SCHEMA_TYPES = {
 }
 
 
-def parse_call(body: str, tools: Sequence[Tool]) -> dict[str, Any] | None:
-    """`{"name": ..., "arguments": {...}}`, or None if the call is malformed."""
-    if markup := _FUNCTION.fullmatch(body.strip()):
-        return _from_markup(markup[1], markup[2], tools)
-    call = _json(body, otherwise=None)
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-        return None
-    arguments = call.get("arguments") or {}
-    if isinstance(arguments, str):  # OpenAI's form, which a model may have been tuned on.
-        arguments = _json(arguments, otherwise=None)
-    return {"name": call["name"], "arguments": arguments} if isinstance(arguments, dict) else None
+def parse_calls(body: str, tools: Mapping[str, ParameterTypes]) -> list[Call]:
+    """The calls in the body, usually one. None at all if any part is malformed, so that no argument is lost."""
+    body = body.strip()
+    with contextlib.suppress(ValueError):
+        if not body.startswith(FUNCTION):
+            written = literals.read_json_or_python(body)
+            return [_from_json(call, tools) for call in (written if isinstance(written, list) else [written])]
+        with contextlib.suppress(ValueError):
+            return [_from_markup(body, tools)]
+        return [_from_markup(part, tools) for part in _BETWEEN_FUNCTIONS.split(body)]
+    return []
 
 
-def _from_markup(name: str, parameters: str | None, tools: Sequence[Tool]) -> dict[str, Any] | None:
-    functions = (tool.get("function", tool) for tool in tools)
-    function = next((function for function in functions if _at(function, "name") == name), None)
-    arguments = {}
-    for parameter in [] if parameters is None else _BETWEEN_PARAMETERS.split(parameters):
+def ends_inside_argument(body: str) -> bool:
+    """Whether a tag that follows this start of a body is part of an argument's text."""
+    if body.lstrip().startswith(FUNCTION):
+        return body.count(PARAMETER) == body.count(END_PARAMETER) + 1
+    return literals.ends_inside_string(body)
+
+
+def _from_json(call: object, tools: Mapping[str, ParameterTypes]) -> Call:
+    if isinstance(call, dict) and call.keys() - _LABELS == {"function"}:
+        call = call["function"]
+    if not isinstance(call, dict) or not isinstance(name := call.pop("name", None), str):
+        raise ValueError("no name")
+    parameters = tools.get(name, {})
+    groups = {key: group for key in _ARGUMENT_KEYS if key in call and (group := _as_arguments(call[key])) is not None}
+    labels = [key for key in _LABELS if groups or key not in parameters]  # A tool may have a parameter "id".
+    loose = {key: value for key, value in call.items() if key not in (*groups, *labels)}
+    if loose.keys() - parameters.keys():
+        raise ValueError("a key that may or may not be an argument")
+    pairs = [pair for group in (*groups.values(), loose) for pair in group.items()]
+    typed = [(key, _unquoted(value, parameters.get(key, set()))) for key, value in pairs]
+    return {"name": name, "arguments": literals.unique_keys(typed)}
+
+
+def _as_arguments(value: object) -> dict[str, Any] | None:
+    if value in (None, "", []):
+        return {}
+    if isinstance(value, str):  # OpenAI's form.
+        value = _collection(value, {"object"})
+    return value if isinstance(value, dict) else None
+
+
+def _unquoted(value: object, types: set[str]) -> object:
+    """What JSON quotes is a string, unless the schema allows none."""
+    return _collection(value, types) if isinstance(value, str) and "string" not in types else value
+
+
+def _from_markup(body: str, tools: Mapping[str, ParameterTypes]) -> Call:
+    if not (markup := _FUNCTION.fullmatch(body)):
+        raise ValueError("not one function")
+    name, pairs = markup[1], []
+    for parameter in [] if markup[2] is None else _BETWEEN_PARAMETERS.split(markup[2]):
         key, closed, text = parameter.partition(">")
-        if not closed or "<parameter=" in text:
-            return None
-        schema = _at(function, "parameters", "properties", key)
-        arguments[key] = _value(text.removeprefix("\n").removesuffix("\n"), schema)
-    return {"name": name, "arguments": arguments}
+        if not closed or PARAMETER in text:
+            raise ValueError("a parameter is not closed")
+        types = tools.get(name, {}).get(key, set())
+        pairs.append((key, _typed(text.removeprefix("\n").removesuffix("\n"), types)))
+    return {"name": name, "arguments": literals.unique_keys(pairs)}
 
 
-def _value(text: str, schema: object) -> object:
+def _typed(text: str, types: set[str]) -> object:
     """The markup does not quote strings, so only the schema can tell the number 12 from the text "12"."""
-    value = _CONSTANTS.get(text.strip(), _json(text, otherwise=text))
-    types = _declared_types(schema)
+    try:
+        value = _CONSTANTS[text.strip()] if text.strip() in _CONSTANTS else literals.read_json(text)
+    except ValueError:
+        return _collection(text, types)
     if isinstance(value, str) or ("string" in types and _SCHEMA_TYPES[type(value)].isdisjoint(types)):
         return text
     return value
 
 
-def _declared_types(schema: object) -> set[str]:
-    types = {name for name in _listed(_at(schema, "type")) if isinstance(name, str)}
-    if any(isinstance(choice, str) for choice in _listed(_at(schema, "enum"))):
-        types.add("string")
-    return types.union(*(_declared_types(part) for key in ("anyOf", "oneOf") for part in _listed(_at(schema, key))))
-
-
-def _at(tree: object, *keys: str) -> object:
-    for key in keys:
-        tree = tree.get(key) if isinstance(tree, Mapping) else None
-    return tree
-
-
-def _listed(value: object) -> Sequence[object]:
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
-
-
-def _json(text: str, *, otherwise: object) -> Any:
-    try:
-        value = json.loads(text)
-        json.dumps(value, ensure_ascii=False).encode()  # Half of a surrogate pair could not go into the next prompt.
-    except (ValueError, RecursionError):
-        return otherwise
-    return value
+def _collection(text: str, types: set[str]) -> object:
+    """The list or the dict that the text spells, if the schema asks for that; otherwise the text."""
+    if not types.isdisjoint({"array", "object"}):
+        with contextlib.suppress(ValueError):
+            value = literals.read_json_or_python(text)
+            if isinstance(value, list | dict) and _SCHEMA_TYPES[type(value)] <= types:
+                return value
+    return text
