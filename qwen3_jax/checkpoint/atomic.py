@@ -1,16 +1,18 @@
-"""Replacing a folder all at once, so that a crash at any moment leaves the old one or the new one."""
+"""Replacing a folder or a file all at once, so that a crash at any moment leaves the old one or the new one."""
 
 import contextlib
 import ctypes
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.interrupts import uninterrupted
 
 _AT_FDCWD = -100
 _EXCHANGE = 2  # Linux's RENAME_EXCHANGE, and macOS's RENAME_SWAP.
@@ -37,10 +39,11 @@ def staged(destination: Path) -> Iterator[Path]:
             new.mkdir()
             yield new
         finally:
-            _tidy(destination)
-            with contextlib.suppress(OSError):
-                (work / "lock").unlink()
-                work.rmdir()
+            with uninterrupted():  # A second Ctrl-C would leave the folder behind.
+                _tidy(destination)
+                with contextlib.suppress(OSError):
+                    (work / "lock").unlink()
+                    work.rmdir()
 
 
 def commit(destination: Path) -> None:
@@ -54,6 +57,19 @@ def commit(destination: Path) -> None:
         destination.rename(new.with_name("old"))
         new.rename(destination)
     _flush(destination.parent)
+
+
+@contextlib.contextmanager
+def replaced_file(destination: Path) -> Iterator[Path]:
+    """A path to write, whose file then takes the destination's place and permissions. Of a link, its target's."""
+    target = Path(os.path.realpath(destination))
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
+        new = Path(folder, "new")
+        yield new
+        _flush(new)
+        if os.path.lexists(target):
+            shutil.copymode(target, new)
+        new.replace(target)
 
 
 def _tidy(destination: Path) -> None:

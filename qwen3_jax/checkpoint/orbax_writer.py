@@ -1,5 +1,7 @@
 """Our stacked parameters as a plain Orbax checkpoint."""
 
+import contextlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,28 +11,47 @@ from orbax.checkpoint import v1 as ocp
 from qwen3_jax.checkpoint import layout, names
 from qwen3_jax.checkpoint.lazy_params import LazyParams
 from qwen3_jax.checkpoint.reader import Advance
+from qwen3_jax.interrupts import uninterrupted
 
 # A chunk is the least that a reader can fetch, so small ones let a device read little more than its own part.
 _CHUNK_BYTES = 4 << 20
 _DATA_FILE_BYTES = 256 << 20
-# Each save has a fixed cost, so small parameters share one.
-_BATCH_BYTES = 256 << 20
 
 
 def write_orbax(weights: LazyParams, folder: Path, advance: Advance) -> None:
-    """Saves a few parameters at a time, as Orbax takes up to twice their size to write them."""
-    path, sizes = folder / layout.ORBAX_WEIGHTS, weights.sizes
-    with _context():
-        try:
-            for batch in _batches(sizes):
-                ocp.partial.save(path, names.nest({name: weights.fetch(name, None) for name in batch}))
-                advance(sum(sizes[name] for name in batch))
+    """Saves one parameter at a time, and finishes it even after Ctrl-C.
+
+    Orbax takes up to twice a parameter's size to write it. And it cannot stop: when one of several arrays fails, or the
+    caller is interrupted, its threads write on, into a folder that is being removed or that a retry is filling.
+    """
+    path = folder / layout.ORBAX_WEIGHTS
+    with _context(), _failure_as_one_error():
+        for name, size in weights.sizes.items():
+            with uninterrupted():
+                ocp.partial.save(path, names.nest({name: weights.fetch(name, None)}))
+            advance(size)
+        with uninterrupted():
             ocp.partial.finalize(path)
-        except ValueError as error:
-            # TensorStore, which Orbax writes with, reports a full disk and the like in this way.
-            if "os_error_code" not in str(error):
-                raise
-            raise OSError(str(error).split(" [source locations")[0]) from error
+
+
+@contextlib.contextmanager
+def _failure_as_one_error() -> Iterator[None]:
+    """Each of Orbax's threads logs the traceback of a failure that is then raised anyway."""
+
+    def has_no_traceback(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(has_no_traceback)
+    try:
+        yield
+    except ValueError as error:
+        # TensorStore, which Orbax writes with, reports a full disk and the like in this way.
+        if "os_error_code" not in str(error):
+            raise
+        raise OSError(str(error).split(" [source locations")[0]) from error
+    finally:
+        logger.removeFilter(has_no_traceback)
 
 
 def _context() -> Any:
@@ -50,13 +71,3 @@ def _chunking(key: Any, value: Any) -> Any:
     """A stack of matrices is cut between layers first."""
     shard_axes = (0,) if value.ndim > 2 else ()
     return ocp.options.ArrayOptions.Saving.StorageOptions(chunk_byte_size=_CHUNK_BYTES, shard_axes=shard_axes)
-
-
-def _batches(sizes: dict[str, int]) -> Iterator[list[str]]:
-    batch: list[str] = []
-    for name in sorted(sizes, key=sizes.__getitem__):
-        if batch and sum(sizes[other] for other in [*batch, name]) > _BATCH_BYTES:
-            yield batch
-            batch = []
-        batch.append(name)
-    yield batch

@@ -26,6 +26,7 @@ from qwen3_jax.config import config_fields
 from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
+from qwen3_jax.interrupts import uninterrupted
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.params import check_params, shapes_by_path
 from qwen3_jax.progress import progress_bar
@@ -157,7 +158,8 @@ def _write(
         on_first_process(begin, all_processes)
         with _explained(destination), progress_bar("Writing weights", total, enabled=progress) as bar:
             if to == "orbax":
-                from qwen3_jax.checkpoint.orbax_writer import write_orbax  # Importing Orbax takes over a second.
+                with uninterrupted():  # Importing Orbax takes over a second, and half an import cannot be retried.
+                    from qwen3_jax.checkpoint.orbax_writer import write_orbax
 
                 write_orbax(weights, folder, bar.update)
             else:
