@@ -3,8 +3,8 @@
 import dataclasses
 import json
 import os
-import tempfile
 import warnings
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import safetensors.numpy
 from pallas_kernels import KeyValues
 from pallas_kernels.common.recurrent import Recurrent
 from qwen3_jax.cache import Cache, Snapshot, place_like
+from qwen3_jax.checkpoint.atomic import replaced_file
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.dtypes import resolve_kv_dtype
 from qwen3_jax.errors import Qwen3Error
@@ -65,10 +66,10 @@ def write(path: Path, chat: SavedChat, runtime: Runtime) -> None:
         ) from None
     # An edit is code that no file can vouch for, so what it put in the cache is computed again.
     tensors = _tensors(chat.memory) if chat.memory and not runtime.model.edits else {}
+    metadata |= {"chat_checksum": _text_checksum(metadata["chat"]), "cache_checksum": _cache_checksum(tensors)}
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as staging:
-            safetensors.numpy.save_file(tensors, Path(staging, "chat"), metadata)
-            os.replace(Path(staging, "chat"), path)
+        with replaced_file(path) as new:
+            safetensors.numpy.save_file(tensors, new, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         raise Qwen3Error(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -88,15 +89,37 @@ def read_header(path: Path) -> _ChatHeader:
 
 
 def read(path: Path, runtime: Runtime) -> SavedChat:
-    header = read_header(path)
+    header, metadata = read_header(path), _metadata(path)
     if header.model != model_fingerprint(runtime.model):
         raise Qwen3Error(f"{path} was saved with another model: the weights differ. Load the one it was saved with.")
+    if _differs(metadata.get("chat_checksum"), _text_checksum(metadata["chat"])):
+        warnings.warn(f"{path} is damaged: check its messages and options, which have changed", stacklevel=3)
     usable = header.cache == _cache_settings(runtime) and not runtime.model.edits
     tensors = safetensors.numpy.load_file(path) if usable else {}
+    if usable and _differs(metadata.get("cache_checksum"), _cache_checksum(tensors)):
+        warnings.warn(f"the cache in {path} is damaged, so the next turn computes it again", stacklevel=3)
+        tensors = {}
     try:
         return SavedChat(header.messages, header.options, _memory(tensors, runtime) if tensors else None)
     except (KeyError, ValueError, IndexError):
         raise Qwen3Error(f"{path} is damaged: its cache does not fit the model.") from None
+
+
+def _differs(stored: str | None, computed: str) -> bool:
+    """The first release stored no checksums."""
+    return stored is not None and stored != computed
+
+
+def _text_checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def _cache_checksum(tensors: dict[str, np.ndarray]) -> str:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(name.encode(), checksum)
+        checksum = zlib.crc32(tensors[name].reshape(-1).view(np.uint8).data, checksum)
+    return f"{checksum:08x}"
 
 
 def _replaceable(path: Path) -> bool:

@@ -1,0 +1,50 @@
+"""Saved chats that were damaged, or lie behind a link."""
+
+import stat
+from pathlib import Path
+
+import pytest
+
+import qwen3_jax as qj
+from tests.text import toy
+
+pytestmark = pytest.mark.usefixtures("quick_compiles", "one_chunk_width")
+
+
+@pytest.fixture
+def saved(llm, tmp_path):
+    llm.open_chat(Path(__file__).parent / "fixtures/v1.chat").save(tmp_path / "chat")
+    return tmp_path / "chat"
+
+
+def test_a_damaged_cache_is_computed_again(llm, saved):
+    expected = llm.open_chat(saved).send("More", logits_fn=toy.saying_anything())
+    data = saved.read_bytes()
+    saved.write_bytes(data[:-8192] + bytes(4096) + data[-4096:])
+    with pytest.warns(UserWarning, match=r"the cache in .*chat is damaged"):
+        reply = llm.open_chat(saved).send("More", logits_fn=toy.saying_anything())
+    assert (reply.tokens, reply.cached_tokens) == (expected.tokens, 0)
+    assert expected.cached_tokens > 0
+
+
+def test_damaged_messages_are_kept_with_a_warning(llm, saved):
+    saved.write_bytes(saved.read_bytes().replace(b"Hello", b"Hellp"))
+    with pytest.warns(UserWarning, match="check its messages"):
+        assert llm.open_chat(saved).messages[-1]["content"] == "Hellp"
+
+
+def test_saving_to_a_link_writes_its_target_and_keeps_the_permissions(llm, saved, tmp_path):
+    saved.chmod(0o640)
+    for target in (saved, tmp_path / "absent"):
+        (link := tmp_path / f"link to {target.name}").symlink_to(target.name)
+        llm.chat("New").save(link)
+        assert link.is_symlink()
+        assert llm.open_chat(target).messages == [{"role": "system", "content": "New"}]
+    assert stat.S_IMODE(saved.stat().st_mode) == 0o640
+
+
+def test_a_link_to_itself_is_refused(llm, tmp_path):
+    (link := tmp_path / "link").symlink_to("link")
+    with pytest.raises(qj.Qwen3Error, match="Cannot write"):
+        llm.chat().save(link)
+    assert link.is_symlink()
