@@ -18,6 +18,7 @@ from qwen3_jax.cache.recurrent import empty_recurrent, recurrent_shapes
 from qwen3_jax.cache.window import Ring
 from qwen3_jax.dtypes import resolve_kv_dtype
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.memory import require_memory
 
 if TYPE_CHECKING:
@@ -192,6 +193,7 @@ def new_cache(
 
 
 # Keeping the unused model makes the cache appear on the model's device.
+@interruptible()
 @jax.jit(static_argnums=(1, 2, 3, 4, 5), keep_unused=True)
 @sharding.on_mesh
 def _empty(model: "Decoder", batch: int, capacity: int, dtype: np.dtype, window: int | None, keep_first: int) -> Cache:

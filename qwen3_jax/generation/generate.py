@@ -10,10 +10,12 @@ from qwen3_jax.generation import loop
 from qwen3_jax.generation.chunks import Progress
 from qwen3_jax.generation.results import Generation
 from qwen3_jax.generation.rules import LogitsFn
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model import Decoder
 from qwen3_jax.sampling import Sampling
 
 
+@interruptible()
 def generate(
     model: Decoder,
     tokens: ArrayLike,

@@ -15,6 +15,7 @@ from qwen3_jax.generation.chunks import Progress, read_in_chunks
 from qwen3_jax.generation.results import TokenScores
 from qwen3_jax.generation.room import writable_cache
 from qwen3_jax.inputs import Ints
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model import Decoder
 from qwen3_jax.sampling.top_k import top_k
 
@@ -23,6 +24,7 @@ Logprobs = tuple[Float32[Array, " rows"], Int32[Array, "rows alternatives"], Flo
 _LOGIT_ROWS = 256
 
 
+@interruptible()
 def score(
     model: Decoder,
     tokens: ArrayLike,

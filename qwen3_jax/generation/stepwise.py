@@ -13,11 +13,13 @@ from qwen3_jax.generation import steps
 from qwen3_jax.generation.chunks import Progress, read_in_chunks
 from qwen3_jax.generation.room import writable_cache
 from qwen3_jax.inputs import Ints
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model import Decoder
 
 _LastAndCache = tuple[Float32[Array, "batch hidden"], Cache]
 
 
+@interruptible()
 def prefill(
     model: Decoder,
     tokens: ArrayLike,
@@ -44,6 +46,7 @@ def prefill(
     return _unembed(model, last), cache
 
 
+@interruptible()
 def decode_step(
     model: Decoder, token: ArrayLike, cache: Cache, *, backend: str = "auto", donate: bool = False
 ) -> tuple[Float32[Array, "batch vocab"], Cache]:

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float32
 from qwen3_jax import inputs, sharding
 from qwen3_jax.cache.cache import Cache, new_cache
 from qwen3_jax.config import ModelConfig
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model.activations import Activations, Edit, Tap, as_pytree, checked_sites
 from qwen3_jax.model.layer import Held, Layer, Residual
 from qwen3_jax.model.linear import project
@@ -163,6 +164,7 @@ class Decoder(nnx.Module):
         return new_cache(self, batch, capacity, kv_dtype, window, keep_first)
 
 
+@interruptible()
 @jax.jit(static_argnames=("record", "remat"))
 def _run_whole(
     model: Decoder, x: Residual, span: Whole, *, record: tuple[str, ...], remat: bool

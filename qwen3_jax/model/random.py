@@ -17,10 +17,12 @@ from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.inputs import whole_number
 from qwen3_jax.memory import require_memory
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model.decoder import Decoder
 from qwen3_jax.model.params import Params, shapes_by_path
 
 
+@interruptible()
 def random_model(
     config: str | ModelConfig, seed: int = 0, *, dtype: DTypeLike = "auto", mesh: Mesh | None = None
 ) -> Decoder:

@@ -12,6 +12,7 @@ from qwen3_jax import inputs
 from qwen3_jax.cache import Cache, was_donated
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, loop, prefill
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.text.batching import padded, prefill_progress
 from qwen3_jax.text.chat.memory import Memory
 from qwen3_jax.text.chat.tags import TAGS
@@ -105,6 +106,7 @@ class Job:
         cache = self._run.cache if self._run else self._first_cache
         return None if cache is None or was_donated(cache) else cache
 
+    @interruptible()
     def finish(self) -> list[Completion]:
         for _ in self._chunks(_WATCHED_SECONDS if self._request.stops else _UNWATCHED_SECONDS):
             pass

@@ -6,6 +6,7 @@ from collections.abc import Generator
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.text import display
 
 
@@ -29,7 +30,7 @@ class Completion:
     """One generated text."""
 
     text: str
-    """Without special tokens or the stop string."""
+    """Without the stop string, and without special tokens other than the tags of thinking and tool calls."""
     tokens: list[int] = dataclasses.field(repr=False)
     """The new tokens, with the end token or the one that completed the stop string."""
     finish_reason: Literal["stop", "length"]
@@ -102,6 +103,7 @@ class Stream(Generic[Result]):
     def __iter__(self) -> Self:
         return self
 
+    @interruptible()
     def __next__(self) -> str:
         try:
             return next(self._pieces)
