@@ -1,5 +1,15 @@
 """The exception for a user's mistakes."""
 
+_CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
 
 class Qwen3Error(Exception):
     """A mistake in a file or an argument. The message names it, says what was found and what to do."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that the text cannot move a terminal's cursor or retitle its window."""
+    return text.translate(_CONTROL_CHARACTERS)

@@ -1,6 +1,5 @@
 """`qwen3-jax info`"""
 
-import json
 import platform
 
 import jax
@@ -28,6 +27,6 @@ def info(source: ModelFlags, as_json: JsonFlag = False) -> None:
         unloaded = source.open()
         facts |= describe(unloaded.runtime, unloaded.reader.defaults)
     if as_json:
-        print(json.dumps(facts))
+        terminal.show_json(facts)
     else:
         terminal.show_table(facts)

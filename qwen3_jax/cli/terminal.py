@@ -1,14 +1,40 @@
 """Text goes to stdout; all else goes to stderr."""
 
+import contextlib
+import io
+import json
+import os
 import sys
+from collections.abc import Iterator, Mapping
 from typing import TextIO
 
-from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.errors import Qwen3Error, printable
 from qwen3_jax.text.files import decode_text
 from qwen3_jax.text.results import Completion
 
-# A model's text must not move the cursor or retitle the window.
-_CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+@contextlib.contextmanager
+def standard_streams() -> Iterator[None]:
+    """Around a whole command."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model writes any character, and on Windows a pipe or a file gets a code page that has few of them.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    streams = [stream for stream in (sys.stdout, sys.stderr) if stream is not None]
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stderr(sys.stderr or nowhere):
+        try:
+            yield
+        finally:
+            for stream in streams:
+                _drop_unwritable(stream)
+
+
+def _drop_unwritable(stream: TextIO) -> None:
+    """What could not be written is still in the buffer, and Python would fail on it again as it exits."""
+    try:
+        stream.flush()
+    except OSError:
+        with contextlib.suppress(OSError):
+            stream.close()
 
 
 def stdin() -> TextIO:
@@ -17,17 +43,40 @@ def stdin() -> TextIO:
     return sys.stdin
 
 
+def stdout() -> TextIO:
+    if sys.stdout is None:
+        raise Qwen3Error("Standard output is closed. Run this in a terminal, or redirect its output to a file.")
+    return sys.stdout
+
+
 def read_stdin() -> str:
     return decode_text(stdin().buffer.read(), "Standard input")
 
 
 def show(piece: str) -> None:
-    print(piece.translate(_CONTROL_CHARACTERS) if sys.stdout.isatty() else piece, end="", flush=True)
+    try:
+        print(printable(piece) if stdout().isatty() else piece, end="", flush=True)
+    except BrokenPipeError:
+        raise  # A reader such as `head` has all that it wants, and typer ends quietly.
+    except OSError as error:
+        raise Qwen3Error(f"Cannot write to standard output: {error.strerror}. Redirect it elsewhere.") from None
+
+
+def show_json(fields: Mapping[str, object]) -> None:
+    show(json.dumps(fields) + "\n")
+
+
+def show_table(facts: dict[str, str]) -> None:
+    width = max(map(len, facts))
+    show("".join(f"{name:{width}}  {fact}\n" for name, fact in facts.items()))
+
+
+def show_message(message: str) -> None:
+    _write_stderr(printable(message) + "\n")
 
 
 def show_aside(piece: str) -> None:
-    text = f"\x1b[2m{piece.translate(_CONTROL_CHARACTERS)}\x1b[0m" if sys.stderr.isatty() else piece
-    print(text, end="", file=sys.stderr, flush=True)
+    _write_stderr(f"\x1b[2m{printable(piece)}\x1b[0m" if sys.stderr.isatty() else piece)
 
 
 def show_speed(result: Completion) -> None:
@@ -40,6 +89,6 @@ def show_speed(result: Completion) -> None:
     )
 
 
-def show_table(facts: dict[str, str]) -> None:
-    width = max(map(len, facts))
-    show("".join(f"{name:{width}}  {fact}\n" for name, fact in facts.items()))
+def _write_stderr(text: str) -> None:
+    with contextlib.suppress(OSError):  # There is nowhere to say so, and the text on stdout is still wanted.
+        print(text, end="", file=sys.stderr, flush=True)
