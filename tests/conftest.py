@@ -35,6 +35,15 @@ def tiny_model():
     return random_model(TINY, dtype="float32")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_compilation_cache():
+    """The command line would keep its programs in the user's home, from this process and from those that it starts."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")
+        yield
+
+
 @pytest.fixture(scope="session")
 def make_model():
     """`make_model(dtype=, seed=, **changes)`: the tiny model with some fields of its config changed."""
