@@ -1,10 +1,11 @@
 """The `qwen3-jax` command."""
 
-import io
 import sys
+import warnings
 
 import typer
 
+from qwen3_jax.cli import compilation_cache, terminal
 from qwen3_jax.cli.bench import bench
 from qwen3_jax.cli.chat import chat
 from qwen3_jax.cli.convert import convert
@@ -24,12 +25,22 @@ for command in (generate, chat, convert, perplexity, bench, info):
     app.command()(command)
 
 
+@app.callback()
+def _check_stdout(context: typer.Context) -> None:
+    if context.invoked_subcommand != "convert":
+        terminal.stdout()
+
+
 def main(arguments: list[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A model writes any character, and on Windows a pipe or a file gets a code page that has few of them.
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    try:
-        app(arguments, prog_name="qwen3-jax")
-    except Qwen3Error as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+    with terminal.standard_streams(), warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="qwen3-jax")
+        except (Qwen3Error, OSError) as error:  # Such as a full disk under `--help`, which typer writes itself.
+            terminal.show_message(f"error: {error}")
+            sys.exit(1)
+
+
+def _show_warning(message: Warning | str, *place: object, **details: object) -> None:
+    terminal.show_message(f"warning: {message}")
+    compilation_cache.clear_if_faulty(str(message))

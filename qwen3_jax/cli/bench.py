@@ -1,6 +1,5 @@
 """`qwen3-jax bench`"""
 
-import json
 import statistics
 import time
 from typing import Annotated, Any, NamedTuple
@@ -13,6 +12,7 @@ from qwen3_jax.cli import terminal
 from qwen3_jax.cli.flags import JsonFlag, ModelFlags, with_flag_groups
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import loop
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.memory import require_memory
 from qwen3_jax.model import random_model
 from qwen3_jax.text.runtime import Runtime
@@ -80,7 +80,7 @@ def bench(
         "decode_gigabytes_per_second": _step_bytes(runtime, cold, prompt_tokens + new_tokens // 2) / step / 1e9,
     }
     if as_json:
-        print(json.dumps(figures))
+        terminal.show_json(figures)
     else:
         terminal.show_table({name: line.format(**figures) for name, line in _REPORT.items()})
 
@@ -96,6 +96,7 @@ _REPORT = {
 }
 
 
+@interruptible()
 def _time(runtime: Runtime, prompt: np.ndarray, new_tokens: int) -> _Timing:
     model, (batch, prompt_tokens) = runtime.model, prompt.shape
     options: Any = runtime.cache_options(prompt_tokens + new_tokens, batch)

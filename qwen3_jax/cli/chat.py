@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,14 +43,14 @@ def chat(
         if line.strip() == "/exit":
             break
         try:
-            if not _obey(line, conversation):
+            if not _run_command(line, conversation):
                 _answer(line, conversation)
         except KeyboardInterrupt:
             terminal.show_aside("\n[interrupted; this turn is forgotten]\n")
         except Qwen3Error as error:
             if not interactive:  # A script's later lines count on this one.
                 raise
-            print(f"error: {error}", file=sys.stderr)
+            terminal.show_message(f"error: {error}")
 
 
 def _piped_lines() -> Iterator[str]:
@@ -69,7 +70,7 @@ def _typed_lines() -> Iterator[str]:
             return
 
 
-def _obey(line: str, conversation: Chat) -> bool:
+def _run_command(line: str, conversation: Chat) -> bool:
     """Whether the line was a command."""
     messages = conversation.messages
     questions = [index for index, message in enumerate(messages) if message["role"] == "user"] or [len(messages)]
@@ -80,14 +81,21 @@ def _obey(line: str, conversation: Chat) -> bool:
             del messages[questions[-1] :]
         case ["/clear"]:
             del messages[questions[0] :]
-        case ["/save", path]:
-            conversation.save(path)
-            terminal.show_aside(f"[saved; go on with --resume {path}]\n")
+        case ["/save", typed]:
+            conversation.save(path := _unquoted(typed))
+            terminal.show_aside(f"[saved; go on with --resume {shlex.quote(path)}]\n")
         case [word, *_] if word.startswith("/") and word[1:].isalpha():
             terminal.show_aside(f"[not understood, and not sent] {_HELP}")
         case _:
             return False
     return True
+
+
+def _unquoted(path: str) -> str:
+    """A path may come quoted as for a shell. A shell's full rules would spoil `Bob's chat` and `C:\\chats`."""
+    if len(path) > 2 and path[0] == path[-1] and path[0] in "'\"":
+        return path[1:-1]
+    return path.replace("\\ ", " ")
 
 
 def _answer(line: str, conversation: Chat) -> None:

@@ -1,12 +1,12 @@
 """`qwen3-jax convert`"""
 
-import sys
 from typing import Annotated
 
 import typer
 
 from qwen3_jax import checkpoint
 from qwen3_jax.checkpoint.write import Format
+from qwen3_jax.cli import terminal
 
 
 def convert(
@@ -21,4 +21,4 @@ def convert(
 ) -> None:
     """Convert a checkpoint between safetensors and Orbax, with its tokenizer."""
     folder = checkpoint.convert(source, dest, to=to, dtype=dtype, revision=revision, overwrite=overwrite)
-    print(f"Wrote {folder}", file=sys.stderr)
+    terminal.show_message(f"Wrote {folder}")

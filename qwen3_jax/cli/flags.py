@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from jax.sharding import Mesh
 
+from qwen3_jax.cli.compilation_cache import configure
 from qwen3_jax.config import config_names, named_config
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.sharding import tensor_parallel_mesh
@@ -32,6 +33,9 @@ class ModelFlags:
     keep_first: Annotated[int, typer.Option(help="With --window, also keep this many of the first.")] = 0
     rope_scaling: Annotated[str | None, typer.Option(help="A JSON object, as in config.json.")] = None
     tensor_parallel: Annotated[int, typer.Option(min=1, help="Shard the model over this many devices.")] = 1
+    compilation_cache: Annotated[
+        bool, typer.Option(callback=configure, help="Keep compiled programs between runs, in ~/.cache/qwen3-jax.")
+    ] = True
 
     def open(self) -> Unloaded:
         return Unloaded(self.model, revision=self.revision, rope_scaling=self._rope_scaling(), **self._settings())

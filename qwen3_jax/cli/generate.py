@@ -1,6 +1,5 @@
 """`qwen3-jax generate`"""
 
-import json
 from typing import Annotated
 
 import typer
@@ -46,7 +45,7 @@ def generate(
     llm = unloaded.load()
     if as_json:
         result = llm.generate(request, **sampling.options())
-        print(json.dumps({name: getattr(result, name) for name in _JSON_FIELDS}))
+        terminal.show_json({name: getattr(result, name) for name in _JSON_FIELDS})
     else:
         stream = llm.stream(request, **sampling.options())
         for piece in stream:

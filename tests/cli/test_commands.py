@@ -3,37 +3,13 @@ import json
 import math
 import runpy
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-import qwen3_jax as qj
-from qwen3_jax.cli import main
 from tests.text import toy
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return toy.write_checkpoint(tmp_path_factory.mktemp("toy"))
-
-
-@pytest.fixture(scope="module")
-def llm(folder):
-    return qj.load(folder, dtype="float32")
-
-
-@pytest.fixture
-def run(folder, capsys, monkeypatch):
-    def run(command, *arguments, stdin=b"", status=0):
-        monkeypatch.setattr(sys, "stdin", None if stdin is None else io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as exit:
-            main([command, "--model", str(folder), "--dtype", "float32", *map(str, arguments)])
-        output = capsys.readouterr()
-        assert exit.value.code == status, output.err
-        return output
-
-    return run
 
 
 def test_generate_streams_the_answer_to_stdout_and_the_speed_to_stderr(run, llm):
@@ -125,10 +101,19 @@ def test_perplexity_is_the_mean_score_of_its_segments(run, llm):
     assert not math.isclose(measured("--window", 2)["perplexity"], whole["perplexity"], rel_tol=1e-2)
 
 
-def test_bench(run):
+def test_bench_reports_the_median_of_the_runs_after_the_first(run, monkeypatch):
+    # Each run reads the clock at its start, at its first token and at its end.
+    clock = iter([0, 10.5, 20, 30, 30.4, 32.5, 40, 40.5, 40.9, 50, 51, 51.7])
+    monkeypatch.setattr(sys.modules["qwen3_jax.cli.bench"], "time", SimpleNamespace(perf_counter=clock.__next__))
     figures = json.loads(run("bench", "--prompt-tokens", 8, "--new-tokens", 8, "--json").out)
-    assert figures["decode_tokens_per_second"] == pytest.approx(1000 / figures["decode_ms_per_step"])
-    assert (figures["batch"], figures["new_tokens"]) == (1, 8)
+    expected = {
+        "compile_seconds": 10,
+        "first_token_ms": 500,
+        "prefill_tokens_per_second": 16,
+        "decode_ms_per_step": 100,
+        "decode_tokens_per_second": 10,
+    }
+    assert {name: figures[name] for name in expected} == pytest.approx(expected)
 
 
 def test_info_needs_no_weights_for_a_named_size(run):
