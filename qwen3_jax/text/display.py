@@ -3,10 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from qwen3_jax.text.results import Completion, Score, TokenLogprob
+from typing import Any, NamedTuple
 
 _FRAME = "border:1px solid rgba(128,128,128,.35);border-radius:6px;padding:8px 12px;margin:4px 0;max-width:60em"
 # `pre` also keeps MathJax from typesetting what stands between two dollar signs.
@@ -14,20 +11,20 @@ _TEXT = "white-space:pre-wrap;overflow-wrap:anywhere;margin:0;padding:0;backgrou
 _NOTE = "opacity:.7;font-size:.85em;margin:4px 0"
 
 
-def completion(result: "Completion", thinking: str = "", tool_calls: Sequence[Mapping[str, Any]] = ()) -> str:
-    notes = [f"{len(result.tokens)} tokens", result.finish_reason, f"{result.prompt_tokens} in the prompt"]
-    if result.cached_tokens:
-        notes[-1] += f" ({result.cached_tokens} cached)"
-    if result.decode_tokens_per_second:
-        notes.append(f"{result.decode_tokens_per_second:,.1f} tokens/s on {result.backend}")
-    if result.logprobs is not None:
-        return _frame(_shaded(result.logprobs), _note(*notes))
-    return _frame(_message(result.text, thinking, tool_calls), _note(*notes))
+class Candidate(NamedTuple):
+    """A token's text, and how likely the model found it."""
+
+    text: str
+    probability: float
 
 
-def score(result: "Score") -> str:
-    figures = f"log-probability {result.logprob:.2f}", f"perplexity {result.perplexity:,.2f}"
-    return _frame(_shaded(result.logprobs), _note(f"{len(result.tokens)} tokens", *figures))
+def reply(text: str, thinking: str, tool_calls: Sequence[Mapping[str, Any]], notes: Sequence[str]) -> str:
+    return _frame(_message(text, thinking, tool_calls), _note(*notes))
+
+
+def shaded(places: Sequence[Sequence[Candidate]], notes: Sequence[str]) -> str:
+    """A text, shaded by probability. Each place has its token, and then any alternatives to it."""
+    return _frame(_shaded(places), _note(*notes))
 
 
 def conversation(messages: Sequence[Mapping[str, Any]]) -> str:
@@ -52,11 +49,11 @@ def _message(text: str, thinking: str, tool_calls: Sequence[Mapping[str, Any]]) 
     return folded + _text(text) + "".join(calls)
 
 
-def _shaded(tokens: Sequence["TokenLogprob"]) -> str:
+def _shaded(places: Sequence[Sequence[Candidate]]) -> str:
     spans = []
-    for token in tokens:
-        lines = [f"{each.probability:.1%}  {each.text!r}" for each in (token, *token.alternatives)]
-        tip = "\n".join([lines[0], "likeliest:", *lines[1:]] if token.alternatives else lines)
+    for token, *alternatives in places:
+        lines = [f"{each.probability:.1%}  {each.text!r}" for each in (token, *alternatives)]
+        tip = "\n".join([lines[0], "likeliest:", *lines[1:]] if alternatives else lines)
         spans.append(_shade(token.text.replace("\n", "↵\n"), token.probability, tip))
     key = "".join(_shade(f" {probability:.0%} ", probability, "") for probability in (0.01, 0.25, 0.5, 0.75, 1))
     legend = f'<div style="{_NOTE};white-space:pre-wrap">probability {key}  hover over a token for more</div>'

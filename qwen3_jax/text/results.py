@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from qwen3_jax.errors import Qwen3Error
@@ -57,7 +57,17 @@ class Completion:
         return self.text
 
     def _repr_html_(self) -> str:
-        return display.completion(self)
+        return self._html(thinking="", tool_calls=[])
+
+    def _html(self, thinking: str, tool_calls: list[dict[str, Any]]) -> str:
+        notes = [f"{len(self.tokens)} tokens", self.finish_reason, f"{self.prompt_tokens} in the prompt"]
+        if self.cached_tokens:
+            notes[-1] += f" ({self.cached_tokens} cached)"
+        if self.decode_tokens_per_second:
+            notes.append(f"{self.decode_tokens_per_second:,.1f} tokens/s on {self.backend}")
+        if self.logprobs is not None:
+            return _shaded(self.logprobs, notes)
+        return display.reply(self.text, thinking, tool_calls, notes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,7 +79,7 @@ class Reply(Completion):
     """Each is `{"name": ..., "arguments": {...}}`."""
 
     def _repr_html_(self) -> str:
-        return display.completion(self, self.thinking, self.tool_calls)
+        return self._html(self.thinking, self.tool_calls)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,7 +97,15 @@ class Score:
         return math.exp(-self.logprob / len(self.tokens))
 
     def _repr_html_(self) -> str:
-        return display.score(self)
+        figures = f"log-probability {self.logprob:.2f}", f"perplexity {self.perplexity:,.2f}"
+        return _shaded(self.logprobs, [f"{len(self.tokens)} tokens", *figures])
+
+
+def _shaded(tokens: Sequence[TokenLogprob], notes: Sequence[str]) -> str:
+    places = [(token, *token.alternatives) for token in tokens]
+    return display.shaded(
+        [[display.Candidate(each.text, each.probability) for each in place] for place in places], notes
+    )
 
 
 Result = TypeVar("Result", bound=Completion)
