@@ -16,8 +16,8 @@ from qwen3_jax.config import ModelConfig, named_config
 from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.inputs import whole_number
-from qwen3_jax.memory import require_memory
 from qwen3_jax.interrupts import interruptible
+from qwen3_jax.memory import require_memory
 from qwen3_jax.model.decoder import Decoder
 from qwen3_jax.model.params import Params, shapes_by_path
 
