@@ -14,7 +14,7 @@ from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, loop, prefill
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.text.batching import padded, prefill_progress
-from qwen3_jax.text.chat.memory import Memory
+from qwen3_jax.text.chat.cached_prefix import CachedPrefix
 from qwen3_jax.text.chat.tags import TAGS
 from qwen3_jax.text.logprobs import token_logprobs
 from qwen3_jax.text.request import DEFAULT_NEW_TOKENS, Request
@@ -25,8 +25,8 @@ from qwen3_jax.text.tokenizer.tokenizer import CharacterStream, Tokenizer, last_
 
 # A trip to the host costs as much as several tokens on a GPU, so the device runs this long between trips: briefly when
 # someone is watching the text, and otherwise only briefly enough that an interrupt is felt.
-_WATCHED_SECONDS = 0.1
-_UNWATCHED_SECONDS = 0.5
+_STREAMING_SECONDS = 0.1
+_BATCH_SECONDS = 0.5
 _SHORT_CHUNK = 8
 
 
@@ -73,7 +73,7 @@ class _Row:
 
 
 class Job:
-    """`memory`, whose cache is donated, holds the first tokens of a single prompt.
+    """`prefix`, whose cache is donated, holds the first tokens of a single prompt.
 
     With `takes_snapshot`, a hybrid model adds one to `snapshots` where the reply's turn opens. Templates write an
     earlier reply otherwise than it was prompted, so the next prompt may agree with this one only up to there.
@@ -84,14 +84,14 @@ class Job:
         runtime: Runtime,
         tokenizer: Tokenizer,
         request: Request,
-        memory: Memory | None = None,
+        prefix: CachedPrefix | None = None,
         *,
         takes_snapshot: bool = False,
     ):
         self._runtime, self._tokenizer, self._request = runtime, tokenizer, request
-        self._first_cache: Cache | None = memory.cache if memory else None
-        self._cached = len(memory.tokens) if memory else 0
-        self.snapshots = list(memory.snapshots if memory else ())
+        self._first_cache: Cache | None = prefix.cache if prefix else None
+        self._cached = len(prefix.tokens) if prefix else 0
+        self.snapshots = list(prefix.snapshots if prefix else ())
         self._takes_snapshot = takes_snapshot and runtime.model.config.delta_net is not None
         self._run: loop.Run | None = None
         self._first_token_seconds = 0.0
@@ -108,14 +108,14 @@ class Job:
 
     @interruptible()
     def finish(self) -> list[Completion]:
-        for _ in self._chunks(_WATCHED_SECONDS if self._request.stops else _UNWATCHED_SECONDS):
+        for _ in self._chunks(_STREAMING_SECONDS if self._request.stops else _BATCH_SECONDS):
             pass
         return self.results()
 
     def pieces(self) -> Iterator[str]:
         """The first row's text, as it comes."""
         row, sent = self.rows[0], 0
-        for _ in self._chunks(_WATCHED_SECONDS):
+        for _ in self._chunks(_STREAMING_SECONDS):
             yield from row.pieces[sent:]
             sent = len(row.pieces)
 
@@ -155,13 +155,14 @@ class Job:
         while self._running():
             output, unread = unread, self._launch(self._steps_for(seconds))
             self._read(output, first_read)
-            self._runtime.pace[len(self.rows)] = (self._steps_read() - 1) / (time.perf_counter() - first_read)
+            elapsed = time.perf_counter() - first_read
+            self._runtime.steps_per_second[len(self.rows)] = (self._steps_read() - 1) / elapsed
             yield
 
     def _steps_for(self, seconds: float) -> int:
         if jax.process_count() > 1:  # Every host must launch the same programs, so no clock may decide.
             return _SHORT_CHUNK
-        steps = int(self._runtime.pace.get(len(self.rows), 0) * seconds)
+        steps = int(self._runtime.steps_per_second.get(len(self.rows), 0) * seconds)
         if self._request.stops:  # The device runs on past a stop string; keep that waste in step with the work.
             steps = min(steps, max(_SHORT_CHUNK, self._steps_read() // 2))
         assert self._run
@@ -175,16 +176,16 @@ class Job:
 
     def _start(self) -> None:
         runtime, request = self._runtime, self._request
-        cached = self._read_to_snapshot() if self._takes_snapshot else self._cached
+        cached = self._prefill_to_snapshot() if self._takes_snapshot else self._cached
         tokens, lengths = padded([prompt[cached:] for prompt in request.prompts])
-        memory: dict[str, Any]
+        cache_options: dict[str, Any]
         if self._first_cache is not None:
-            memory = {
+            cache_options = {
                 "cache": self._first_cache,
                 "earlier_tokens": np.array([request.prompts[0][:cached]], np.int32),
             }
         else:
-            memory = runtime.cache_options(tokens.shape[1] + request.max_new_tokens, len(self.rows))
+            cache_options = runtime.cache_options(tokens.shape[1] + request.max_new_tokens, len(self.rows))
         with prefill_progress(tokens.shape[1], runtime.progress) as progress:
             self._run = loop.start(
                 runtime.model,
@@ -202,13 +203,13 @@ class Job:
                 logits_fn=request.logits_fn,
                 progress=progress,
                 donate=True,
-                **memory,
+                **cache_options,
             )
         self._first_cache = None
         if inputs.traced(self._run.output.tokens):
             raise Qwen3Error("Text cannot be generated inside jax.jit. There, call qj.generate(llm.model, tokens).")
 
-    def _read_to_snapshot(self) -> int:
+    def _prefill_to_snapshot(self) -> int:
         """Gives how many tokens the cache then holds."""
         runtime, (prompt,) = self._runtime, self._request.prompts
         point = last_turn_start(self._tokenizer, prompt)

@@ -104,7 +104,7 @@ class LLM:
     def open_chat(self, path: str | os.PathLike[str], **options: Unpack[Options]) -> Chat:
         """A conversation that `Chat.save` stored with this model. `options` replace the stored ones."""
         saved = saved_chat.read(user_path(path), self._runtime)
-        return Chat(self._runtime, self._reader, saved.messages, saved.options | options, saved.memory)
+        return Chat(self._runtime, self._reader, saved.messages, saved.options | options, saved.prefix)
 
     def __repr__(self) -> str:
         return f"LLM({self._name!r}, dtype={self.model.dtype})"

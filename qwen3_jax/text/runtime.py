@@ -17,8 +17,8 @@ class Runtime:
     window: int | None
     keep_first: int
     progress: bool
-    pace: dict[int, float] = dataclasses.field(default_factory=dict)
-    """The steps a second last seen at each batch size, which size the next call's first chunks."""
+    steps_per_second: dict[int, float] = dataclasses.field(default_factory=dict)
+    """As last seen at each batch size. It sizes the next call's first chunks."""
 
     def with_model(self, model: Decoder) -> Self:
         return dataclasses.replace(self, model=model)

@@ -76,8 +76,8 @@ def text_logprobs(runtime: Runtime, tokens: Sequence[int], segment: int) -> np.n
 
         for start in range(0, len(tokens) - 1, segment - 1):
             row = np.array([tokens[start : start + segment]], np.int32)
-            memory = runtime.cache_options(min(segment, len(tokens)), 1)
-            scores = generation.score(runtime.model, row, backend=runtime.backend, progress=report, **memory)
+            options = runtime.cache_options(min(segment, len(tokens)), 1)
+            scores = generation.score(runtime.model, row, backend=runtime.backend, progress=report, **options)
             parts.append(_refuse_nan(np.asarray(scores.logprobs))[0])
     return np.concatenate(parts)
 

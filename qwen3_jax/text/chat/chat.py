@@ -9,7 +9,7 @@ from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.inputs import optional_function
 from qwen3_jax.text import display
 from qwen3_jax.text.chat import saved_chat
-from qwen3_jax.text.chat.memory import Memory, reuse
+from qwen3_jax.text.chat.cached_prefix import CachedPrefix, reuse
 from qwen3_jax.text.chat.reply_parser import ReplyParser
 from qwen3_jax.text.chat.tags import END_THINK, THINK
 from qwen3_jax.text.files import user_path
@@ -35,11 +35,11 @@ class Chat:
         reader: RequestReader,
         messages: list[dict[str, Any]],
         options: Mapping[str, Any],
-        memory: Memory | None = None,
+        prefix: CachedPrefix | None = None,
     ):
         self.messages = messages
         self.options: dict[str, Any] = checked_options(options)
-        self._runtime, self._reader, self._memory = runtime, reader, memory
+        self._runtime, self._reader, self._prefix = runtime, reader, prefix
         self._open_turn: Stream[Reply] | None = None
 
     def send(self, message: Turn, **options: Unpack[Options]) -> Reply:
@@ -67,26 +67,26 @@ class Chat:
     def fork(self) -> "Chat":
         """A chat that goes its own way from here, with a copy of the cache."""
         self._abandon_turn()
-        memory = self._memory and self._memory.copy()
-        return Chat(self._runtime, self._reader, copy.deepcopy(self.messages), self.options, memory)
+        prefix = self._prefix and self._prefix.copy()
+        return Chat(self._runtime, self._reader, copy.deepcopy(self.messages), self.options, prefix)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Stores the messages, the options and the cache in one file, for `LLM.open_chat`."""
         self._abandon_turn()
-        saved = saved_chat.SavedChat(self.messages, checked_options(self.options), self._memory)
+        saved = saved_chat.SavedChat(self.messages, checked_options(self.options), self._prefix)
         saved_chat.write(user_path(path), saved, self._runtime)
 
     def _turn(self, added: list[dict[str, Any]], request: Request, parser: ReplyParser) -> Generator[str, None, Reply]:
-        memory = reuse(self._memory, self._runtime, request.prompts[0], request.max_new_tokens)
-        job = Job(self._runtime, self._reader.tokenizer, request, memory, takes_snapshot=True)
-        self._memory = None  # The job donates the cache.
+        prefix = reuse(self._prefix, self._runtime, request.prompts[0], request.max_new_tokens)
+        job = Job(self._runtime, self._reader.tokenizer, request, prefix, takes_snapshot=True)
+        self._prefix = None  # The job donates the cache.
         try:
             yield from filter(None, map(parser.push, job.pieces()))
             cut_off = job.rows[0].finish_reason == "length" or END_THINK in request.stops
             if rest := parser.flush(cut_off=cut_off):
                 yield rest
         finally:
-            self._memory = Memory.of(job.cache, request.prompts[0] + job.rows[0].tokens, job.snapshots)
+            self._prefix = CachedPrefix.of(job.cache, request.prompts[0] + job.rows[0].tokens, job.snapshots)
 
         fields: dict[str, Any] = vars(job.results()[0]) | {"text": parser.answer}
         reply = Reply(**fields, thinking=parser.thinking, tool_calls=parser.tool_calls)

@@ -21,8 +21,8 @@ from qwen3_jax.checkpoint.atomic import replaced_file
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.dtypes import resolve_kv_dtype
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.text.chat.cached_prefix import MAX_SNAPSHOTS, CachedPrefix
 from qwen3_jax.text.chat.fingerprint import model_fingerprint
-from qwen3_jax.text.chat.memory import MAX_SNAPSHOTS, Memory
 from qwen3_jax.text.runtime import Runtime
 
 _FORMAT = "qwen3-jax chat"
@@ -33,7 +33,7 @@ _VERSION = 1
 class SavedChat:
     messages: list[dict[str, Any]]
     options: dict[str, Any]
-    memory: Memory | None
+    prefix: CachedPrefix | None
 
 
 class _ChatHeader(pydantic.BaseModel):
@@ -65,7 +65,7 @@ def write(path: Path, chat: SavedChat, runtime: Runtime) -> None:
             "and valid Unicode."
         ) from None
     # An edit is code that no file can vouch for, so what it put in the cache is computed again.
-    tensors = _tensors(chat.memory) if chat.memory and not runtime.model.edits else {}
+    tensors = _tensors(chat.prefix) if chat.prefix and not runtime.model.edits else {}
     metadata |= {"chat_checksum": _text_checksum(metadata["chat"]), "cache_checksum": _cache_checksum(tensors)}
     try:
         with replaced_file(path) as new:
@@ -100,7 +100,7 @@ def read(path: Path, runtime: Runtime) -> SavedChat:
         warnings.warn(f"the cache in {path} is damaged, so the next turn computes it again", stacklevel=3)
         tensors = {}
     try:
-        return SavedChat(header.messages, header.options, _memory(tensors, runtime) if tensors else None)
+        return SavedChat(header.messages, header.options, _cached_prefix(tensors, runtime) if tensors else None)
     except (KeyError, ValueError, IndexError):
         raise Qwen3Error(f"{path} is damaged: its cache does not fit the model.") from None
 
@@ -158,22 +158,22 @@ def _block_settings(config: ModelConfig) -> list[Any]:
     return [config.norm, config.activation, config.rope_dim, experts, list(config.layers_with("delta_net"))]
 
 
-def _tensors(memory: Memory) -> dict[str, np.ndarray]:
-    cache = memory.cache
+def _tensors(prefix: CachedPrefix) -> dict[str, np.ndarray]:
+    cache = prefix.cache
     length = np.asarray(cache.lengths)
     arrays = {name: leaf[:, :, :, : length[0]] for name, leaf in vars(cache.kv).items() if leaf is not None}
     if cache.key_balance is not None:
         arrays["key_balance"] = cache.key_balance
     if cache.recurrent:
         arrays |= vars(cache.recurrent)
-    for number, snapshot in enumerate(memory.snapshots):
+    for number, snapshot in enumerate(prefix.snapshots):
         parts = {"length": snapshot.lengths, **vars(snapshot.recurrent)}
         arrays |= {f"snapshots.{number}.{name}": array for name, array in parts.items()}
     tensors = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    return tensors | {"tokens": np.array(memory.tokens, np.int32), "length": length}
+    return tensors | {"tokens": np.array(prefix.tokens, np.int32), "length": length}
 
 
-def _memory(tensors: dict[str, np.ndarray], runtime: Runtime) -> Memory | None:
+def _cached_prefix(tensors: dict[str, np.ndarray], runtime: Runtime) -> CachedPrefix | None:
     length = int(tensors["length"][0])
     empty = runtime.model.init_cache(batch=1, **runtime.cache_options(length, 1))
 
@@ -190,17 +190,17 @@ def _memory(tensors: dict[str, np.ndarray], runtime: Runtime) -> Memory | None:
         balance = tensors["key_balance"].reshape(empty.key_balance.shape)
         cache = dataclasses.replace(cache, key_balance=place_like(balance, empty.key_balance))
     if empty.recurrent is None:
-        return Memory.of(cache, tensors["tokens"].tolist())
+        return CachedPrefix.of(cache, tensors["tokens"].tolist())
 
     def whole(name: str, like: jax.Array) -> jax.Array:
         if (tensors[name].shape, tensors[name].dtype) != (like.shape, like.dtype):
             raise ValueError(name)
         return place_like(tensors[name], like)
 
-    def snapshot(prefix: str) -> Snapshot:
-        state = Recurrent(**{name: whole(prefix + name, leaf) for name, leaf in vars(empty.recurrent).items()})
-        return Snapshot(whole(f"{prefix}length", empty.lengths), state)
+    def snapshot(group: str) -> Snapshot:
+        state = Recurrent(**{name: whole(group + name, leaf) for name, leaf in vars(empty.recurrent).items()})
+        return Snapshot(whole(f"{group}length", empty.lengths), state)
 
-    prefixes = [f"snapshots.{number}." for number in range(MAX_SNAPSHOTS) if f"snapshots.{number}.length" in tensors]
+    groups = [f"snapshots.{number}." for number in range(MAX_SNAPSHOTS) if f"snapshots.{number}.length" in tensors]
     cache = dataclasses.replace(cache, recurrent=snapshot("").recurrent)
-    return Memory.of(cache, tensors["tokens"].tolist(), [snapshot(prefix) for prefix in prefixes])
+    return CachedPrefix.of(cache, tensors["tokens"].tolist(), [snapshot(group) for group in groups])

@@ -13,7 +13,7 @@ MAX_SNAPSHOTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Memory:
+class CachedPrefix:
     cache: Cache
     tokens: list[int]
     """What the cache holds. It may hold more after these: the device runs ahead of a stop string or an interrupt."""
@@ -21,27 +21,27 @@ class Memory:
     """For a hybrid model, whose state cannot be trimmed, the points that it can go back to. The newest is last."""
 
     @classmethod
-    def of(cls, cache: Cache | None, tokens: list[int], snapshots: Sequence[Snapshot] = ()) -> "Memory | None":
+    def of(cls, cache: Cache | None, tokens: list[int], snapshots: Sequence[Snapshot] = ()) -> "CachedPrefix | None":
         return None if cache is None else cls(cache, tokens[: _length(cache)], tuple(snapshots[-MAX_SNAPSHOTS:]))
 
-    def copy(self) -> "Memory":
+    def copy(self) -> "CachedPrefix":
         return dataclasses.replace(self, cache=self.cache.copy())
 
 
-def reuse(memory: Memory | None, runtime: Runtime, prompt: list[int], new_tokens: int) -> Memory | None:
+def reuse(prefix: CachedPrefix | None, runtime: Runtime, prompt: list[int], new_tokens: int) -> CachedPrefix | None:
     """The longest start of `prompt` that is known, in a cache with room for the rest."""
-    if memory is None:
+    if prefix is None:
         return None
-    cache, kept = memory.cache, _common_prefix(memory.tokens, prompt[:-1])  # The last token gives the first logits.
-    snapshots = tuple(snapshot for snapshot in memory.snapshots if _length(snapshot) <= kept)
+    cache, kept = prefix.cache, _common_prefix(prefix.tokens, prompt[:-1])  # The last token gives the first logits.
+    snapshots = tuple(snapshot for snapshot in prefix.snapshots if _length(snapshot) <= kept)
     if kept < _length(cache):
-        wrapped = cache.window is not None and _length(cache) > cache.capacity  # Then a ring cannot go back.
+        wrapped = cache.window is not None and _length(cache) > cache.capacity  # Then a window cannot go back.
         if wrapped or (cache.recurrent and not snapshots):
             return None
         cache = cache.restore(snapshots[-1]) if cache.recurrent else cache.truncate(kept)
     if cache.window is None and (needed := len(prompt) + new_tokens) > cache.capacity:
         cache = cache.grow(runtime.cache_options(needed, 1)["capacity"])
-    return Memory.of(cache, prompt, snapshots)
+    return CachedPrefix.of(cache, prompt, snapshots)
 
 
 def _length(cache: Cache | Snapshot) -> int:
