@@ -31,8 +31,7 @@ def test_to_orbax_and_back_is_bit_for_bit(form, tied, untied, tmp_path, monkeypa
         zeros = {name: np.full_like(tensor, -0.0) for name, tensor in tensors.items() if "input_layernorm" in name}
         support.replace_tensors(tied, tensors | zeros | {"model.norm.weight": gains})
     elif form == "untied":
-        # As a large model is written: in several saves, chunks and shards.
-        monkeypatch.setattr(orbax_writer, "_BATCH_BYTES", 30_000)
+        # As a large model is written: in several chunks and shards.
         monkeypatch.setattr(orbax_writer, "_CHUNK_BYTES", 1000)
         monkeypatch.setattr(safetensors_writer, "SHARD_BYTES", 20_000)
 
