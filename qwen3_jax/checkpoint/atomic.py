@@ -68,7 +68,9 @@ def replaced_file(destination: Path) -> Iterator[Path]:
         yield new
         _flush(new)
         if os.path.lexists(target):
-            shutil.copymode(target, new)
+            mode = target.stat().st_mode
+            with contextlib.suppress(OSError):  # Some file systems have no permissions.
+                new.chmod(mode)
         new.replace(target)
 
 

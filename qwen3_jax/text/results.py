@@ -102,10 +102,10 @@ class Score:
 
 
 def _shaded(tokens: Sequence[TokenLogprob], notes: Sequence[str]) -> str:
-    places = [(token, *token.alternatives) for token in tokens]
-    return display.shaded(
-        [[display.Candidate(each.text, each.probability) for each in place] for place in places], notes
-    )
+    def candidates(token: TokenLogprob) -> list[display.Candidate]:
+        return [display.Candidate(each.text, each.probability) for each in (token, *token.alternatives)]
+
+    return display.shaded([candidates(token) for token in tokens], notes)
 
 
 Result = TypeVar("Result", bound=Completion)
