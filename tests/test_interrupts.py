@@ -69,5 +69,5 @@ def test_other_failures_of_a_comparison_are_no_interrupts(llm, fail_comparison):
     llm.model.init_cache(1, 2048)
     other = twin(llm)
     fail_comparison(1, ZeroDivisionError)
-    with pytest.raises(ValueError, match="equality"):
+    with pytest.raises(ValueError, match="ZeroDivisionError"):
         other.model.init_cache(1, 2048)
