@@ -17,6 +17,7 @@ from qwen3_jax.cache.recurrent import empty_recurrent, recurrent_shapes
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.dtypes import resolve_kv_dtype
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.memory import require_memory
 
 
@@ -57,6 +58,7 @@ def empty_cache(
 
 
 # Keeping the unused gain makes the cache appear on the model's device.
+@interruptible()
 @jax.jit(static_argnums=range(7), keep_unused=True)
 def _zeros(
     config: ModelConfig,

@@ -13,9 +13,11 @@ from qwen3_jax.cache import Cache
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation.capacity import given_cache, writable_cache
 from qwen3_jax.generation.step import step_within_limit
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model import Decoder, vocab_size
 
 
+@interruptible()
 def decode_step(
     model: Decoder, token: ArrayLike, cache: Cache, *, backend: str = "auto", donate: bool = False
 ) -> tuple[Float32[Array, "batch vocab"], Cache]:

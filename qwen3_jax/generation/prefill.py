@@ -12,11 +12,13 @@ from qwen3_jax.generation.capacity import given_cache, writable_cache
 from qwen3_jax.generation.chunks import Progress, read_in_chunks
 from qwen3_jax.generation.step import step_within_limit
 from qwen3_jax.inputs import Ints
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model import Decoder, vocab_size
 
 _LastAndCache = tuple[Float32[Array, "batch hidden"], Cache]
 
 
+@interruptible()
 def prefill(
     model: Decoder,
     tokens: ArrayLike,

@@ -18,6 +18,7 @@ from qwen3_jax import inputs, sharding
 from qwen3_jax.cache import Cache, empty_cache, int8_keys
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model.context import Context, Place
 from qwen3_jax.model.hooks import Activations, Edit, Hooks, as_pytree, checked_sites
 from qwen3_jax.model.layer import Layer, Residual
@@ -185,6 +186,7 @@ def vocab_size(model: Decoder) -> int:
     return model.config.vocab_size
 
 
+@interruptible()
 @jax.jit(static_argnames=("record", "remat"))
 def _run_whole(
     model: Decoder, x: Residual, sequences: Sequences, *, record: tuple[str, ...], remat: bool

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,39 +12,44 @@ from qwen3_jax import inputs
 from qwen3_jax.cache import Cache, was_donated
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, loop, prefill
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.text.batching import padded, prefill_progress
-from qwen3_jax.text.chat.memory import Memory
+from qwen3_jax.text.chat.cached_prefix import CachedPrefix
+from qwen3_jax.text.chat.tags import TAGS
 from qwen3_jax.text.logprobs import token_logprobs
 from qwen3_jax.text.request import DEFAULT_NEW_TOKENS, Request
 from qwen3_jax.text.results import Completion
 from qwen3_jax.text.runtime import Runtime
 from qwen3_jax.text.stop_strings import StopScanner
-from qwen3_jax.text.tokenizer.tokenizer import CharacterStream, Tokenizer, last_turn_start
+from qwen3_jax.text.tokenizer.tokenizer import CharacterStream, Tokenizer, last_turn_start, special_tokens
 
 # A trip to the host costs as much as several tokens on a GPU, so the device runs this long between trips: briefly when
 # someone is watching the text, and otherwise only briefly enough that an interrupt is felt.
-_WATCHED_SECONDS = 0.1
-_UNWATCHED_SECONDS = 0.5
+_STREAMING_SECONDS = 0.1
+_BATCH_SECONDS = 0.5
 _SHORT_CHUNK = 8
 
 
 class _Row:
     """The text of one row of the batch."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], request: Request):
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], request: Request, special_tags: Mapping[int, str]):
         self.prompt = prompt
         self.tokens: list[int] = []
         self.pieces: list[str] = []
         self.finish_reason: Any = None
         self.decode_seconds = 0.0
         self._end_tokens = request.eos_token_ids
+        self._special_tags = special_tags
         self._characters = CharacterStream(tokenizer, prompt[-1])
         self._scanner = StopScanner(request.stops)
 
     def extend(self, tokens: list[int], reason: int) -> None:
         for token in tokens:
             self.tokens.append(token)
-            if token not in self._end_tokens and self._add(self._characters.push(token)):
+            if token in self._end_tokens:
+                continue
+            if self._add(self._characters.push(token) + self._special_tags.get(token, "")):
                 return
         if reason != FinishReason.RUNNING and not self._add(self._characters.flush()):
             if reason == FinishReason.NAN:
@@ -68,7 +73,7 @@ class _Row:
 
 
 class Job:
-    """`memory`, whose cache is donated, holds the first tokens of a single prompt.
+    """`prefix`, whose cache is donated, holds the first tokens of a single prompt.
 
     With `takes_snapshot`, a hybrid model adds one to `snapshots` where the reply's turn opens. Templates write an
     earlier reply otherwise than it was prompted, so the next prompt may agree with this one only up to there.
@@ -79,18 +84,21 @@ class Job:
         runtime: Runtime,
         tokenizer: Tokenizer,
         request: Request,
-        memory: Memory | None = None,
+        prefix: CachedPrefix | None = None,
         *,
         takes_snapshot: bool = False,
     ):
         self._runtime, self._tokenizer, self._request = runtime, tokenizer, request
-        self._first_cache: Cache | None = memory.cache if memory else None
-        self._cached = len(memory.tokens) if memory else 0
-        self.snapshots = list(memory.snapshots if memory else ())
+        self._first_cache: Cache | None = prefix.cache if prefix else None
+        self._cached = len(prefix.tokens) if prefix else 0
+        self.snapshots = list(prefix.snapshots if prefix else ())
         self._takes_snapshot = takes_snapshot and runtime.model.config.delta_net is not None
         self._run: loop.Run | None = None
         self._first_token_seconds = 0.0
-        self.rows = [_Row(tokenizer, prompt, request) for prompt in request.prompts for _ in range(request.n)]
+        # Some tokenizers mark these as special, but without them a text's thinking and calls could not be told apart.
+        self._special_tags = {token: text for text, token in special_tokens(tokenizer).items() if text in TAGS}
+        prompts = [prompt for prompt in request.prompts for _ in range(request.n)]
+        self.rows = [_Row(tokenizer, prompt, request, self._special_tags) for prompt in prompts]
 
     @property
     def cache(self) -> Cache | None:
@@ -98,15 +106,16 @@ class Job:
         cache = self._run.cache if self._run else self._first_cache
         return None if cache is None or was_donated(cache) else cache
 
+    @interruptible()
     def finish(self) -> list[Completion]:
-        for _ in self._chunks(_WATCHED_SECONDS if self._request.stops else _UNWATCHED_SECONDS):
+        for _ in self._chunks(_STREAMING_SECONDS if self._request.stops else _BATCH_SECONDS):
             pass
         return self.results()
 
     def pieces(self) -> Iterator[str]:
         """The first row's text, as it comes."""
         row, sent = self.rows[0], 0
-        for _ in self._chunks(_WATCHED_SECONDS):
+        for _ in self._chunks(_STREAMING_SECONDS):
             yield from row.pieces[sent:]
             sent = len(row.pieces)
 
@@ -146,13 +155,14 @@ class Job:
         while self._running():
             output, unread = unread, self._launch(self._steps_for(seconds))
             self._read(output, first_read)
-            self._runtime.pace[len(self.rows)] = (self._steps_read() - 1) / (time.perf_counter() - first_read)
+            elapsed = time.perf_counter() - first_read
+            self._runtime.steps_per_second[len(self.rows)] = (self._steps_read() - 1) / elapsed
             yield
 
     def _steps_for(self, seconds: float) -> int:
         if jax.process_count() > 1:  # Every host must launch the same programs, so no clock may decide.
             return _SHORT_CHUNK
-        steps = int(self._runtime.pace.get(len(self.rows), 0) * seconds)
+        steps = int(self._runtime.steps_per_second.get(len(self.rows), 0) * seconds)
         if self._request.stops:  # The device runs on past a stop string; keep that waste in step with the work.
             steps = min(steps, max(_SHORT_CHUNK, self._steps_read() // 2))
         assert self._run
@@ -166,16 +176,16 @@ class Job:
 
     def _start(self) -> None:
         runtime, request = self._runtime, self._request
-        cached = self._read_to_snapshot() if self._takes_snapshot else self._cached
+        cached = self._prefill_to_snapshot() if self._takes_snapshot else self._cached
         tokens, lengths = padded([prompt[cached:] for prompt in request.prompts])
-        memory: dict[str, Any]
+        cache_options: dict[str, Any]
         if self._first_cache is not None:
-            memory = {
+            cache_options = {
                 "cache": self._first_cache,
                 "earlier_tokens": np.array([request.prompts[0][:cached]], np.int32),
             }
         else:
-            memory = runtime.cache_options(tokens.shape[1] + request.max_new_tokens, len(self.rows))
+            cache_options = runtime.cache_options(tokens.shape[1] + request.max_new_tokens, len(self.rows))
         with prefill_progress(tokens.shape[1], runtime.progress) as progress:
             self._run = loop.start(
                 runtime.model,
@@ -193,16 +203,19 @@ class Job:
                 logits_fn=request.logits_fn,
                 progress=progress,
                 donate=True,
-                **memory,
+                **cache_options,
             )
         self._first_cache = None
         if inputs.traced(self._run.output.tokens):
             raise Qwen3Error("Text cannot be generated inside jax.jit. There, call qj.generate(llm.model, tokens).")
 
-    def _read_to_snapshot(self) -> int:
+    def _prefill_to_snapshot(self) -> int:
         """Gives how many tokens the cache then holds."""
         runtime, (prompt,) = self._runtime, self._request.prompts
-        if (point := last_turn_start(self._tokenizer, prompt)) <= self._cached:
+        point = last_turn_start(self._tokenizer, prompt)
+        while point > 0 and prompt[point] in self._special_tags:
+            point = last_turn_start(self._tokenizer, prompt[:point])
+        if point <= self._cached:
             return self._cached
         options = runtime.cache_options(len(prompt) + self._request.max_new_tokens, 1)
         cache = self._first_cache or runtime.model.init_cache(1, **options)
