@@ -126,7 +126,7 @@ def test_options_are_read_and_written_back(changes, expected):
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "architectures is"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, 'rope_scaling.rope_type is "dynamic"'),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 1}}, "rope_parameters.mscale .* not impl"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "alpha": 1}}, "rope_parameters.alpha .* not impl"),
         ({"rope_scaling": {"factor": 2}}, "no rope_type"),
         ({"rope_scaling": {"type": "yarn"}}, "no factor"),
         ({"rope_scaling": {"type": "yarn", "factor": 0.5}}, "factor must be"),

@@ -32,7 +32,7 @@ class ModelKeys(pydantic.BaseModel):
     mlp_bias: bool = False
     lm_head_bias: bool = False
     partial_rotary_factor: Share | None = None
-    rope_theta: Positive = 10_000.0
+    rope_theta: Positive | None = None
     rope_scaling: RopeKeys | None = None
     rope_parameters: RopeKeys | None = None
     use_sliding_window: bool = False

@@ -8,7 +8,7 @@ from qwen3_jax.config.architectures import ARCHITECTURES
 from qwen3_jax.config.keys import ClassicKeys, ExpertKeys, HybridKeys, ModelKeys
 from qwen3_jax.config.model_config import Activation, ModelConfig
 from qwen3_jax.config.quantization import fp8_block_shape
-from qwen3_jax.config.rope_scaling import RopeKeys
+from qwen3_jax.config.rope_scaling import RopeKeys, RopeScaling
 from qwen3_jax.config.validation import validate
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
@@ -21,14 +21,27 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
 }
 
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_ROPE_DICTS = ("rope_scaling", "rope_parameters")
+_UNSCALED_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
-def read_config(path: Path) -> ModelConfig:
-    """Reads a `config.json`, refusing by name whatever in it changes the maths and is not implemented."""
+
+def read_config(path: Path, rope_scaling: RopeScaling | Mapping[str, Any] | None = None) -> ModelConfig:
+    """Reads a `config.json`, refusing by name whatever in it changes the maths and is not implemented.
+
+    `rope_scaling` replaces the file's, which then need not be one that is implemented.
+    """
     fields = read_json_object(path)
+    text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
+    if rope_scaling is not None:
+        text.update(_unscaled_rope(text))
     try:
-        return parse_config(fields)
+        config = parse_config(fields)
     except Qwen3Error as error:
         raise Qwen3Error(f"{path}: {error}") from None
+    if isinstance(rope_scaling, Mapping):
+        rope_scaling = {_ORIGINAL_CONTEXT: text[_ORIGINAL_CONTEXT], **rope_scaling}
+    return config if rope_scaling is None else config.with_rope_scaling(rope_scaling)
 
 
 def parse_config(fields: Mapping[str, Any]) -> ModelConfig:
@@ -46,7 +59,9 @@ def parse_config(fields: Mapping[str, Any]) -> ModelConfig:
     rope = (file.rope_scaling if text.get("rope_scaling") else file.rope_parameters) or RopeKeys()
     nested = file.rope_parameters or RopeKeys()
     rotated = rope.partial_rotary_factor or nested.partial_rotary_factor or file.partial_rotary_factor or 1
-    scaling = rope.scaling(file.original_max_position_embeddings or context)
+    if trained := file.original_max_position_embeddings:  # In transformers, this one wins over the scaling's own.
+        rope = rope.model_copy(update={_ORIGINAL_CONTEXT: trained})
+    scaling = rope.scaling(context)
     if rotated != 1 and not architecture.partial_rope:
         raise Qwen3Error(f"partial_rotary_factor is {rotated}, which is not implemented for {name}; it must be 1")
     if (rope.mrope_section or nested.mrope_section) and not architecture.hybrid:
@@ -66,7 +81,7 @@ def parse_config(fields: Mapping[str, Any]) -> ModelConfig:
         num_heads=file.num_attention_heads,
         num_kv_heads=file.num_key_value_heads or file.num_attention_heads,
         head_dim=head_dim,
-        rope_theta=rope.rope_theta or nested.rope_theta or file.rope_theta,
+        rope_theta=rope.rope_theta or nested.rope_theta or file.rope_theta or 10_000.0,
         rope_scaling=scaling,
         rope_dim=None if rotated == 1 else int(head_dim * rotated),
         max_context=context,
@@ -90,12 +105,27 @@ def _architecture(fields: Mapping[str, Any]) -> str:
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         found = "is missing" if model_type is None else f"is {model_type!r}, which is not implemented"
         raise Qwen3Error(f"model_type {found}. Use a model of type {', '.join(ARCHITECTURES)}")
-    wanted = ARCHITECTURES[model_type].class_name
-    family = wanted.split("For")[0]
-    known = ([wanted], [f"{family}ForCausalLM"], [f"{family}Model"], [f"{family}TextModel"])
-    if (classes := fields.get("architectures")) and classes not in known:
+    wanted, classes = ARCHITECTURES[model_type].class_name, fields.get("architectures")
+    if classes and not (isinstance(classes, list) and any(_same_maths(str(name), wanted, fields) for name in classes)):
         raise Qwen3Error(f"architectures is {classes}, which is not implemented. Use a {wanted} checkpoint")
     return model_type
+
+
+def _same_maths(class_name: str, wanted: str, fields: Mapping[str, Any]) -> bool:
+    """Trainers wrap and rename a class, as in FSDPQwen3ForCausalLM. Only another head, or code of its own, matters."""
+    family = wanted.split("For")[0]
+    known = tuple(family + end for end in ("ForCausalLM", "ForConditionalGeneration", "Model", "TextModel"))
+    if fields.get("auto_map"):
+        return class_name.removeprefix("FSDP") in known
+    return class_name.endswith((*known, "ForCausalLM"))
+
+
+def _unscaled_rope(text: Mapping[str, Any]) -> dict[str, Any]:
+    """The RoPE keys without their scaling. What they say of the model as it was trained stays."""
+    ropes = [rope for key in _ROPE_DICTS if isinstance(rope := text.get(key), Mapping)]
+    kept = {key: rope[key] for rope in reversed(ropes) for key in _UNSCALED_ROPE_KEYS if rope.get(key) is not None}
+    trained = next((keys[_ORIGINAL_CONTEXT] for keys in (text, *ropes) if keys.get(_ORIGINAL_CONTEXT)), None)
+    return {"rope_scaling": None, "rope_parameters": kept, _ORIGINAL_CONTEXT: trained}
 
 
 def _text_fields(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 import pydantic
 
-from qwen3_jax.config.validation import Positive, Share, Size, check_positive
+from qwen3_jax.config.validation import NonNegative, Positive, Share, Size, check_positive
 from qwen3_jax.errors import Qwen3Error
 
 _RopeKind = Literal["yarn", "llama3", "linear"]
@@ -49,7 +49,11 @@ class RopeScaling:
         """What the cosines and sines are multiplied by."""
         if self.kind != "yarn":
             return 1.0
-        return 0.1 * math.log(self.factor) + 1.0 if self.attention_factor is None else self.attention_factor
+        return _yarn_magnitude(self.factor) if self.attention_factor is None else self.attention_factor
+
+
+def _yarn_magnitude(factor: float, slope: float = 1.0) -> float:
+    return 0.1 * slope * math.log(factor) + 1.0
 
 
 class RopeKeys(pydantic.BaseModel, extra="forbid"):
@@ -68,6 +72,11 @@ class RopeKeys(pydantic.BaseModel, extra="forbid"):
     beta_slow: Positive | None = None
     truncate: bool = True
     attention_factor: Positive | None = None
+    attn_factor: Positive | None = None
+    mscale: NonNegative | None = None
+    mscale_all_dim: NonNegative | None = None
+    finetuned: bool | None = None
+    """In the first YaRN checkpoints. Only the dynamic kind looked at it."""
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
 
@@ -86,10 +95,20 @@ class RopeKeys(pydantic.BaseModel, extra="forbid"):
             return None
         if self.factor is None:
             raise Qwen3Error(f"the RoPE scaling has rope_type {kind!r} but no factor")
-        options = {"beta_fast", "beta_slow", "truncate", "attention_factor", "low_freq_factor", "high_freq_factor"}
+        options = {"beta_fast", "beta_slow", "truncate", "low_freq_factor", "high_freq_factor"}
         return RopeScaling(
             kind=kind,
             factor=self.factor,
             original_context=self.original_max_position_embeddings or default_context,
+            attention_factor=self._magnitude(self.factor) if kind == "yarn" else None,
             **self.model_dump(include=options, exclude_none=True),
         )
+
+    def _magnitude(self, factor: float) -> float | None:
+        """What any of the three spellings makes of YaRN's magnitude; None for the usual one."""
+        if self.attention_factor:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return _yarn_magnitude(factor, self.mscale) / _yarn_magnitude(factor, self.mscale_all_dim)
+        # vLLM's key, read as vLLM does. DeepSeek chose its value to cancel the usual magnitude; transformers skips it.
+        return self.attn_factor and self.attn_factor * _yarn_magnitude(factor)

@@ -13,6 +13,7 @@ Size = Annotated[int, pydantic.Field(gt=0, lt=2**31)]
 # Work is done for each layer and head before any tensor is looked at.
 Count = Annotated[int, pydantic.Field(gt=0, le=1024)]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, pydantic.Field(gt=0, le=1)]
 
 _Keys = TypeVar("_Keys", bound=pydantic.BaseModel)
