@@ -1,22 +1,20 @@
 """A checkpoint that has been found, in either format: first its config, then its weights."""
 
 import dataclasses
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from qwen3_jax.checkpoint import hub, layout, shards
 from qwen3_jax.checkpoint.manifest import Manifest, read_manifest
 from qwen3_jax.checkpoint.reader import Reader
 from qwen3_jax.checkpoint.safetensors_reader import SafetensorsReader
-from qwen3_jax.checkpoint.source import Source, find
-from qwen3_jax.config import ModelConfig, fp8_block_shape, read_config
+from qwen3_jax.checkpoint.source import Location, Source, find
+from qwen3_jax.config import ModelConfig, RopeScaling, fp8_block_shape, read_config
 from qwen3_jax.files import read_json_object
 
 
-@dataclasses.dataclass(frozen=True)
-class Checkpoint:
-    folder: Path
-    hub_id: str | None
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Checkpoint(Location):
     config: ModelConfig
     config_fields: dict[str, Any]
     manifest: Manifest | None
@@ -44,9 +42,12 @@ class Checkpoint:
         return OrbaxReader(self.folder, self.config, self.manifest)
 
 
-def open_checkpoint(source: Source, revision: str | None) -> Checkpoint:
+def open_checkpoint(
+    source: Source, revision: str | None, rope_scaling: RopeScaling | Mapping[str, Any] | None = None
+) -> Checkpoint:
     location = find(source, revision)
     # First, as a newer format may have a config that this release cannot read.
     manifest = read_manifest(location.folder)
     path = location.folder / layout.CONFIG
-    return Checkpoint(location.folder, location.hub_id, read_config(path), read_json_object(path), manifest)
+    config = read_config(path, rope_scaling)
+    return Checkpoint(**vars(location), config=config, config_fields=read_json_object(path), manifest=manifest)

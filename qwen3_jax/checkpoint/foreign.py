@@ -1,8 +1,9 @@
-"""Kinds of weights that are not read, known by their file names."""
+"""Kinds of weights that are not read, known by the names of their files or by their tensors."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatch
 
+from qwen3_jax.checkpoint.tensor_file import StoredTensor
 from qwen3_jax.errors import Qwen3Error
 
 _KINDS = [
@@ -31,3 +32,14 @@ def refuse(place: str, file_names: Iterable[str]) -> None:
         for name in names:
             if any(fnmatch(name.lower(), pattern) for pattern in patterns):
                 raise Qwen3Error(f"{place}: {name} holds {explanation}")
+
+
+def refuse_mlx(tensors: Iterable[StoredTensor]) -> None:
+    """MLX leaves a dense model as it is. It rearranges experts and convolutions, and adds 1 to a hybrid's gains."""
+    for tensor in tensors:
+        # A convolution's one input channel is its last axis there, and its middle one in transformers.
+        transposed = tensor.shape[2:] == (1,) and tensor.shape[1] > 1
+        if ".switch_mlp." in tensor.name or (transposed and tensor.name.endswith("linear_attn.conv1d.weight")):
+            raise Qwen3Error(
+                f"{tensor} is in MLX's layout, which is not read. Use the checkpoint that this one was converted from"
+            )

@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub, with errors that say which thing went wrong."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,22 @@ class _NoBar(tqdm):
         super().__init__(*args, **kwargs | {"disable": True})
 
 
-def download_small_files(hub_id: str, revision: str | None) -> Path:
-    """The snapshot's folder, whose name is the commit. With no connection, a cached one will do."""
-    patterns = [layout.CONFIG, layout.MANIFEST, layout.SHARD_INDEX, *layout.COMPANIONS]
+def download_small_files(hub_id: str, revision: str | None) -> tuple[Path, list[str]]:
+    """The snapshot's folder, whose name is the commit, and the files that could not be fetched into it.
+
+    With no connection, a cached snapshot will do if it has the config.
+    """
+    essential = [layout.CONFIG, layout.MANIFEST]
+    snapshot = functools.partial(huggingface_hub.snapshot_download, hub_id, revision=revision, tqdm_class=_NoBar)
     with _explained(hub_id, revision):
-        folder = huggingface_hub.snapshot_download(
-            hub_id, revision=revision, allow_patterns=patterns, tqdm_class=_NoBar
-        )
-    return Path(folder)
+        try:
+            return Path(snapshot(allow_patterns=[*essential, layout.SHARD_INDEX, *layout.COMPANIONS])), []
+        except errors.LocalEntryNotFoundError:
+            with contextlib.suppress(errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError):
+                folder = Path(snapshot(allow_patterns=essential, local_files_only=True))
+                listed = huggingface_hub.get_cached_repo_tree(hub_id, revision=folder.name)
+                return folder, [file.path for file in listed if not (folder / file.path).exists()]
+            raise  # The first error is the one that says why the hub gave no answer.
 
 
 def download_files(hub_id: str, commit: str, names: list[str], progress: bool) -> None:

@@ -1,9 +1,12 @@
 """The names of the files in a checkpoint's folder."""
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TEMPLATES = "additional_chat_templates"
+"""A folder with a `NAME.jinja` for each chat template but the default one."""
 
 COMPANIONS = (
-    "generation_config.json",
+    GENERATION_CONFIG,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -13,8 +16,9 @@ COMPANIONS = (
     "tokenizer.model",
     "chat_template.jinja",
     "chat_template.json",
+    f"{TEMPLATES}/*.jinja",
 )
-"""What the text side needs. A conversion copies these as they are."""
+"""The files of the text side, as glob patterns. A conversion copies these as they are."""
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"

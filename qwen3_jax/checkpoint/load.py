@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from qwen3_jax import sharding
 from qwen3_jax.checkpoint import names, placement
-from qwen3_jax.checkpoint.folder import open_checkpoint
+from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.source import Source
 from qwen3_jax.config import ModelConfig, RopeScaling
 from qwen3_jax.dtypes import resolve_dtype
@@ -35,20 +35,19 @@ def load_model(
     and "model", the weights are sharded over "model", and only the parts for this process's devices are read.
     """
     dtype = resolve_dtype(dtype)
-    checkpoint = open_checkpoint(source, revision)
+    return read_model(open_checkpoint(source, revision, rope_scaling), dtype, mesh, progress)
 
-    def scaled(config: ModelConfig) -> ModelConfig:
-        return config if rope_scaling is None else config.with_rope_scaling(rope_scaling)
 
+def read_model(checkpoint: Checkpoint, dtype: np.dtype, mesh: Mesh | None, progress: bool) -> Decoder:
     # Every refusal that the config allows comes before the download.
-    expected = _abstract_params(scaled(checkpoint.config), dtype, mesh)
+    expected = _abstract_params(checkpoint.config, dtype, mesh)
     require_memory(f"the model in {dtype}", sum(map(placement.shard_bytes, expected.values())))
 
     reader = checkpoint.open_weights(progress)
     wanted = _abstract_params(reader.config, dtype, mesh)
     with progress_bar("Loading weights", placement.bytes_to_read(wanted), enabled=progress) as bar:
         params = placement.read_to_devices(reader, wanted, bar.update)
-    return Decoder(scaled(reader.config), names.nest(params), mesh)
+    return Decoder(reader.config, names.nest(params), mesh)
 
 
 def _abstract_params(config: ModelConfig, dtype: np.dtype, mesh: Mesh | None) -> dict[str, jax.ShapeDtypeStruct]:

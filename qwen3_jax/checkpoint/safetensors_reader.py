@@ -12,7 +12,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from qwen3_jax.checkpoint import names, shards
+from qwen3_jax.checkpoint import foreign, names, shards
 from qwen3_jax.checkpoint.reader import MISMATCH_ADVICE, THREADS, Read, Region, cast_into
 from qwen3_jax.checkpoint.tensor_file import FP8, StoredTensor, list_tensors
 from qwen3_jax.config import MAX_EXPERTS, ModelConfig
@@ -34,6 +34,7 @@ class SafetensorsReader:
         self._place = folder / files[0] if len(files) == 1 else folder
         self._fp8_block = fp8_block
         self._tensors = _tensors_by_name([folder / name for name in files])
+        foreign.refuse_mlx(self._tensors.values())
         self.repeats_tied_head = config.tied_head and names.HEAD in self._tensors
         self.config = self._settle_head(config) if self.repeats_tied_head else config
         self._pieces = names.pieces_by_path(self.config)
@@ -119,10 +120,8 @@ class SafetensorsReader:
 
     def _checked(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         if name not in self._tensors:
-            raise Qwen3Error(
-                f"{self._place} lacks the tensor {name}, which config.json calls for. "
-                f"{MISMATCH_ADVICE}, and that no shard is missing"
-            )
+            advice = self._why_lacking()
+            raise Qwen3Error(f"{self._place} lacks the tensor {name}, which config.json calls for. {advice}")
         tensor = self._tensors[name]
         if tensor.shape != shape:
             raise Qwen3Error(
@@ -130,6 +129,18 @@ class SafetensorsReader:
                 f"{MISMATCH_ADVICE}"
             )
         return tensor
+
+    def _why_lacking(self) -> str:
+        lacking = {piece.tensor for pieces in self._pieces.values() for piece in pieces} - self._tensors.keys()
+        embeddings = [name for name in self._tensors if name.endswith(".embed_tokens.weight")]
+        if names.EMBEDDING in lacking and embeddings:
+            return f"It has {embeddings[0]}, so the model was saved inside a wrapper. Unwrap it, and save it again"
+        if lacking == {names.HEAD}:
+            return (
+                "It is a model without its output head, as embedding and reward models are, and cannot predict tokens. "
+                "If its head is its embedding, set tie_word_embeddings to true in config.json"
+            )
+        return f"{MISMATCH_ADVICE}, and that no shard is missing"
 
 
 def _tensors_by_name(files: list[Path]) -> dict[str, StoredTensor]:

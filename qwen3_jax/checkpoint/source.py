@@ -4,12 +4,14 @@ import dataclasses
 import difflib
 import os
 import re
+from fnmatch import fnmatch
 from pathlib import Path
 
-from qwen3_jax.checkpoint import foreign, hub
+from qwen3_jax.checkpoint import foreign, hub, layout
 from qwen3_jax.checkpoint.manifest import read_manifest
 from qwen3_jax.config import config_names
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.files import read_json_object
 
 Source = str | os.PathLike[str]
 
@@ -21,13 +23,25 @@ class Location:
     folder: Path
     hub_id: str | None = None
     """If set, the folder is a snapshot in the hub's cache, and its weights may not be there yet."""
+    unfetched: tuple[str, ...] = ()
+    """The files of the repository that the snapshot lacks, if the hub cannot be reached."""
+
+    def require(self, *patterns: str) -> None:
+        """Going on without such a file would look like a checkpoint that never had it, and give other results."""
+        lacking = {name for name in self.unfetched if any(fnmatch(name, pattern) for pattern in patterns)}
+        if lacking and (needed := lacking - _unread_files(self.folder)):
+            raise Qwen3Error(
+                f"the cached copy of {self.hub_id} lacks {', '.join(sorted(needed))}, and the hub cannot be reached. "
+                "Load it once with a connection and without HF_HUB_OFFLINE, or name a folder"
+            )
 
 
 def locate(source: Source, revision: str | None = None) -> Path:
     """A local folder with the checkpoint's small files: config, tokenizer and so on. No weights are downloaded."""
-    folder = find(source, revision).folder
-    read_manifest(folder)  # A newer format is refused as such, before one of its files is misread.
-    return folder
+    location = find(source, revision)
+    read_manifest(location.folder)  # A newer format is refused as such, before one of its files is misread.
+    location.require(*layout.COMPANIONS)
+    return location.folder
 
 
 def find(source: Source, revision: str | None = None) -> Location:
@@ -45,7 +59,7 @@ def find(source: Source, revision: str | None = None) -> Location:
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         raise Qwen3Error(f"there is no folder {path.absolute()}. {_suggestion(path)}")
     try:
-        folder = hub.download_small_files(source, revision)
+        folder, unfetched = hub.download_small_files(source, revision)
     except Qwen3Error as error:
         if os.path.isdir(path.parent):
             raise Qwen3Error(
@@ -55,7 +69,17 @@ def find(source: Source, revision: str | None = None) -> Location:
     if not (folder / "config.json").exists():
         foreign.refuse(source, hub.file_names(source, folder.name))
         raise Qwen3Error(f"{source} on the hub has no config.json, so it is not a checkpoint that can be loaded")
-    return Location(folder, source)
+    return Location(folder, source, tuple(unfetched))
+
+
+def _unread_files(folder: Path) -> set[str]:
+    """The companions that the tokenizer does not open, as other files of the folder say the same."""
+    unread = {"tokenizer.model", "chat_template.json"}
+    if (folder / "tokenizer.json").exists():
+        unread |= {"vocab.json", "merges.txt", "added_tokens.json"}
+    if (config := folder / "tokenizer_config.json").exists() and "added_tokens_decoder" in read_json_object(config):
+        unread |= {"special_tokens_map.json", "added_tokens.json"}
+    return unread
 
 
 def _checked(folder: Path) -> Path:

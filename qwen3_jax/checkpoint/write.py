@@ -62,6 +62,7 @@ def convert(
     destination = _folder_for(to, destination)
     wanted_dtype = None if dtype is None else resolve_dtype(dtype)
     checkpoint = open_checkpoint(source, revision)
+    checkpoint.require(*layout.COMPANIONS)
     with _explained(destination):
         check_destination(destination, checkpoint.folder, overwrite)
     reader = checkpoint.open_weights(progress)
@@ -171,9 +172,15 @@ def _write_small_files(weights: LazyParams, source: Path | None, folder: Path) -
         warnings.warn("only the text model is written: the vision and mtp tensors are left out", stacklevel=2)
     fields = config_fields(weights.config, weights.dtypes["embedding"].name, original)
     (folder / layout.CONFIG).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-    for name in layout.COMPANIONS:
-        if source and (source / name).exists():
-            shutil.copyfile(source / name, folder / name)
+    if source:
+        _copy_companions(source, folder)
+
+
+def _copy_companions(source: Path, folder: Path) -> None:
+    for path in (path for pattern in layout.COMPANIONS for path in source.glob(pattern) if path.exists()):
+        copy = folder / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
 
 
 def _check_opens(folder: Path) -> None:
