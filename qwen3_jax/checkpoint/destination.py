@@ -70,6 +70,10 @@ def _other_things(folder: Path, names: set[str]) -> list[str]:
     if not weights:
         return sorted(names)
     others = {name for name in names if name not in _SMALL_FILES | weights or (folder / name).is_dir()}
+    if (templates := folder / layout.TEMPLATES).is_dir():
+        others.remove(templates.name)
+        strays = {path.name for path in templates.iterdir() if path.suffix != ".jinja" or path.is_dir()} - _LITTER
+        others |= {f"{templates.name}/{name}" for name in strays}
     if layout.MANIFEST in names and (orbax := folder / layout.ORBAX_WEIGHTS).is_dir():
         others.remove(orbax.name)
         others |= {f"{orbax.name}/{name}" for name in set(os.listdir(orbax)) - _ORBAX_ENTRIES - _LITTER}
