@@ -26,7 +26,7 @@ def info(source: ModelFlags, as_json: JsonFlag = False) -> None:
         facts |= describe(runtime, None)
     else:
         unloaded = source.open()
-        facts |= describe(unloaded.runtime, unloaded.reader.defaults)
+        facts |= describe(unloaded.runtime, unloaded.defaults())
     if as_json:
         print(json.dumps(facts))
     else:

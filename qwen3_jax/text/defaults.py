@@ -1,50 +1,62 @@
-"""What `generation_config.json` says."""
+"""What a checkpoint says of generating: in `generation_config.json`, or in `config.json` if it has no such file."""
 
 import dataclasses
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import pydantic
 
+from qwen3_jax.checkpoint import layout
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.sampling import Sampling
 from qwen3_jax.text.files import read_json
 
 SAMPLING_NAMES = tuple(field.name for field in dataclasses.fields(Sampling))
+MOST_NEW_TOKENS = 2**30
 
-# Keys that change what transformers generates and that we lack, with the values that turn them off.
-_NOT_IMPLEMENTED = {
-    "num_beams": 1,
-    "no_repeat_ngram_size": 0,
+# Keys that change what transformers or vLLM generates and that we lack, with the values that turn them off.
+_NOT_IMPLEMENTED: dict[str, object] = {
+    "max_length": None,
+    "max_time": None,
     "min_length": 0,
     "min_new_tokens": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "guidance_scale": 1,
     "typical_p": 1,
+    "top_h": None,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
-    "penalty_alpha": 0,
+    "frequency_penalty": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
     "bad_words_ids": [],
+    "force_words_ids": [],
+    "constraints": [],
     "suppress_tokens": [],
     "begin_suppress_tokens": [],
     "sequence_bias": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "remove_invalid_values": False,
+    "token_healing": False,
+    "watermarking_config": None,
 }
+# Old releases of transformers wrote these into a `config.json` unasked.
+_UNASKED = {"do_sample": False, "temperature": 1, "top_k": 50, "top_p": 1, "repetition_penalty": 1, "max_length": 20}
 
 _TokenId = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+_Stop = Annotated[str, pydantic.Field(min_length=1)]
 
 
-class _EndTokens(pydantic.BaseModel):
+class _GenerationKeys(pydantic.BaseModel, extra="allow"):
     eos_token_id: _TokenId | list[_TokenId] | None = None
-
-    @property
-    def ids(self) -> list[int]:
-        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
-
-
-class _Config(_EndTokens):
-    text_config: _EndTokens = _EndTokens()
-
-
-class _File(_EndTokens, extra="allow"):
+    max_new_tokens: Annotated[int, pydantic.Field(gt=0, le=MOST_NEW_TOKENS)] | None = None
     do_sample: bool | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -52,7 +64,23 @@ class _File(_EndTokens, extra="allow"):
     min_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
-    stop_strings: str | list[str] | None = None
+    stop_strings: _Stop | list[_Stop] | None = None
+
+    def given(self) -> dict[str, Any]:
+        """The keys that bear on generating, and are set to something."""
+        return {
+            key: value
+            for key, value in self
+            if (key in _GenerationKeys.model_fields or key in _NOT_IMPLEMENTED)
+            and value not in (None, [], _NOT_IMPLEMENTED.get(key))
+        }
+
+
+class _ConfigKeys(_GenerationKeys):
+    text_config: _GenerationKeys | None = None
+
+    def given(self) -> dict[str, Any]:
+        return (self.text_config.given() if self.text_config else {}) | super().given()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,28 +88,58 @@ class GenerationDefaults:
     """What a call gets where it does not say otherwise."""
 
     sampling: Sampling
+    max_new_tokens: int | None = None
     stop: str | list[str] | None = None
     eos_token_ids: tuple[int, ...]
 
 
-def read_defaults(folder: Path, tokenizer_end: int | None) -> GenerationDefaults:
-    path = folder / "generation_config.json"
-    file = read_json(path, _File) if path.exists() else _File()
-    for key, value in (file.model_extra or {}).items():
-        if key in _NOT_IMPLEMENTED and value not in (None, _NOT_IMPLEMENTED[key]):
-            warnings.warn(f"{path} sets {key} to {value!r:.40}, which is not implemented and is ignored", stacklevel=3)
+def read_defaults(folder: Path, tokenizer_end: int | None, vocab_size: int = 2**31) -> GenerationDefaults:
+    path, config_path = folder / layout.GENERATION_CONFIG, folder / layout.CONFIG
+    in_config = read_json(config_path, _ConfigKeys).given()
+    if path.exists():
+        keys = read_json(path, _GenerationKeys).given()
+        for key, value in in_config.items():
+            if key not in (*keys, "eos_token_id") and value != _UNASKED.get(key):
+                _warn_ignored(config_path, key, value, f"{path.name} takes the place of that file's defaults")
+    else:
+        path, keys = config_path, in_config
 
-    values = file.model_dump(include=set(SAMPLING_NAMES), exclude_none=True)
-    values["temperature"] = values.get("temperature", 1.0) if file.do_sample else 0.0
+    overruled = {"max_length"} if "max_new_tokens" in keys else set()
+    for key in sorted(keys.keys() & _NOT_IMPLEMENTED.keys() - overruled):
+        _warn_ignored(path, key, keys[key], "it is not implemented")
+
+    ends = [] if path == config_path else _end_tokens(keys, path, vocab_size)
+    if not ends:
+        ends = _end_tokens(in_config, config_path, vocab_size)
+        ends += [tokenizer_end] if tokenizer_end is not None and tokenizer_end < vocab_size else []
+    return GenerationDefaults(
+        sampling=_sampling(keys, path),
+        max_new_tokens=keys.get("max_new_tokens"),
+        stop=keys.get("stop_strings"),
+        eos_token_ids=tuple(dict.fromkeys(ends)),
+    )
+
+
+def _sampling(keys: dict[str, Any], path: Path) -> Sampling:
+    values = {name: keys[name] for name in SAMPLING_NAMES if name in keys}
+    values["temperature"] = values.get("temperature", 1.0) if keys.get("do_sample") else 0.0
     if values.get("top_k") == -1:  # vLLM's spelling of "off".
         values["top_k"] = 0
     try:
-        sampling = Sampling(**values)
+        return Sampling(**values)
     except Qwen3Error as error:
         raise Qwen3Error(f"{path}: {error}") from None
 
-    ends = file.ids
-    if not ends:
-        config = read_json(folder / "config.json", _Config)
-        ends = (config.ids or config.text_config.ids) + ([] if tokenizer_end is None else [tokenizer_end])
-    return GenerationDefaults(sampling=sampling, stop=file.stop_strings, eos_token_ids=tuple(dict.fromkeys(ends)))
+
+def _end_tokens(keys: dict[str, Any], path: Path, vocab_size: int) -> list[int]:
+    given = keys.get("eos_token_id", [])
+    ends = [given] if isinstance(given, int) else list(given)
+    if max(ends, default=0) >= vocab_size:
+        raise Qwen3Error(
+            f"{path}: eos_token_id is {given}, but the model's ids are 0..{vocab_size - 1}. Correct that key."
+        )
+    return ends
+
+
+def _warn_ignored(path: Path, key: str, value: object, reason: str) -> None:
+    warnings.warn(f"{path} sets {key} to {value!r:.40}, which is ignored: {reason}", stacklevel=4)

@@ -58,7 +58,7 @@ class LLM:
         """Continues a string, or answers a list of messages. A list of either is a batch, and gives a list.
 
         Options, whose defaults come from the checkpoint's `generation_config.json`:
-            max_new_tokens: 1,024, or what the context leaves.
+            max_new_tokens: 1,024 if the checkpoint names none, and at most what the context leaves.
             temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty: as in `Sampling`; 0 is greedy.
             stop: a string, or several, at which the text ends.
             seed: fresh on each call if None.

@@ -1,5 +1,6 @@
 """`load`: the small files first, so that a mistake is found before any weight is read."""
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +10,15 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from qwen3_jax.backends import choose_backend
-from qwen3_jax.checkpoint import load_model
+from qwen3_jax.checkpoint import layout
 from qwen3_jax.checkpoint.folder import open_checkpoint
+from qwen3_jax.checkpoint.load import read_model
 from qwen3_jax.config import ModelConfig, RopeScaling
 from qwen3_jax.dtypes import resolve_dtype, resolve_kv_dtype
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.params import abstract_params
 from qwen3_jax.sharding import check_mesh
-from qwen3_jax.text.defaults import read_defaults
+from qwen3_jax.text.defaults import GenerationDefaults, read_defaults
 from qwen3_jax.text.llm import LLM
 from qwen3_jax.text.request import RequestReader
 from qwen3_jax.text.runtime import Runtime
@@ -75,29 +77,30 @@ class Unloaded:
         rope_scaling: RopeScaling | Mapping[str, Any] | None = None,
         **settings: Any,
     ):
-        self._source, self._revision, self._rope_scaling = source, revision, rope_scaling
-        checkpoint = open_checkpoint(source, revision)
-        self._folder, config = checkpoint.folder, checkpoint.config
-        if rope_scaling is not None:
-            config = config.with_rope_scaling(rope_scaling)
-        self.runtime = weightless_runtime(config, **settings)
-        tokenizer = Tokenizer(self._folder)
-        defaults = read_defaults(self._folder, tokenizer.eos_token_id)
-        self.reader = RequestReader(tokenizer, defaults, None if self.runtime.window else config.max_context)
+        # Opened once, so that the tokenizer and the weights come from one commit even if the branch moves meanwhile.
+        self._checkpoint = open_checkpoint(source, revision, rope_scaling)
+        self._name = os.fspath(source)
+        self.runtime = weightless_runtime(self._checkpoint.config, **settings)
+
+    @functools.cached_property
+    def reader(self) -> RequestReader:
+        """Made at first use, as describing or timing a model needs no tokenizer."""
+        self._checkpoint.require(*layout.COMPANIONS)
+        tokenizer = Tokenizer(self._checkpoint.folder)
+        context = None if self.runtime.window else self._checkpoint.config.max_context
+        return RequestReader(tokenizer, self.defaults(tokenizer.eos_token_id), context)
+
+    def defaults(self, tokenizer_end: int | None = None) -> GenerationDefaults:
+        self._checkpoint.require(layout.GENERATION_CONFIG)
+        return read_defaults(self._checkpoint.folder, tokenizer_end, self._checkpoint.config.vocab_size)
 
     def load(self) -> LLM:
-        return LLM(os.fspath(self._source), self._folder, self.reader, self.load_runtime())
+        reader = self.reader  # A fault in its files is found before the weights are read.
+        return LLM(self._name, self._checkpoint.folder, reader, self.load_runtime())
 
     def load_runtime(self) -> Runtime:
-        model = load_model(
-            self._source,
-            dtype=self.runtime.model.dtype,
-            revision=self._revision,
-            rope_scaling=self._rope_scaling,
-            mesh=self.runtime.model.mesh,
-            progress=self.runtime.progress,
-        )
-        return self.runtime.with_model(model)
+        shape = self.runtime.model
+        return self.runtime.with_model(read_model(self._checkpoint, shape.dtype, shape.mesh, self.runtime.progress))
 
 
 def weightless_runtime(

@@ -187,6 +187,7 @@ def test_defaults(tmp_path, file, sampling, ends):
 
 
 def test_faults_in_the_defaults_name_the_file_and_key(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
     path = tmp_path / "generation_config.json"
     for key, value in (("top_p", 7), ("temperature", "0,6"), ("eos_token_id", "</s>")):
         path.write_text(json.dumps({key: value}))
