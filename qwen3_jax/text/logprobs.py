@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from qwen3_jax.text.results import TokenLogprob
-from qwen3_jax.text.tokenizer.tokenizer import CharacterStream, Tokenizer
+from qwen3_jax.text.tokenizer.characters import CharacterStream
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
 
 
 def token_logprobs(

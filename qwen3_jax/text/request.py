@@ -13,15 +13,15 @@ from jax.experimental import multihost_utils
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.inputs import optional_function, whole_number
 from qwen3_jax.sampling import Sampling
-from qwen3_jax.text.defaults import SAMPLING_NAMES, GenerationDefaults
+from qwen3_jax.text.defaults import MOST_NEW_TOKENS, SAMPLING_NAMES, GenerationDefaults
 from qwen3_jax.text.stop_strings import checked_stop_strings
-from qwen3_jax.text.tokenizer.template import Message, Tool
-from qwen3_jax.text.tokenizer.tokenizer import Tokenizer, fewest_tokens, special_tokens
+from qwen3_jax.text.tokenizer.messages import Message, Tool
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer, fewest_tokens, special_tokens, turn_end
 
 Prompt = str | Sequence[Message]
 
 DEFAULT_NEW_TOKENS = 1024
-_WHOLE_NUMBERS = {"max_new_tokens": (1, 2**30), "seed": (0, 2**64 - 1), "logprobs": (0, None)}
+_WHOLE_NUMBERS = {"max_new_tokens": (1, MOST_NEW_TOKENS), "seed": (0, 2**64 - 1), "logprobs": (0, None)}
 
 
 class Options(TypedDict, total=False):
@@ -50,10 +50,16 @@ class Request:
     key: np.ndarray | None
     """None when greedy."""
     stops: tuple[str, ...]
-    eos_token_ids: tuple[int, ...]
+    end_tokens: list[frozenset[int]]
+    """For each prompt."""
     logprobs: int | None
     logits_fn: Callable[..., jax.Array] | None
     n: int
+
+    @property
+    def eos_token_ids(self) -> list[int]:
+        """Those that end every row, which are all that the device looks for."""
+        return sorted(frozenset.intersection(*self.end_tokens))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +82,7 @@ class RequestReader:
             sampling=sampling,
             key=_key(given.get("seed")) if sampling.temperature > 0 else None,
             stops=stops,
-            eos_token_ids=self._end_tokens(stops),
+            end_tokens=self._end_tokens(prompts, stops, given.get("tools")),
             logprobs=given.get("logprobs"),
             logits_fn=given.get("logits_fn"),
             n=whole_number("n", n, least=1),
@@ -106,10 +112,18 @@ class RequestReader:
         if self.context and tokens > self.context:
             raise self._too_long(what)
 
-    def _end_tokens(self, stops: tuple[str, ...]) -> tuple[int, ...]:
-        """Special tokens never reach the text, so a stop string that spells one has to end the row by its id."""
+    def _end_tokens(
+        self, prompts: Sequence[Prompt], stops: tuple[str, ...], tools: Sequence[Tool] | None
+    ) -> list[frozenset[int]]:
+        # Special tokens never reach the text, so a stop string that spells one has to end the row by its id.
         special = special_tokens(self.tokenizer) if stops else {}
-        return (*self.defaults.eos_token_ids, *(special[stop] for stop in stops if stop in special))
+        spelled = [special[stop] for stop in stops if stop in special]
+        of_text = of_reply = frozenset([*self.defaults.eos_token_ids, *spelled])
+        # Fine-tunes often keep the end tokens of their base model, which knew no turns.
+        has_replies = not all(isinstance(prompt, str) for prompt in prompts)
+        if has_replies and (end := turn_end(self.tokenizer, tools)) is not None:
+            of_reply = of_text | {end}
+        return [of_text if isinstance(prompt, str) else of_reply for prompt in prompts]
 
     def _token_limit(self, longest: int, asked: int | None) -> int:
         if asked is not None:
@@ -118,7 +132,8 @@ class RequestReader:
             )
             return asked
         self.check_fits(longest + 1, f"The prompt has {longest} tokens and needs room for one more")
-        return min(DEFAULT_NEW_TOKENS, self.context - longest) if self.context else DEFAULT_NEW_TOKENS
+        default = self.defaults.max_new_tokens or DEFAULT_NEW_TOKENS
+        return min(default, self.context - longest) if self.context else default
 
     def _too_long(self, what: str) -> Qwen3Error:
         return Qwen3Error(

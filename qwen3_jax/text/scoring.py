@@ -13,7 +13,7 @@ from qwen3_jax.text.logprobs import token_logprobs
 from qwen3_jax.text.request import Prompt, RequestReader, as_batch, checked_options
 from qwen3_jax.text.results import Score
 from qwen3_jax.text.runtime import Runtime
-from qwen3_jax.text.tokenizer.template import Tool
+from qwen3_jax.text.tokenizer.messages import Tool
 
 # Each row of a batch has its own copy of the prompt's cache, so a batch is limited by the slots it takes.
 _BATCH_SLOTS = 8192

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.text.stop_strings import StopScanner
-from qwen3_jax.text.tokenizer.tokenizer import CharacterStream, Tokenizer
+from qwen3_jax.text.tokenizer.characters import CharacterStream
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
 from tests.text import toy
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -88,7 +89,7 @@ def test_bad_text_and_ids_are_refused(tokenizer):
     ("message", "complaint"),
     [
         ({"role": "wizard", "content": "Hi"}, r"messages\[1\] has the role 'wizard'"),
-        ({"role": "user", "content": [{"type": "text", "text": "Hi"}]}, r"messages\[1\].*not text"),
+        ({"role": "user", "content": [{"type": "image", "url": "a.png"}]}, r"messages\[1\].*not text"),
         ({"role": "user"}, r"messages\[1\].*not text"),
         ({"role": "user", "content": "Hi", "file": object()}, r"messages\[1\].*JSON"),
         ("Hi", r"messages\[1\] must be a dict"),
@@ -142,7 +143,7 @@ def test_a_message_is_never_run_as_a_template(tokenizer):
 def test_a_stream_cut_anywhere_gives_the_whole_characters(tokenizer, text, cut):
     tokens = tokenizer.encode(text)[:cut]
     stream = CharacterStream(tokenizer, previous_token=tokenizer.encode("好")[-1])
-    streamed = "".join(map(stream.push, tokens)) + stream.flush()
+    streamed = "".join(map(stream.push, tokens))
     assert text.startswith(streamed)
     assert streamed == tokenizer.decode(tokens).rstrip("\ufffd")
 

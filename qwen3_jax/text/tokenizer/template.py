@@ -1,26 +1,24 @@
-"""A checkpoint's chat template, run in Jinja's sandbox."""
+"""A checkpoint's chat templates, which turn messages into the text that the model sees."""
 
-import datetime
-import json
+import contextlib
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-import jinja2.ext
 import jinja2.meta
-import jinja2.parser
-import jinja2.sandbox
 
+from qwen3_jax.checkpoint import layout
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.text.files import read_text
 from qwen3_jax.text.tokenizer.config import TokenizerConfig
-
-Message = Mapping[str, Any]
-Tool = Mapping[str, Any]
+from qwen3_jax.text.tokenizer.messages import Message, Tool, checked_messages, checked_tools
+from qwen3_jax.text.tokenizer.sandbox import template_sandbox
 
 _ROLES = ("system", "user", "assistant", "tool")
+# Stands in for a message's text. Digits come through `tojson` and any other filter as they are.
 _MARK = "7301958264"
 
 
@@ -29,17 +27,6 @@ class ChatTemplate:
 
     def __init__(self, source: str, origin: Path, named_tokens: Mapping[str, str]):
         self._source, self._origin, self._named_tokens = source, origin, named_tokens
-        self._compiled: jinja2.Template | None = None
-        self._variables: set[str] = set()
-
-    @classmethod
-    def read(cls, folder: Path, config: TokenizerConfig) -> "ChatTemplate | None":
-        origin, source = folder / "tokenizer_config.json", config.chat_template
-        if (path := folder / "chat_template.jinja").exists():
-            origin, source = path, read_text(path)
-        if isinstance(source, list):
-            source = next((named.template for named in source if named.name == "default"), None)
-        return cls(source, origin, config.named_tokens) if source else None
 
     def render(
         self,
@@ -49,24 +36,42 @@ class ChatTemplate:
         enable_thinking: bool | None,
         add_generation_prompt: bool,
     ) -> str:
-        checked = _checked_messages(messages)
-        variables = {"tools": _checked_tools(tools), "add_generation_prompt": add_generation_prompt}
+        checked = checked_messages(messages)
+        variables = {"tools": checked_tools(tools), "add_generation_prompt": add_generation_prompt}
         if enable_thinking is not None:
             if not isinstance(enable_thinking, bool):
                 raise Qwen3Error(f"enable_thinking must be True, False or None, got {enable_thinking!r}.")
             variables["enable_thinking"] = enable_thinking
 
+        self._check_roles(checked)
         text = self._run(checked, variables)
         if tools and "tools" not in self._variables:
             raise Qwen3Error(f"The chat template in {self._origin} has no place for tools. Leave out tools=.")
         self._refuse_dropped(checked, variables)
         return text
 
-    def _refuse_dropped(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> None:
-        """Templates skip what they do not know without a word, so look for a mark put in each message's place.
+    def after_reply(self, tools: Sequence[Tool] | None) -> str:
+        """What the template writes after a reply: where that is nothing, what it writes before the next question."""
+        question, reply = {"role": "user", "content": f"{_MARK}0"}, {"role": "assistant", "content": f"{_MARK}1"}
+        variables = {"tools": checked_tools(tools), "add_generation_prompt": False}
+        for messages in ([question, reply], [question, reply, question]):
+            with contextlib.suppress(Qwen3Error):  # Some templates, such as a reranker's, take no conversation.
+                after = self._run(messages, variables).partition(reply["content"])[2].partition(_MARK)[0]
+                if after.strip():
+                    return after
+        return ""
 
-        The marks are digits, which come through `tojson` and any other filter as they are.
-        """
+    def _check_roles(self, messages: list[dict[str, Any]]) -> None:
+        """Many templates write out any role, a misspelt one too. One that handles a further role names it."""
+        for index, message in enumerate(messages):
+            if (role := message.get("role")) not in _ROLES and not (isinstance(role, str) and role in self._strings):
+                raise Qwen3Error(
+                    f"messages[{index}] has the role {role!r:.80}, which the chat template in {self._origin} does "
+                    f"not name. Use one of {', '.join(_ROLES)}."
+                )
+
+    def _refuse_dropped(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> None:
+        """Templates skip what they do not know without a word, so look for a mark put in each message's place."""
         marked = [{**message, "content": f"{_MARK}{index:09}"} for index, message in enumerate(messages)]
         kept = set(map(int, re.findall(rf"{_MARK}(\d{{9}})", self._run(marked, variables))))
         for index, message in enumerate(messages):
@@ -77,77 +82,40 @@ class ChatTemplate:
                 )
 
     def _run(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        with self._explained():
+            return self._compiled.render(messages=messages, documents=None, **variables, **self._named_tokens)
+
+    @functools.cached_property
+    def _compiled(self) -> jinja2.Template:
+        return template_sandbox().from_string(self._source)
+
+    @functools.cached_property
+    def _variables(self) -> set[str]:
+        return jinja2.meta.find_undeclared_variables(self._parse())
+
+    @functools.cached_property
+    def _strings(self) -> set[str]:
+        constants = self._parse().find_all(jinja2.nodes.Const)
+        return {node.value for node in constants if isinstance(node.value, str) and node.value}
+
+    def _parse(self) -> jinja2.nodes.Template:
+        with self._explained():
+            return template_sandbox().parse(self._source)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            if self._compiled is None:
-                sandbox = _sandbox()
-                parsed = sandbox.parse(self._source)
-                self._variables = jinja2.meta.find_undeclared_variables(parsed)
-                self._compiled = sandbox.from_string(parsed)
-            return self._compiled.render(messages=messages, **variables, **self._named_tokens)
+            yield
         except Exception as error:  # A template is a program, and can fail in any way.
             raise Qwen3Error(f"The chat template in {self._origin} failed on these messages: {error}") from None
 
 
-def _checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise Qwen3Error(f"messages must be a non-empty list of {{'role': ..., 'content': ...}}, got {messages!r:.80}.")
-    checked = []
-    for index, message in enumerate(messages):
-        name = f"messages[{index}]"
-        if not isinstance(message, Mapping):
-            raise Qwen3Error(f"{name} must be a dict with a role and content, got {message!r:.80}.")
-        fields = {key: value for key, value in message.items() if value is not None}
-        if fields.get("role") not in _ROLES:
-            raise Qwen3Error(f"{name} has the role {fields.get('role')!r}. Use one of {', '.join(_ROLES)}.")
-        if fields.get("tool_calls"):
-            fields.setdefault("content", "")
-        if not isinstance(fields.get("content"), str):
-            raise Qwen3Error(f"{name} has the content {fields.get('content')!r:.80}, which is not text. Pass a str.")
-        checked.append(_plain(fields, name))
-    return checked
-
-
-def _checked_tools(tools: Sequence[Tool] | None) -> list[dict[str, Any]] | None:
-    if tools is None:
-        return None
-    if not isinstance(tools, Sequence) or not all(isinstance(tool, Mapping) for tool in tools):
-        raise Qwen3Error(f"tools must be a list of dicts, each the JSON schema of a function, got {tools!r:.80}.")
-    return [_plain(dict(tool), f"tools[{index}]") for index, tool in enumerate(tools)]
-
-
-def _plain(fields: dict[str, Any], name: str) -> dict[str, Any]:
-    """A copy made of JSON's types, since the sandbox would let a template call the methods of any other object."""
-    try:
-        return json.loads(json.dumps(fields))
-    except (TypeError, ValueError) as error:
-        raise Qwen3Error(f"{name} must hold only JSON values: {error}.") from None
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for trainers, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _sandbox() -> jinja2.Environment:
-    """The settings and helpers that templates are written for."""
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        # Jinja's own filter sorts keys and escapes HTML.
-        layout = {name: options[name] for name in ("indent", "separators", "sort_keys") if name in options}
-        return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    sandbox.filters["tojson"] = tojson
-    sandbox.globals["raise_exception"] = raise_exception
-    sandbox.globals["strftime_now"] = lambda layout: datetime.datetime.now().strftime(layout)
-    return sandbox
+def read_templates(folder: Path, config: TokenizerConfig) -> dict[str, ChatTemplate]:
+    """By name, those of "default" and "tool_use" that the folder has. Files of their own win over the config."""
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / layout.TEMPLATES / "tool_use.jinja"}
+    in_config = {} if files["default"].exists() else config.templates
+    found = {
+        name: (read_text(path), path) if path.exists() else (in_config.get(name), folder / "tokenizer_config.json")
+        for name, path in files.items()
+    }
+    return {name: ChatTemplate(text, origin, config.named_tokens) for name, (text, origin) in found.items() if text}

@@ -5,16 +5,15 @@ import os
 from collections.abc import Sequence
 
 import numpy as np
+import tokenizers
 from numpy.typing import ArrayLike
-from tokenizers.decoders import DecodeStream
 
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.text.files import user_path
 from qwen3_jax.text.tokenizer.config import TokenizerConfig
-from qwen3_jax.text.tokenizer.template import ChatTemplate, Message, Tool
+from qwen3_jax.text.tokenizer.messages import Message, Tool
+from qwen3_jax.text.tokenizer.template import ChatTemplate, read_templates
 from qwen3_jax.text.tokenizer.vocabulary import read_vocabulary
-
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer:
@@ -24,7 +23,7 @@ class Tokenizer:
         self._folder = user_path(folder, "folder")
         config = TokenizerConfig.read(self._folder)
         self._tokenizer = read_vocabulary(self._folder, config)
-        self._template = ChatTemplate.read(self._folder, config)
+        self._templates = read_templates(self._folder, config)
 
         added = self._tokenizer.get_added_tokens_decoder()
         self.vocab_size: int = max(self._tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
@@ -71,21 +70,26 @@ class Tokenizer:
         add_generation_prompt: bool = True,
     ) -> str:
         """The text that the model sees for a conversation. Encode it with `add_special_tokens=False`."""
-        if self._template is None:
-            raise Qwen3Error(
-                f"{self._folder} has no chat template, so it cannot take messages. Pass a plain string "
-                "(--raw on the command line), or use the model's instruction-tuned version."
-            )
-        return self._template.render(
+        return self._template(tools).render(
             messages, tools=tools, enable_thinking=enable_thinking, add_generation_prompt=add_generation_prompt
         )
+
+    def _template(self, tools: Sequence[Tool] | None) -> ChatTemplate:
+        name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            kind = " but the one for tools" if self._templates else ""
+            raise Qwen3Error(
+                f"{self._folder} has no chat template{kind}, so it cannot take these messages. Pass a plain string "
+                "(--raw on the command line), or use the model's instruction-tuned version."
+            )
+        return self._templates[name]
 
     @functools.cached_property
     def _longest_token(self) -> int:
         return max(map(len, self._tokenizer.get_vocab()))
 
     def __repr__(self) -> str:
-        return f"Tokenizer(vocab_size={self.vocab_size}, chat_template={self._template is not None})"
+        return f"Tokenizer(vocab_size={self.vocab_size}, chat_template={bool(self._templates)})"
 
 
 def fewest_tokens(tokenizer: Tokenizer, text: str) -> int:
@@ -103,24 +107,13 @@ def last_turn_start(tokenizer: Tokenizer, prompt: list[int]) -> int:
     return next((place for place in reversed(range(len(prompt))) if prompt[place] in special), len(prompt) - 1)
 
 
-class CharacterStream:
-    """Turns tokens into text one at a time, holding back the bytes of a character until it is whole."""
+def turn_end(tokenizer: Tokenizer, tools: Sequence[Tool] | None) -> int | None:
+    """The token with which the chat template ends a reply, if it does so with a token of its own."""
+    added = tokenizer._tokenizer.get_added_tokens_decoder()
+    tokens = tokenizer.encode(tokenizer._template(tools).after_reply(tools), add_special_tokens=False)
+    return next((token for token in tokens if token in added and not _is_prose(added[token])), None)
 
-    def __init__(self, tokenizer: Tokenizer, previous_token: int, *, skip_special_tokens: bool = True):
-        self._tokenizer = tokenizer._tokenizer
-        # Some decoders drop the space before a text's first word, so start from the prompt's last token.
-        primer = [] if _BROKEN in self._tokenizer.decode([previous_token]) else [previous_token]
-        self._stream = DecodeStream(ids=primer, skip_special_tokens=skip_special_tokens)
-        self._held: list[int] = []
 
-    def push(self, token: int) -> str:
-        text = self._stream.step(self._tokenizer, token)
-        if text is None:
-            self._held.append(token)
-            return ""
-        self._held.clear()
-        return text
-
-    def flush(self) -> str:
-        """What was held, less a last character that the token limit cut in two."""
-        return self._tokenizer.decode(self._held, skip_special_tokens=True).rstrip(_BROKEN)
+def _is_prose(token: tokenizers.AddedToken) -> bool:
+    """Whether an added token could be part of a reply, as white space and a plain `</answer>` can."""
+    return not token.special and (token.content.isspace() or token.content.startswith("</"))

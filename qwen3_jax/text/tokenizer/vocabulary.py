@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pydantic
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import refuse_lfs_pointer
@@ -30,6 +30,7 @@ _TokenIds = pydantic.RootModel[dict[str, int]]
 def read_vocabulary(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
     if (folder / "tokenizer.json").exists():
         tokenizer = _from_tokenizer_json(folder / "tokenizer.json")
+        _add_tokens(tokenizer, folder, config)
     elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
         tokenizer = _from_merges(folder, config)
     else:
@@ -37,7 +38,7 @@ def read_vocabulary(folder: Path, config: TokenizerConfig) -> tokenizers.Tokeniz
             f"{folder} has no tokenizer.json, nor vocab.json with merges.txt. Copy them from the base model, "
             "or use load_model, which needs no tokenizer."
         )
-    _add_tokens(tokenizer, folder, config)
+    tokenizer.encode_special_tokens = bool(config.split_special_tokens)
     return tokenizer
 
 
@@ -55,8 +56,7 @@ def _from_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
 
 
 def _from_merges(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
-    kind = (config.tokenizer_class or "").removesuffix("Fast")
-    if kind not in ("Qwen2Tokenizer", "GPT2Tokenizer"):
+    if config.kind not in ("Qwen2Tokenizer", "GPT2Tokenizer"):
         raise Qwen3Error(
             f"{folder / 'tokenizer_config.json'}: tokenizer_class is {config.tokenizer_class!r}, and only "
             "Qwen2Tokenizer and GPT2Tokenizer can be built from vocab.json and merges.txt. Add a tokenizer.json."
@@ -71,14 +71,37 @@ def _from_merges(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
 
     prefix_space = bool(config.add_prefix_space)
     tokenizer.decoder = decoders.ByteLevel()
-    if kind == "GPT2Tokenizer":
+    if config.kind == "GPT2Tokenizer":
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
     else:
         tokenizer.normalizer = normalizers.NFC()
         words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), behavior="isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+    _add_tokens(tokenizer, folder, config)
+    _add_ends(tokenizer, config)
+    made = {*map("".join, merges), *(token.content for token in tokenizer.get_added_tokens_decoder().values())}
+    _refuse_unmade(vocab, made, folder / "merges.txt")
     return tokenizer
+
+
+def _refuse_unmade(vocab: dict[str, int], made: set[str], path: Path) -> None:
+    """Any start of a list of merges is a valid one, so only the vocabulary can tell that the file was cut."""
+    for token, token_id in vocab.items():
+        if token not in made and any(token[:cut] in vocab and token[cut:] in vocab for cut in range(1, len(token))):
+            raise Qwen3Error(
+                f"{path} is cut short: no merge in it makes the token {token!r}, id {token_id} of vocab.json. "
+                "Fetch it again, or add the model's tokenizer.json."
+            )
+
+
+def _add_ends(tokenizer: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
+    """`add_bos_token` and `add_eos_token`, which a `tokenizer.json` has built in."""
+    wanted = {"bos_token": config.add_bos_token, "eos_token": config.add_eos_token}
+    ids = {name: tokenizer.token_to_id(config.named_tokens.get(name, "")) for name in wanted if wanted[name]}
+    if ends := {name: token_id for name, token_id in ids.items() if token_id is not None}:
+        pieces = [piece for piece in ("bos_token", "$A", "eos_token") if piece == "$A" or piece in ends]
+        tokenizer.post_processor = processors.TemplateProcessing(single=pieces, special_tokens=list(ends.items()))
 
 
 def _add_tokens(tokenizer: tokenizers.Tokenizer, folder: Path, config: TokenizerConfig) -> None:

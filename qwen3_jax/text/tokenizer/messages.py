@@ -1,0 +1,59 @@
+"""A user's messages and tools, checked and copied into what a template takes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from qwen3_jax.errors import Qwen3Error
+
+Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
+
+# Templates read the first; clients also send the others.
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise Qwen3Error(f"messages must be a non-empty list of {{'role': ..., 'content': ...}}, got {messages!r:.80}.")
+    return [_checked_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def checked_tools(tools: Sequence[Tool] | None) -> list[dict[str, Any]] | None:
+    if tools is None:
+        return None
+    if not isinstance(tools, Sequence) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise Qwen3Error(f"tools must be a list of dicts, each the JSON schema of a function, got {tools!r:.80}.")
+    return [_plain(dict(tool), f"tools[{index}]") for index, tool in enumerate(tools)]
+
+
+def _checked_message(message: Message, name: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise Qwen3Error(f"{name} must be a dict with a role and content, got {message!r:.80}.")
+    fields = {key: value for key, value in message.items() if value is not None}
+    fields["content"] = _text(fields.get("content", "" if fields.get("tool_calls") else None), name)
+    if reasoning := [fields[key] for key in _REASONING_KEYS if key in fields]:
+        fields = {"reasoning_content": reasoning[0], "thinking": reasoning[0]} | fields
+    return _plain(fields, name)
+
+
+def _text(content: object, name: str) -> str:
+    """Parts are joined here, since many templates, Qwen3's among them, take a list for an empty message."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise Qwen3Error(f"{name} has the content {content!r:.80}, which is not text. Pass a str.")
+    for part in content:
+        if not (isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+            raise Qwen3Error(
+                f"{name} has the part {part!r:.80}, which is not text. Pass only {{'type': 'text', 'text': ...}}."
+            )
+    return "".join(part["text"] for part in content)
+
+
+def _plain(fields: dict[str, Any], name: str) -> dict[str, Any]:
+    """A copy made of JSON's types, since the sandbox would let a template call the methods of any other object."""
+    try:
+        return json.loads(json.dumps(fields))
+    except (TypeError, ValueError) as error:
+        raise Qwen3Error(f"{name} must hold only JSON values: {error}.") from None
