@@ -19,7 +19,8 @@ from qwen3_jax.text.request import DEFAULT_NEW_TOKENS, Request
 from qwen3_jax.text.results import Completion
 from qwen3_jax.text.runtime import Runtime
 from qwen3_jax.text.stop_strings import StopScanner
-from qwen3_jax.text.tokenizer.tokenizer import CharacterStream, Tokenizer, last_turn_start
+from qwen3_jax.text.tokenizer.characters import CharacterStream
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer, last_turn_start
 
 # A trip to the host costs as much as several tokens on a GPU, so the device runs this long between trips: briefly when
 # someone is watching the text, and otherwise only briefly enough that an interrupt is felt.
@@ -31,22 +32,25 @@ _SHORT_CHUNK = 8
 class _Row:
     """The text of one row of the batch."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], request: Request):
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], end_tokens: frozenset[int], request: Request):
         self.prompt = prompt
         self.tokens: list[int] = []
         self.pieces: list[str] = []
         self.finish_reason: Any = None
         self.decode_seconds = 0.0
-        self._end_tokens = request.eos_token_ids
+        self._end_tokens = end_tokens
         self._characters = CharacterStream(tokenizer, prompt[-1])
         self._scanner = StopScanner(request.stops)
 
     def extend(self, tokens: list[int], reason: int) -> None:
         for token in tokens:
             self.tokens.append(token)
-            if token not in self._end_tokens and self._add(self._characters.push(token)):
+            if token in self._end_tokens:  # The device runs on past one that does not end every row.
+                reason = FinishReason.STOP
+                break
+            if self._add(self._characters.push(token)):
                 return
-        if reason != FinishReason.RUNNING and not self._add(self._characters.flush()):
+        if reason != FinishReason.RUNNING:
             if reason == FinishReason.NAN:
                 raise Qwen3Error(
                     f"The logits were NaN after {len(self.tokens)} new tokens. The weights may be damaged, an edit "
@@ -90,7 +94,8 @@ class Job:
         self._takes_snapshot = takes_snapshot and runtime.model.config.delta_net is not None
         self._run: loop.Run | None = None
         self._first_token_seconds = 0.0
-        self.rows = [_Row(tokenizer, prompt, request) for prompt in request.prompts for _ in range(request.n)]
+        prompts = zip(request.prompts, request.end_tokens, strict=True)
+        self.rows = [_Row(tokenizer, prompt, ends, request) for prompt, ends in prompts for _ in range(request.n)]
 
     @property
     def cache(self) -> Cache | None:
