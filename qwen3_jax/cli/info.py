@@ -25,7 +25,7 @@ def info(source: ModelFlags, as_json: JsonFlag = False) -> None:
         facts |= describe(runtime, None)
     else:
         unloaded = source.open()
-        facts |= describe(unloaded.runtime, unloaded.reader.defaults)
+        facts |= describe(unloaded.runtime, unloaded.defaults())
     if as_json:
         terminal.show_json(facts)
     else:

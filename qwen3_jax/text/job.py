@@ -21,7 +21,8 @@ from qwen3_jax.text.request import DEFAULT_NEW_TOKENS, Request
 from qwen3_jax.text.results import Completion
 from qwen3_jax.text.runtime import Runtime
 from qwen3_jax.text.stop_strings import StopScanner
-from qwen3_jax.text.tokenizer.tokenizer import CharacterStream, Tokenizer, last_turn_start, special_tokens
+from qwen3_jax.text.tokenizer.characters import CharacterStream
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer, last_turn_start, special_tokens
 
 # A trip to the host costs as much as several tokens on a GPU, so the device runs this long between trips: briefly when
 # someone is watching the text, and otherwise only briefly enough that an interrupt is felt.
@@ -33,25 +34,32 @@ _SHORT_CHUNK = 8
 class _Row:
     """The text of one row of the batch."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], request: Request, special_tags: Mapping[int, str]):
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: list[int],
+        end_tokens: frozenset[int],
+        request: Request,
+        special_tags: Mapping[int, str],
+    ):
         self.prompt = prompt
         self.tokens: list[int] = []
         self.pieces: list[str] = []
         self.finish_reason: Any = None
         self.decode_seconds = 0.0
-        self._end_tokens = request.eos_token_ids
-        self._special_tags = special_tags
+        self._end_tokens, self._special_tags = end_tokens, special_tags
         self._characters = CharacterStream(tokenizer, prompt[-1])
         self._scanner = StopScanner(request.stops)
 
     def extend(self, tokens: list[int], reason: int) -> None:
         for token in tokens:
             self.tokens.append(token)
-            if token in self._end_tokens:
-                continue
+            if token in self._end_tokens:  # The device runs on past one that does not end every row.
+                reason = FinishReason.STOP
+                break
             if self._add(self._characters.push(token) + self._special_tags.get(token, "")):
                 return
-        if reason != FinishReason.RUNNING and not self._add(self._characters.flush()):
+        if reason != FinishReason.RUNNING:
             if reason == FinishReason.NAN:
                 raise Qwen3Error(
                     f"The logits were NaN after {len(self.tokens)} new tokens. The weights may be damaged, an edit "
@@ -97,8 +105,11 @@ class Job:
         self._first_token_seconds = 0.0
         # Some tokenizers mark these as special, but without them a text's thinking and calls could not be told apart.
         self._special_tags = {token: text for text, token in special_tokens(tokenizer).items() if text in TAGS}
-        prompts = [prompt for prompt in request.prompts for _ in range(request.n)]
-        self.rows = [_Row(tokenizer, prompt, request, self._special_tags) for prompt in prompts]
+        self.rows = [
+            _Row(tokenizer, prompt, ends, request, self._special_tags)
+            for prompt, ends in zip(request.prompts, request.end_tokens, strict=True)
+            for _ in range(request.n)
+        ]
 
     @property
     def cache(self) -> Cache | None:
