@@ -5,12 +5,14 @@ Traced values cannot raise, so a fault in them is turned into NaN logits.
 """
 
 import numbers
+import weakref
 from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Int32
 
 from qwen3_jax.errors import Qwen3Error
@@ -20,6 +22,8 @@ Ints = Any
 """An int32 array: NumPy's if its values are known, and otherwise JAX's."""
 
 BAD_TOKEN = -1
+
+_REMEMBERED: dict[int, np.ndarray] = {}
 
 
 def traced(*trees: object) -> bool:
@@ -32,6 +36,8 @@ def namespace(*arrays: object) -> ModuleType:
 
 def on_host(array: Any) -> Any:
     """`array` in NumPy, unless it is traced or partly on other hosts."""
+    if id(array) in _REMEMBERED:
+        return _REMEMBERED[id(array)]
     if traced(array) or (
         isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated)
     ):
@@ -39,11 +45,23 @@ def on_host(array: Any) -> Any:
     return np.asarray(array)
 
 
-def start_reading(*arrays: object) -> None:
-    """Asks for these at once, so that `on_host` waits for one trip from the device and not for one each."""
-    for array in arrays:
-        if isinstance(array, jax.Array) and not traced(array) and not array.is_deleted() and array.is_fully_addressable:
-            array.copy_to_host_async()
+def remember(array: Any, values: Any) -> None:
+    """Tells `on_host` what `array` holds, which spares it a wait for the device. That can take longer than a step."""
+    if known(values) and not traced(array):
+        _REMEMBERED[id(array)] = values
+        weakref.finalize(array, _REMEMBERED.pop, id(array), None)
+
+
+def is_in_flight(ids: Any) -> bool:
+    """Whether these are int32 ids that one device may still be computing, outside any trace."""
+    return is_outermost() and isinstance(ids, jax.Array) and ids.dtype == np.int32 and len(ids.sharding.device_set) == 1
+
+
+def is_outermost() -> bool:
+    """Whether no trace is under way. Arguments cannot tell: a traced function may pass on arrays that it closed over."""
+    here = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return here == get_opaque_trace_state()
 
 
 def known(*arrays: object) -> bool:

@@ -21,8 +21,8 @@ GROUPS = {
     ],
     "decode": [Job("decoding.backends", (size,), weights + 2.5) for size, weights in _WEIGHTS_GIB.items()],
     "steps": [
-        Job("steps.xla", ("8b",), 22),
-        Job("steps.few_tokens", ("8b",), 22),
+        Job("steps.xla", ("8b",), 24),
+        Job("steps.few_tokens", ("8b",), 30),
         Job("steps.python_loop", ("0.6b",), 3),
     ],
     "variations": [Job("decoding.variations", (backend,), 7) for backend in ("megakernel", "pallas")],

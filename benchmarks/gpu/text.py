@@ -27,12 +27,14 @@ def write_checkpoint(folder: Path) -> None:
     _write_tokenizer(folder, model.config.vocab_size)
 
 
-def llm_around(model: qj.Decoder, folder: Path, **settings: str) -> qj.LLM:
+def llm_around(model: qj.Decoder, **settings: str) -> qj.LLM:
     """As `qj.load` would give it, without the weights' trip to the disk."""
-    (folder / "config.json").write_text(json.dumps(config_fields(model.config, model.dtype.name)))
-    _write_tokenizer(folder, model.config.vocab_size)
-    unloaded = Unloaded(folder, dtype=model.dtype, progress=False, **settings)
-    return qj.LLM("random", folder, unloaded.reader, unloaded.runtime.with_model(model))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(config_fields(model.config, model.dtype.name)))
+        _write_tokenizer(folder, model.config.vocab_size)
+        unloaded = Unloaded(folder, dtype=model.dtype, progress=False, **settings)
+        return qj.LLM("random", folder, unloaded.reader, unloaded.runtime.with_model(model))
 
 
 def _write_tokenizer(folder: Path, vocab_size: int) -> None:

@@ -29,9 +29,7 @@ from pallas_kernels.prefill_attention.scores import across, iota, no_scores, wei
 _QUERIES = 64
 """The rows of a tensor-core operand: a job's tokens of its first query head, then those of the next."""
 _TILE_SLOTS = PAGE_STEP
-_RING_BYTES = 128 * 1024
-_MOST_STAGES = 4
-_BLOCKS_PER_MULTIPROCESSOR = 1
+_STAGES = 2
 _NUMBERS_IN_REGISTERS = 64 * 128
 
 
@@ -82,13 +80,12 @@ def prefill_attention(
 ) -> Float[Array, "batch time q_heads head_dim"]:
     (batch, time, q_heads, head_dim), kv_heads = q.shape, stack.keys.shape[2]
     jobs = _Jobs(batch, time, kv_heads, q_heads // kv_heads)
-    splits = split_count(jobs.count, _BLOCKS_PER_MULTIPROCESSOR)
-    stages = min(_MOST_STAGES, _RING_BYTES // (2 * _TILE_SLOTS * head_dim * q.dtype.itemsize))
+    splits = split_count(jobs.count, blocks_per_multiprocessor=1)
     buffers = _Buffers(
         operand_buffer((_QUERIES, head_dim), q.dtype),
         plgpu.Barrier(num_arrivals=jobs.group),
-        cache_tiles.tile_buffers(stack, stages, _TILE_SLOTS),
-        plgpu.Barrier(num_arrivals=len(stack.stored), num_barriers=stages),
+        cache_tiles.tile_buffers(stack, _STAGES, _TILE_SLOTS),
+        plgpu.Barrier(num_arrivals=len(stack.stored), num_barriers=_STAGES),
         *[operand_buffer((_TILE_SLOTS, head_dim), q.dtype)] * 2,
     )
     shapes = Partial.shapes(jobs.count, splits, _QUERIES, head_dim)
@@ -118,7 +115,7 @@ def _attend(
 ) -> None:
     job, split = _unravel(lax.axis_index("block"), splits)
     row, run, head = _unravel(job, jobs.runs, jobs.kv_heads)
-    stages, head_dim = smem.tiles_landed.shape[0], smem.queries.shape[1]
+    head_dim = smem.queries.shape[1]
     for member in range(jobs.group):
         source = q_gmem.at[
             row, pl.ds(run * jobs.tokens, jobs.tokens), pl.ds((head * jobs.group + member) * head_dim, head_dim)
@@ -135,7 +132,7 @@ def _attend(
         return (turn * splits + split) * _TILE_SLOTS
 
     def fetch(turn: Array) -> None:
-        stage = lax.rem(turn, stages)
+        stage = lax.rem(turn, _STAGES)
         for source, destination in cached.copies(first_slot(turn), cache_tiles.at(smem.tiles, stage)):
             plgpu.copy_gmem_to_smem(source, destination, smem.tiles_landed.at[stage])
 
@@ -144,7 +141,7 @@ def _attend(
         return jnp.where((slot <= own_slot + token) & (slot < length) & (token < real), scores, -jnp.inf)
 
     def add_tile(turn: Array, sums: Partial) -> Partial:
-        stage, first = lax.rem(turn, stages), first_slot(turn)
+        stage, first = lax.rem(turn, _STAGES), first_slot(turn)
         tile = cache_tiles.at(smem.tiles, stage)
         plgpu.barrier_wait(smem.tiles_landed.at[stage])
         _to_operand(tile.keys, tile.key_scales, length - first, smem.keys)
@@ -152,7 +149,7 @@ def _attend(
         def score(accumulator: Ref) -> Array:
             plgpu.wgmma(accumulator, smem.queries, smem.keys.transpose((1, 0)))
             _to_operand(tile.values, tile.value_scales, length - first, smem.values)
-            pl.when(turn + stages < turns)(lambda: fetch(turn + stages))
+            pl.when(turn + _STAGES < turns)(lambda: fetch(turn + _STAGES))
             return accumulator[...]
 
         scores = pl.run_scoped(score, plgpu.ACC((_QUERIES, _TILE_SLOTS)))
@@ -163,7 +160,7 @@ def _attend(
         )
         return Partial(peak, total, weighted)
 
-    pl.loop(0, jnp.minimum(turns, stages))(fetch)
+    pl.loop(0, jnp.minimum(turns, _STAGES))(fetch)
     plgpu.barrier_wait(smem.queries_landed)
     peak, total = no_scores(_QUERIES)
     nothing = Partial(peak, total, layouts.full((_QUERIES, head_dim), 0, PRODUCT))

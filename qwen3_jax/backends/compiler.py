@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import get_opaque_trace_state
+
+from qwen3_jax.inputs import is_outermost
 
 _GPU_OPTIONS = {"xla_gpu_enable_dynamic_slice_fusion": True, "xla_gpu_enable_triton_gemm": False}
 """Only cuBLAS's products, not Triton's, can be given a slice of a stack."""
@@ -19,15 +20,8 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
         @functools.wraps(function)
         def run(*args: Any) -> Any:
-            return (for_gpu if jax.default_backend() == "gpu" and _is_outermost() else plain)(*args)
+            return (for_gpu if jax.default_backend() == "gpu" and is_outermost() else plain)(*args)
 
         return run
 
     return decorate
-
-
-def _is_outermost() -> bool:
-    """The arguments cannot tell: a traced function may pass on arrays that it has closed over."""
-    here = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return here == get_opaque_trace_state()

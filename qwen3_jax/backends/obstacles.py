@@ -64,12 +64,19 @@ def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | N
 
 
 def to_megakernel(model: Decoder, batch: int) -> str | None:
-    """Beyond those to a fused step. An int8 cache needs the most shared memory, so if it has a plan, any cache has."""
-    shape = (1, batch, model.config.num_kv_heads, 1, model.config.head_dim)
+    """Beyond those to a fused step."""
+    return _to_plan(model.config, model.dtype, batch)
+
+
+# These two are kept, since each call of `decode_step` chooses a back end, and they take as long as a step.
+@functools.lru_cache(maxsize=16)
+def _to_plan(config: ModelConfig, dtype: np.dtype, batch: int) -> str | None:
+    """An int8 cache needs the most shared memory, so if it has a plan, any cache has."""
+    shape = (1, batch, config.num_kv_heads, 1, config.head_dim)
     levels: Any = jax.ShapeDtypeStruct(shape, np.int8)
     scales: Any = jax.ShapeDtypeStruct(shape[:-1], np.float16)
     try:
-        make_plan(_weight_shapes(model.config, model.dtype), batch, KeyValues(levels, levels, scales, scales), Tuning())
+        make_plan(_weight_shapes(config, dtype), batch, KeyValues(levels, levels, scales, scales), Tuning())
     except ValueError as obstacle:
         return str(obstacle)
     return None
@@ -77,7 +84,6 @@ def to_megakernel(model: Decoder, batch: int) -> str | None:
 
 @functools.lru_cache(maxsize=16)
 def _weight_shapes(config: ModelConfig, dtype: np.dtype) -> Weights:
-    """Kept, since each call of `decode_step` chooses a back end, and this takes longer than a step."""
     return jax.eval_shape(fused_weights, Decoder(config, abstract_params(config, dtype)))
 
 

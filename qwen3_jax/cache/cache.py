@@ -66,7 +66,9 @@ class Cache:
     def copy(self) -> Self:
         """The same contents in new buffers, which outlive the donation of these."""
         refuse_donated(self)
-        return _copy(self)
+        copied = _copy(self)
+        inputs.remember(copied.lengths, inputs.on_host(self.lengths))
+        return copied
 
     def grow(self, capacity: int) -> Self:
         """A copy with room for `capacity` tokens a row."""
@@ -136,7 +138,8 @@ class Cache:
                 f"{held.tolist()} to {kept.tolist()}; start a new one"
             )
         kept = np.broadcast_to(kept, held.shape).astype(np.int32)
-        return dataclasses.replace(self, lengths=place_like(kept, self.lengths))
+        inputs.remember(lengths := place_like(kept, self.lengths), kept)
+        return dataclasses.replace(self, lengths=lengths)
 
 
 def was_donated(cache: Cache) -> bool:

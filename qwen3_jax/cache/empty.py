@@ -54,7 +54,9 @@ def empty_cache(
     nbytes = 2 * config.num_kv_layers * batch * config.num_kv_heads * capacity * slot_bytes
     nbytes += 4 * sum(map(math.prod, recurrent_shapes(config.delta_net, batch)))
     require_memory(f"a cache of batch {batch} and capacity {capacity}", nbytes // sharding.cache_ways(mesh, batch))
-    return _zeros(config, mesh, batch, capacity, dtype, window, keep_first, gain, key_gains)
+    cache = _zeros(config, mesh, batch, capacity, dtype, window, keep_first, gain, key_gains)
+    inputs.remember(cache.lengths, np.zeros(batch, np.int32))
+    return cache
 
 
 # Keeping the unused gain makes the cache appear on the model's device.

@@ -36,7 +36,7 @@ def read_in_chunks(
     """
     batch, time = columns[0].shape
     widths = _widths(batch) if chunk_size is None else [min(int(chunk_size), time)]
-    if inputs.traced(carry) or not inputs.known(*columns, counts):
+    if not reads_on_host(carry, columns, counts):
         return _scan(read, carry, columns, counts, min(widths[-1], time))
 
     total, done = int(counts.max()), 0
@@ -57,6 +57,11 @@ def read_in_chunks(
         return jax.device_put(_padded(xp.concatenate(pieces, axis=1)[:, :time], time, xp))
 
     return carry, jax.tree.map(join, *outputs)
+
+
+def reads_on_host(carry: object, columns: list[Ints], counts: Ints) -> bool:
+    """Whether `read_in_chunks` is a loop in Python, in which the carry may change its structure."""
+    return inputs.known(*columns, counts) and not inputs.traced(carry)
 
 
 def _widths(batch: int) -> list[int]:

@@ -1,8 +1,5 @@
 """`decode_step`: one token of each row, for a loop of one's own."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float32
@@ -13,6 +10,7 @@ from qwen3_jax.cache import Cache
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation.capacity import given_cache, writable_cache
 from qwen3_jax.generation.step import step_within_limit
+from qwen3_jax.inputs import Ints
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model import Decoder, vocab_size
 
@@ -22,24 +20,33 @@ def decode_step(
     model: Decoder, token: ArrayLike, cache: Cache, *, backend: str = "auto", donate: bool = False
 ) -> tuple[Float32[Array, "batch vocab"], Cache]:
     """Appends one token to each row, and gives the logits after it. `cache` stays valid unless `donate`."""
-    # Checking the values waits for the step before, so all that needs no value is done first, while that step runs.
-    vocab, choice = vocab_size(model), choose_backend(backend, model, given_cache(cache).batch)
-    leaves, structure = jax.tree.flatten(model)
-    inputs.start_reading(token, cache.lengths)
+    vocab, in_flight = vocab_size(model), inputs.is_in_flight(token)
+    ids: Ints = token if in_flight else inputs.token_ids("token", token, vocab)
+    if ids.ndim != 1 or not ids.size:
+        raise Qwen3Error(f"token must be [batch], one id for each row, got shape {ids.shape}")
+    choice, ones = choose_backend(backend, model, len(ids)), np.ones(len(ids), np.int32)
+    # Only the shape of the tokens matters here, and whether their values can be known.
+    before = writable_cache(model, given_cache(cache), (ones if in_flight else ids)[:, None], ones, 0, donate=donate)
+    held = inputs.on_host(before.lengths)
 
-    token = inputs.token_ids("token", token, vocab)
-    if token.ndim != 1 or not token.size:
-        raise Qwen3Error(f"token must be [batch], one id for each row, got shape {token.shape}")
-    cache = writable_cache(model, cache, token[:, None], np.ones(len(token), np.int32), 0, donate=donate)
-    return _run(structure, leaves, choice, token, cache)
+    # Waiting for tokens that the device is still choosing would leave it idle, so those are checked after the launch.
+    if in_flight:
+        ids.copy_to_host_async()
+    logits, after = _decode_step(model, choice, ids, before, not inputs.traced(ids))
+    if in_flight:
+        try:
+            inputs.token_ids("token", token, vocab)
+        except Qwen3Error:
+            vars(before).update(vars(after))  # Nothing was appended, but the step has used up the donated buffers.
+            raise
+    inputs.remember(after.lengths, held + ones)
+    return logits, after
 
 
-@compiler.jit(static_argnames=("structure", "choice"), donate_argnames="cache")
-def _run(structure: Any, leaves: list[Array], choice: Choice, token: Array, cache: Cache) -> tuple[Array, Cache]:
-    return _decode_step(jax.tree.unflatten(structure, leaves), choice, token, cache)
-
-
+@compiler.jit(static_argnames=("choice", "all_or_none"), donate_argnames="cache")
 @sharding.on_mesh
-def _decode_step(model: Decoder, choice: Choice, token: Array, cache: Cache) -> tuple[Array, Cache]:
-    logits, cache = step_within_limit(model, choice, token[:, None], jnp.ones_like(token), cache, head=True)
+def _decode_step(model: Decoder, choice: Choice, token: Array, cache: Cache, all_or_none: bool) -> tuple[Array, Cache]:
+    """With `all_or_none`, an id outside the vocabulary keeps every row as it is."""
+    valid = ((token >= 0) & (token < model.config.vocab_size)).all() if all_or_none else True
+    logits, cache = step_within_limit(model, choice, token[:, None], valid * jnp.ones_like(token), cache, head=True)
     return logits[:, 0], cache

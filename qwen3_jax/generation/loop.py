@@ -8,21 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, Float32
 
 from qwen3_jax import inputs, sharding
 from qwen3_jax.backends import Choice, choose_backend, compiler
 from qwen3_jax.cache import Cache
 from qwen3_jax.generation.capacity import writable_cache
 from qwen3_jax.generation.chunks import Progress
+from qwen3_jax.generation.next_token import choose_token
 from qwen3_jax.generation.prefill import read_prompt
-from qwen3_jax.generation.results import FinishReason, Output
+from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.rules import LogitsFn, Rules, checked_rules
-from qwen3_jax.generation.state import IN_OUTPUT, State, appended, first_state, ids_in_prompt, require_output_memory
+from qwen3_jax.generation.state import State, first_state, ids_in_prompt, require_output_memory
 from qwen3_jax.generation.step import step, token_limit
 from qwen3_jax.model import Decoder, vocab_size
-from qwen3_jax.model.hooks import checked_sites, same_shape
-from qwen3_jax.sampling import Logits, Sampling, may_need_no_branch, penalize, sample
+from qwen3_jax.model.hooks import checked_sites
+from qwen3_jax.sampling import Sampling, may_need_no_branch
 
 _BURST_BYTES = 10e9
 
@@ -35,6 +36,8 @@ class Run:
     rules: Rules
     state: State
     cache: Cache
+    prompt_end: Float32[Array, "prompts hidden"] | None = None
+    """The residual stream at each prompt's last token, until the first new token has been chosen from it."""
 
     @property
     def output(self) -> Output:
@@ -62,7 +65,7 @@ def start(
     earlier_tokens: np.ndarray | None = None,
     **cache_options: Any,
 ) -> Run:
-    """Checks the arguments of `generate` and reads the prompt, up to its last token. Three more serve the text floor.
+    """Checks the arguments of `generate` and reads the prompt. Three more serve the text floor.
 
     `buffer_size` is the width of the output, so that one program serves every `max_new_tokens` up to it. Only ids
     that are `allowed` are chosen. `earlier_tokens` are those in `cache`, padded with -1, for the repetition penalty.
@@ -81,21 +84,27 @@ def start(
     cache = writable_cache(model, cache, tokens, lengths, max_new_tokens, **cache_options)
     require_output_memory(model, cache, n, buffer_size, logprobs, record)
 
-    # The loop reads the prompt's last token, so choosing a token is compiled once, and not for each width of prompt.
-    if tokens.shape[1] > 1:
+    overflows = lengths > token_limit(model, cache) - inputs.on_host(cache.lengths)
+    prompt_end = None
+    if tokens.shape[1] > 1 and record:  # The loop reads the last token, whose activations are the first to be kept.
         _, cache = read_prompt(model, choice, tokens, lengths - 1, cache, progress=progress)
+    elif tokens.shape[1] > 1:
+        prompt_end, cache = read_prompt(model, choice, tokens, lengths, cache, progress=progress)
     if n > 1:
         cache = cache.repeat(n)
     last = inputs.namespace(tokens, lengths).take_along_axis(tokens, lengths[:, None] - 1, axis=1)[:, 0]
     in_prompt = ids_in_prompt(tokens, lengths, earlier_tokens, vocab)
-    state = first_state(model, cache, last, in_prompt, buffer_size, logprobs, record)
-    return Run(choice, burst_length(model), jax.device_put(rules), state, cache)
+    state = first_state(model, cache, last, in_prompt, overflows, buffer_size, logprobs, record)
+    return Run(choice, burst_length(model), jax.device_put(rules), state, cache, prompt_end)
 
 
 def advance(model: Decoder, run: Run, steps: int) -> Run:
     """Launches up to `steps` more tokens. This uses up `run.cache`, while `run.output` stays readable."""
-    state, cache = _advance(model, run.choice, run.burst, run.rules, run.state, run.cache, np.int32(steps))
-    return dataclasses.replace(run, state=state, cache=cache)
+    state = run.state
+    if run.prompt_end is not None:
+        state, steps = _first_token(model, run.rules, state, run.cache, run.prompt_end), steps - 1
+    state, cache = _advance(model, run.choice, run.burst, run.rules, state, run.cache, np.int32(steps))
+    return dataclasses.replace(run, state=state, cache=cache, prompt_end=None)
 
 
 def burst_length(model: Decoder) -> int:
@@ -118,7 +127,7 @@ def _advance(
     last_step = state.step + jnp.minimum(count, rules.max_new_tokens - state.step)
 
     def has_steps(state: State, needed: int) -> Array:
-        return (last_step - state.step >= needed) & (state.output.finish_reasons == FinishReason.RUNNING).any()
+        return (last_step - state.step >= needed) & state.running.any()
 
     def next_token(carry: tuple[State, Cache], branch: bool = True) -> tuple[State, Cache]:
         return _next_token(model, choice, rules, *carry, branch=branch)
@@ -135,6 +144,14 @@ def _advance(
     return lax.while_loop(lambda carry: has_steps(carry[0], 1), next_token, (state, cache))
 
 
+# A program of its own, so that choosing a token is not compiled for each width of prompt.
+@compiler.jit()
+@sharding.on_mesh
+def _first_token(model: Decoder, rules: Rules, state: State, cache: Cache, prompt_end: Array) -> State:
+    logits = jnp.repeat(model.unembed(prompt_end), cache.batch // len(prompt_end), axis=0)
+    return choose_token(rules, state, logits, {}, cache.lengths >= token_limit(model, cache), branch=True)[0]
+
+
 # Both loops call this, and as a jitted function it is traced and lowered once.
 _step = jax.jit(step, static_argnums=(1, 5))
 
@@ -146,37 +163,9 @@ def _next_token(
 
     Unless the cache has a recurrent state, the step can then be run again: it would fill its slot in the same way.
     """
-    output = state.output
-    running = output.finish_reasons == FinishReason.RUNNING
-    logits, after, recorded = _step(model, choice, state.token[:, None], running, cache, tuple(output.activations))
-    logits = logits[:, 0]
-    key = None if rules.key is None else jax.random.fold_in(rules.key, state.step)
-    token, sound, settled = sample(_adjusted(logits, rules, state), rules.sampling, key, rows=running, branch=branch)
-    moved = running & settled
-    cache = dataclasses.replace(after, lengths=cache.lengths + moved)
-
-    endings = {
-        FinishReason.NAN: ~sound,
-        FinishReason.STOP: (token[:, None] == rules.eos_token_ids).any(-1),
-        FinishReason.LENGTH: state.step + 1 >= rules.max_new_tokens,
-        FinishReason.CACHE_FULL: cache.lengths >= token_limit(model, cache),
-    }
-    reasons = output.finish_reasons
-    for reason, applies in endings.items():
-        reasons = jnp.where(moved & (reasons == FinishReason.RUNNING) & applies, np.int32(reason), reasons)
-
-    output = appended(output, state.step, moved & sound, token, logits, recorded)
-    is_new = moved[:, None] & (jnp.arange(logits.shape[-1]) == token[:, None])
-    return State(
-        step=state.step + moved.any(),
-        token=jnp.where(moved, token, state.token),
-        history=jnp.where(is_new, IN_OUTPUT, state.history),
-        output=dataclasses.replace(output, finish_reasons=reasons),
-    ), cache
-
-
-def _adjusted(logits: Logits, rules: Rules, state: State) -> Logits:
-    logits = penalize(logits, rules.sampling, seen=state.history != 0, generated=state.history == IN_OUTPUT)
-    if rules.logits_fn is not None:
-        logits = same_shape("logits_fn", rules.logits_fn(logits, state.output.tokens, state.step), logits)
-    return logits if rules.allowed is None else jnp.where(rules.allowed, logits, -jnp.inf)
+    logits, after, recorded = _step(
+        model, choice, state.token[:, None], state.running, cache, tuple(state.output.activations)
+    )
+    full = after.lengths >= token_limit(model, cache)
+    state, moved = choose_token(rules, state, logits[:, 0], recorded, full, branch=branch)
+    return state, dataclasses.replace(after, lengths=cache.lengths + moved)

@@ -13,7 +13,6 @@ from qwen3_jax import inputs, sharding
 from qwen3_jax.cache import Cache
 from qwen3_jax.generation.results import FinishReason, Output
 from qwen3_jax.generation.scoring import logprobs_of
-from qwen3_jax.generation.step import token_limit
 from qwen3_jax.inputs import Ints
 from qwen3_jax.memory import require_memory
 from qwen3_jax.model import Decoder
@@ -32,6 +31,10 @@ class State:
     history: Int8[Array, "batch vocab"]
     """Where each id last appeared, for the penalties."""
     output: Output
+
+    @property
+    def running(self) -> Bool[Array, " batch"]:
+        return self.output.finish_reasons == FinishReason.RUNNING
 
 
 def appended(
@@ -61,17 +64,19 @@ def first_state(
     cache: Cache,
     last: Array,
     in_prompt: Array,
+    overflows: Array,
     width: int,
     alternatives: int | None,
     record: tuple[str, ...],
 ) -> State:
-    batch = cache.batch
+    """`last`, `in_prompt` and `overflows` are by prompt, and the cache has a row for each sample."""
+    batch, samples = cache.batch, cache.batch // len(last)
 
     def activations(site: str) -> Float32[Array, "layers batch new ..."]:
         layers, *entry = _recorded_shape(model, cache, site)
         return jnp.zeros((layers, batch, width, *entry), jnp.float32)
 
-    full = cache.lengths >= token_limit(model, cache)
+    full = jnp.repeat(overflows, samples)
     output = Output(
         tokens=jnp.zeros((batch, width), jnp.int32),
         lengths=jnp.zeros(batch, jnp.int32),
@@ -81,7 +86,6 @@ def first_state(
         top_logprobs=None if alternatives is None else jnp.zeros((batch, width, alternatives), jnp.float32),
         activations={site: activations(site) for site in record},
     )
-    samples = batch // len(last)
     history = in_prompt.astype(jnp.int8) * IN_PROMPT
     return State(jnp.int32(0), jnp.repeat(last, samples), jnp.repeat(history, samples, axis=0), output)
 

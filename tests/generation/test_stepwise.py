@@ -103,6 +103,25 @@ def test_a_cache_stays_valid_unless_donated(tiny_model):
             use()
 
 
+def test_a_bad_token_on_the_device_is_refused_and_loses_no_donated_cache(tiny_model, logits):
+    _, cache = qj.prefill(tiny_model, TOKENS, tiny_model.init_cache(2, 600), [33, 33])
+    with pytest.raises(qj.Qwen3Error, match=r"token\[1\] is 320"):
+        qj.decode_step(tiny_model, jnp.int32([1, 320]), cache, donate=True)
+    assert not np.asarray(cache.kv.keys[:, :, :, 33]).any()
+    found, cache = qj.decode_step(tiny_model, jnp.int32(TOKENS[:, 33]), cache, donate=True)
+    assert_allclose(found, logits[:, 33], atol=2e-5)
+    assert_array_equal(cache.lengths, [34, 34])
+
+
+def test_a_loop_of_ones_own_learns_that_the_cache_is_full(tiny_model):
+    found, cache = qj.prefill(tiny_model, TOKENS, tiny_model.init_cache(2, 600), [598, 33])
+    for _ in range(2):
+        found, cache = qj.decode_step(tiny_model, found.argmax(-1), cache, donate=True)
+    with pytest.raises(qj.Qwen3Error, match=r"600 cached \+ 1 given"):
+        qj.decode_step(tiny_model, found.argmax(-1), cache, donate=True)
+    assert_array_equal(cache.lengths, [600, 35])
+
+
 def test_traced_overflow_gives_nan_and_overwrites_nothing(tiny_model, logits):
     _, cache = qj.prefill(tiny_model, TOKENS, tiny_model.init_cache(2, 600), [600, 33])
     for step, tokens in [(qj.decode_step, TOKENS[:, 33]), (qj.prefill, TOKENS[:, 33:34])]:
