@@ -1,8 +1,12 @@
-"""Tiny models that the tests share, so that they also share compiled programs."""
+"""Compiling is most of what the tests cost, so they share tiny models, and on a CPU they compile quickly."""
 
 import dataclasses
+import gc
+import importlib.util
+import os
 
 import jax
+import numpy as np
 import pytest
 
 from qwen3_jax.config import ModelConfig
@@ -18,6 +22,27 @@ TINY = ModelConfig(
     head_dim=32,
     max_context=2048,
 )
+
+# Told without starting JAX, which reads XLA_FLAGS once.
+ONLY_CPU = os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"]))
+# XLA's older code generator takes half the time. A version that lacks this option ignores it.
+QUICK_CODEGEN = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full-compiles", action="store_true", help="compile for the CPU as a user's program does")
+
+
+def compiles_quickly(config):
+    return ONLY_CPU and not config.getoption("--full-compiles")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config):
+    if compiles_quickly(config) and QUICK_CODEGEN not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} {QUICK_CODEGEN}".strip()
+    # Tracing makes many objects that last, and by default Python would search them for cycles again and again.
+    gc.set_threshold(100_000)
 
 
 def pytest_collection_modifyitems(items):
@@ -59,9 +84,21 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(note)
 
 
+@pytest.fixture
+def record_property(record_property):
+    """Also takes NumPy's and JAX's numbers, which end a run if one of xdist's workers has to send them."""
+    return lambda name, value: record_property(name, jax.tree.map(lambda leaf: np.asarray(leaf).tolist(), value))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_compiles(pytestconfig):
+    """Turns off the optimisation of machine code, which tiny models never earn back."""
+    jax.config.update("jax_disable_most_optimizations", compiles_quickly(pytestconfig))
+
+
 @pytest.fixture(scope="module")
-def quick_compiles():
-    """For modules whose models are so small that compiling is all the cost: turns off machine-code optimisation."""
-    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
-    yield
+def optimized(pytestconfig):
+    """Turns it on again, for a module whose models are large enough."""
     jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", compiles_quickly(pytestconfig))

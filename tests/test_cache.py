@@ -8,8 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import qwen3_jax as qj
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 TOKENS = np.random.default_rng(0).integers(320, size=(2, 64))
 
 

@@ -182,7 +182,8 @@ qj.convert(*sys.argv[1:], overwrite=True)
 @pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits and SIGKILL")
 def test_writes_that_fail_partway_and_a_kill_leave_the_old_folder_and_a_rerun_succeeds(tied, untied_model):
     before = contents(tied)
-    command = [sys.executable, "-c", FAIL_THEN_DIE, support.UNTIED, tied]
+    # Under the limit Python would cut short the bytecode that it caches, and later imports would fail. So: -B.
+    command = [sys.executable, "-B", "-c", FAIL_THEN_DIE, support.UNTIED, tied]
     run = subprocess.run(command, cwd=support.ROOT, capture_output=True, text=True, timeout=200)
     assert run.returncode == -9, run.stderr
     messages = run.stdout.splitlines()

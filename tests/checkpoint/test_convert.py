@@ -21,6 +21,7 @@ from tests.text import toy
 VERSION_1 = Path(__file__).parent / "fixtures/version-1"
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("form", ["tied", "tied with a head", "untied", "mixed types and odd bits"])
 def test_to_orbax_and_back_is_bit_for_bit(form, tied, untied, tmp_path, monkeypatch):
     source, tensors = untied if form == "untied" else tied, tensors_in(tied)
@@ -52,7 +53,7 @@ def test_plain_orbax_reads_the_weights(converted):
     assert bits(ocp.load(converted / "weights")) == bits(qj.load_model(support.TIED, "bfloat16").params)
 
 
-@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.sample
 def test_a_version_1_folder_opens():
     """The fixture is never written again: every later release must open these very files."""
     model = qj.load_model(VERSION_1, "float32")

@@ -13,7 +13,7 @@ from tests.parity import cases
 from tests.text import toy
 from tests.text.common import one_chunk_width  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("quick_compiles", "one_chunk_width")
+pytestmark = pytest.mark.usefixtures("one_chunk_width")
 
 OPTIONS = {"max_new_tokens": 5, "logprobs": 0}
 

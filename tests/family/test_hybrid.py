@@ -14,8 +14,6 @@ from qwen3_jax.generation.stepwise import read_prompt
 from qwen3_jax.model import delta_rule
 from tests.family import shapes
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 TOKENS = np.random.default_rng(0).integers(320, size=(2, 16), dtype=np.int32)
 
 
@@ -77,6 +75,7 @@ def test_the_state_has_one_size_at_any_capacity(model, begun, logits):
     close(next_logits(model, grown), logits[[0, 1], [9, 4]])
 
 
+@pytest.mark.sample
 def test_going_back(model, begun, logits):
     cache = begun.copy()
     snapshot = cache.snapshot()

@@ -10,8 +10,6 @@ import qwen3_jax as qj
 from qwen3_jax import FinishReason
 from qwen3_jax.generation import loop
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 PROMPTS = np.random.default_rng(0).integers(320, size=(2, 12))
 LENGTHS = np.array([12, 5])
 NEW = 12
@@ -58,6 +56,7 @@ def start_in_a_window(short_model):
     return start
 
 
+@pytest.mark.sample
 def test_greedy_tokens_are_the_forward_passes_likeliest(tiny_model, greedy):
     tokens, places = joined(greedy)
     assert_array_equal(greedy.tokens, np.asarray(tiny_model(tokens))[places].argmax(-1))
@@ -115,6 +114,7 @@ def test_bursts_change_nothing(start_in_a_window, short_model):
         jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), one_by_one, in_bursts)
 
 
+@pytest.mark.sample
 def test_other_values_weights_and_prompts_compile_nothing(tiny_model, make_model, compilations):
     other, keys = make_model(seed=1), [jax.random.key(seed) for seed in range(2)]
     generate(tiny_model, sampling=WARM, key=keys[0])

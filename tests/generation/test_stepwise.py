@@ -8,8 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import qwen3_jax as qj
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 TOKENS = np.random.default_rng(0).integers(320, size=(2, 600))
 ROWS = np.arange(2)
 
@@ -33,6 +31,7 @@ def check_ragged_reading(model, cache, expected, parts, steps):
     assert_array_equal(cache.lengths, done)
 
 
+@pytest.mark.sample
 def test_prefill_then_decode_equals_the_forward_pass(tiny_model, logits):
     check_ragged_reading(tiny_model, tiny_model.init_cache(2, 600), logits, [(1, 12), (270, 110)], steps=10)
 

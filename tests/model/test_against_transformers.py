@@ -9,7 +9,7 @@ import qwen3_jax as qj
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-pytestmark = [pytest.mark.live, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = pytest.mark.live
 
 TOKENS = np.random.default_rng(0).integers(320, size=(2, 100))
 

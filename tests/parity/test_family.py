@@ -12,7 +12,6 @@ import safetensors.numpy
 import qwen3_jax as qj
 from tests.parity import cases
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 each_model = pytest.mark.parametrize("name", cases.FAMILY_MODELS)
 
 

@@ -9,6 +9,8 @@ import qwen3_jax as qj
 from qwen3_jax.checkpoint import layout, locate
 from tests.parity import cases
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 
 @pytest.fixture(scope="module")
 def llm():
@@ -28,6 +30,7 @@ def test_token_ids_of_prompts_and_templates(llm, expected):
         assert ids == tokens[:length].tolist()
 
 
+@pytest.mark.sample
 def test_logits(llm, expected, live, record_property):
     tokens, lengths = expected["tokens"], expected["lengths"]
     logits = np.asarray(llm.model(tokens, lengths=lengths))[np.arange(tokens.shape[1]) < lengths[:, None]]

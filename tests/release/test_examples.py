@@ -12,6 +12,8 @@ import qwen3_jax as qj
 from tests.release.record import python_blocks, recorded_examples
 from tests.text import toy
 
+pytestmark = pytest.mark.sample
+
 # What would take a cluster, a real vocabulary or minutes.
 STAND_INS = {
     "jax.distributed.initialize()": "",

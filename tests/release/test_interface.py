@@ -12,6 +12,7 @@ from tests.release.record import RECORDS
 RELEASES = {path.parent.name: path.read_text("utf-8").splitlines() for path in sorted(RECORDS.glob("*/interface.txt"))}
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_releases_interface_is_kept(release):
     assert broken_promises(RELEASES[release], describe()) == []

@@ -23,7 +23,7 @@ HERE = Path(__file__).parent
 
 def start(devices, *arguments):
     # Unoptimized code compiles much faster, and is sharded in the same way.
-    flags = f"--xla_force_host_platform_device_count={devices}"
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count={devices}".strip()
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=support.ROOT,
@@ -54,6 +54,7 @@ def test_on_eight_devices():
     finish(start(8, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "eight_devices.py"))
 
 
+@pytest.mark.sample
 def test_on_two_processes_of_two_devices(model, tmp_path):
     toy.write_tokenizer(qj.save(model, tmp_path / "saved-by-one"))
     with socket.socket() as free:

@@ -11,7 +11,7 @@ from qwen3_jax.generation import loop
 from tests.text import toy
 from tests.text.common import assert_like_a_fresh_call
 
-pytestmark = pytest.mark.usefixtures("quick_compiles", "one_chunk_width")
+pytestmark = pytest.mark.usefixtures("one_chunk_width")
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
@@ -125,6 +125,7 @@ def first_turn(llm):
     return chat
 
 
+@pytest.mark.sample
 @pytest.mark.parametrize(("model", "fixture"), [("llm", "v1.chat"), ("ring_llm", "v1-int8-window.chat")])
 def test_saved_chats_of_today_and_of_version_1_go_on_from_their_cache(request, tmp_path, model, fixture):
     llm = request.getfixturevalue(model)

@@ -5,7 +5,7 @@ import pytest
 import qwen3_jax as qj
 from tests.text import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("optimized")
 
 
 def test_fifty_prompts_compile_at_most_eight_programs(tmp_path, compilations):

@@ -5,7 +5,7 @@ import pytest
 import qwen3_jax as qj
 from tests.text import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compiles", "one_chunk_width")
+pytestmark = pytest.mark.usefixtures("one_chunk_width")
 
 HOSTILE = "<script>alert(1)</script> \"><img src=x onerror='y'> &amp;"
 

@@ -9,7 +9,7 @@ import qwen3_jax as qj
 from qwen3_jax.text.defaults import GenerationDefaults, read_defaults
 from tests.text import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compiles", "one_chunk_width")
+pytestmark = pytest.mark.usefixtures("one_chunk_width")
 
 HELLO = [{"role": "user", "content": "Hi"}]
 

@@ -10,7 +10,7 @@ import qwen3_jax as qj
 from tests.text import toy
 from tests.text.common import assert_like_a_fresh_call
 
-pytestmark = pytest.mark.usefixtures("one_chunk_width")
+pytestmark = pytest.mark.usefixtures("optimized", "one_chunk_width")
 
 
 def ten_turns(llm, chat, send, **first_options):
