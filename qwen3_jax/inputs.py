@@ -58,7 +58,7 @@ def is_in_flight(ids: Any) -> bool:
 
 
 def is_outermost() -> bool:
-    """Whether no trace is under way. Arguments cannot tell: a traced function may pass on arrays that it closed over."""
+    """Whether no trace is under way. Arguments cannot tell, as a traced function may close over arrays."""
     here = get_opaque_trace_state()
     with jax.core.eval_context():
         return here == get_opaque_trace_state()

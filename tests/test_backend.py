@@ -90,7 +90,6 @@ TOKENS = np.arange(10, dtype=np.int32).reshape(2, 5)
 
 
 @support.needs_mosaic
-@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("transformation", ["vmap", "grad"])
 def test_kernels_give_way_to_transformations(model, pretend, transformation):
     pretend(H100)

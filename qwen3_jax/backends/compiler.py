@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from pallas_kernels.common.multiply import GPU_FEW_TOKENS
 from qwen3_jax.inputs import is_outermost
 
 _GPU_OPTIONS = {"xla_gpu_enable_dynamic_slice_fusion": True, "xla_gpu_enable_triton_gemm": False}
@@ -13,14 +14,19 @@ _GPU_OPTIONS = {"xla_gpu_enable_dynamic_slice_fusion": True, "xla_gpu_enable_tri
 
 
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """JAX takes compiler options only on an outermost `jit`, so under a user's own this one goes without."""
+    """The result takes one more argument, `tokens`: how many go through the model at a time, in all rows together.
+
+    The fewest need no matrix product, and are faster without the options. And JAX takes those only on an outermost
+    `jit`, so under a user's own this one goes without.
+    """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         plain, for_gpu = jax.jit(function, **options), jax.jit(function, compiler_options=_GPU_OPTIONS, **options)
 
         @functools.wraps(function)
-        def run(*args: Any) -> Any:
-            return (for_gpu if jax.default_backend() == "gpu" and is_outermost() else plain)(*args)
+        def run(*args: Any, tokens: int) -> Any:
+            suits = tokens > GPU_FEW_TOKENS and jax.default_backend() == "gpu" and is_outermost()
+            return (for_gpu if suits else plain)(*args)
 
         return run
 

@@ -1,5 +1,6 @@
 """`decode_step`: one token of each row, for a loop of one's own."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float32
@@ -21,7 +22,8 @@ def decode_step(
 ) -> tuple[Float32[Array, "batch vocab"], Cache]:
     """Appends one token to each row, and gives the logits after it. `cache` stays valid unless `donate`."""
     vocab, in_flight = vocab_size(model), inputs.is_in_flight(token)
-    ids: Ints = token if in_flight else inputs.token_ids("token", token, vocab)
+    # Waiting for ids that the device is still choosing would leave it idle, so those are checked after the launch.
+    ids: Ints = jax.copy_to_host_async(token) if in_flight else inputs.token_ids("token", token, vocab)
     if ids.ndim != 1 or not ids.size:
         raise Qwen3Error(f"token must be [batch], one id for each row, got shape {ids.shape}")
     choice, ones = choose_backend(backend, model, len(ids)), np.ones(len(ids), np.int32)
@@ -29,10 +31,7 @@ def decode_step(
     before = writable_cache(model, given_cache(cache), (ones if in_flight else ids)[:, None], ones, 0, donate=donate)
     held = inputs.on_host(before.lengths)
 
-    # Waiting for tokens that the device is still choosing would leave it idle, so those are checked after the launch.
-    if in_flight:
-        ids.copy_to_host_async()
-    logits, after = _decode_step(model, choice, ids, before, not inputs.traced(ids))
+    logits, after = _decode_step(model, choice, ids, before, in_flight or inputs.known(ids), tokens=len(ids))
     if in_flight:
         try:
             inputs.token_ids("token", token, vocab)

@@ -103,7 +103,9 @@ def advance(model: Decoder, run: Run, steps: int) -> Run:
     state = run.state
     if run.prompt_end is not None:
         state, steps = _first_token(model, run.rules, state, run.cache, run.prompt_end), steps - 1
-    state, cache = _advance(model, run.choice, run.burst, run.rules, state, run.cache, np.int32(steps))
+    state, cache = _advance(
+        model, run.choice, run.burst, run.rules, state, run.cache, np.int32(steps), tokens=run.cache.batch
+    )
     return dataclasses.replace(run, state=state, cache=cache, prompt_end=None)
 
 
@@ -145,7 +147,7 @@ def _advance(
 
 
 # A program of its own, so that choosing a token is not compiled for each width of prompt.
-@compiler.jit()
+@jax.jit
 @sharding.on_mesh
 def _first_token(model: Decoder, rules: Rules, state: State, cache: Cache, prompt_end: Array) -> State:
     logits = jnp.repeat(model.unembed(prompt_end), cache.batch // len(prompt_end), axis=0)

@@ -59,7 +59,7 @@ def read_prompt(
     """The residual stream at each row's last token, and the cache, whose old buffers are used up."""
 
     def read(carry: _LastAndCache, chunks: list[Ints], counts: Ints) -> tuple[_LastAndCache, None]:
-        newest, cache = _read_chunk(model, choice, chunks[0], counts, carry[1])
+        newest, cache = _read_chunk(model, choice, chunks[0], counts, carry[1], tokens=chunks[0].size)
         return (newest if carry[0] is None else _where_read(counts, newest, carry[0]), cache), None
 
     # A scan's carry cannot start as None, and outside a trace it takes time to put zeros on the device.

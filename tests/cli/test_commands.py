@@ -9,8 +9,6 @@ import pytest
 
 from tests.text import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def test_generate_streams_the_answer_to_stdout_and_the_speed_to_stderr(run, llm):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]

@@ -9,7 +9,6 @@ import pytest
 import qwen3_jax as qj
 from qwen3_jax.cli import main
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 needs_full_disk = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 
 RETITLE = "\x1b]0;title\x07"

@@ -11,8 +11,6 @@ from pallas_kernels.expert_matmul import reference as experts
 from pallas_kernels.expert_matmul import run_experts
 from tests.family import shapes
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 RNG = np.random.default_rng(0)
 GATE, UP, DOWN = (RNG.standard_normal(shape, np.float32) / 4 for shape in [(6, 8, 16), (6, 8, 16), (6, 16, 8)])
 

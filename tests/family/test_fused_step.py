@@ -15,8 +15,6 @@ from qwen3_jax.generation.step import step as run_step
 from tests.family import shapes
 from tests.pallas_kernels import support
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 KERNELS = [Choice(name, fused=True) for name in ("pallas", "megakernel")]
 
 DENSE_HYBRID = dataclasses.replace(shapes.WIDE_HYBRID, experts=None)

@@ -12,8 +12,6 @@ from qwen3_jax.generation.step import needed_to_rewind, rewind, step
 from tests.family import shapes
 from tests.pallas_kernels import support
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 XLA = Choice("xla")
 DENSE = dataclasses.replace(shapes.EXPERTS, experts=None)
 SLIDING = dataclasses.replace(DENSE, sliding_window=5, sliding_layers=(1,))

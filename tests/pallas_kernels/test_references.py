@@ -8,8 +8,6 @@ import pytest
 from pallas_kernels import KeyValues, decode_attention, prefill_attention, write_kv
 from pallas_kernels.prefill_attention import reference as prefill_reference
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 LAYERS, BATCH, KV_HEADS, GROUP, HEAD_DIM = 2, 3, 2, 3, 32
 CAPACITY = 300  # Two whole tiles and part of a third.
 
