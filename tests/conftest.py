@@ -37,12 +37,11 @@ def compiles_quickly(config):
     return ONLY_CPU and not config.getoption("--full-compiles")
 
 
-@pytest.hookimpl(trylast=True)
 def pytest_configure(config):
     if compiles_quickly(config) and QUICK_CODEGEN not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{flags} {QUICK_CODEGEN}".strip()
-    # Tracing makes many objects that last, and by default Python would search them for cycles again and again.
-    gc.set_threshold(100_000)
+    if ONLY_CPU:  # Tracing makes many objects, and searching them for cycles takes a tenth of the time.
+        gc.set_threshold(100_000)
 
 
 def pytest_collection_modifyitems(items):
