@@ -1,6 +1,5 @@
 """`qwen3-jax info`"""
 
-import json
 import platform
 
 import jax
@@ -26,8 +25,8 @@ def info(source: ModelFlags, as_json: JsonFlag = False) -> None:
         facts |= describe(runtime, None)
     else:
         unloaded = source.open()
-        facts |= describe(unloaded.runtime, unloaded.reader.defaults)
+        facts |= describe(unloaded.runtime, unloaded.defaults())
     if as_json:
-        print(json.dumps(facts))
+        terminal.show_json(facts)
     else:
         terminal.show_table(facts)

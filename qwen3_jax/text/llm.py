@@ -58,7 +58,7 @@ class LLM:
         """Continues a string, or answers a list of messages. A list of either is a batch, and gives a list.
 
         Options, whose defaults come from the checkpoint's `generation_config.json`:
-            max_new_tokens: 1,024, or what the context leaves.
+            max_new_tokens: 1,024 if the checkpoint names none, and at most what the context leaves.
             temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty: as in `Sampling`; 0 is greedy.
             stop: a string, or several, at which the text ends.
             seed: fresh on each call if None.
@@ -104,7 +104,7 @@ class LLM:
     def open_chat(self, path: str | os.PathLike[str], **options: Unpack[Options]) -> Chat:
         """A conversation that `Chat.save` stored with this model. `options` replace the stored ones."""
         saved = saved_chat.read(user_path(path), self._runtime)
-        return Chat(self._runtime, self._reader, saved.messages, saved.options | options, saved.memory)
+        return Chat(self._runtime, self._reader, saved.messages, saved.options | options, saved.prefix)
 
     def __repr__(self) -> str:
         return f"LLM({self._name!r}, dtype={self.model.dtype})"

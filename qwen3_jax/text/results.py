@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.interrupts import interruptible
 from qwen3_jax.text import display
 
 
@@ -29,7 +30,7 @@ class Completion:
     """One generated text."""
 
     text: str
-    """Without special tokens or the stop string."""
+    """Without the stop string, and without special tokens other than the tags of thinking and tool calls."""
     tokens: list[int] = dataclasses.field(repr=False)
     """The new tokens, with the end token or the one that completed the stop string."""
     finish_reason: Literal["stop", "length"]
@@ -56,7 +57,17 @@ class Completion:
         return self.text
 
     def _repr_html_(self) -> str:
-        return display.completion(self)
+        return self._html(thinking="", tool_calls=[])
+
+    def _html(self, thinking: str, tool_calls: list[dict[str, Any]]) -> str:
+        notes = [f"{len(self.tokens)} tokens", self.finish_reason, f"{self.prompt_tokens} in the prompt"]
+        if self.cached_tokens:
+            notes[-1] += f" ({self.cached_tokens} cached)"
+        if self.decode_tokens_per_second:
+            notes.append(f"{self.decode_tokens_per_second:,.1f} tokens/s on {self.backend}")
+        if self.logprobs is not None:
+            return _shaded(self.logprobs, notes)
+        return display.reply(self.text, thinking, tool_calls, notes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,7 +79,7 @@ class Reply(Completion):
     """Each is `{"name": ..., "arguments": {...}}`."""
 
     def _repr_html_(self) -> str:
-        return display.completion(self, self.thinking, self.tool_calls)
+        return self._html(self.thinking, self.tool_calls)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,7 +97,15 @@ class Score:
         return math.exp(-self.logprob / len(self.tokens))
 
     def _repr_html_(self) -> str:
-        return display.score(self)
+        figures = f"log-probability {self.logprob:.2f}", f"perplexity {self.perplexity:,.2f}"
+        return _shaded(self.logprobs, [f"{len(self.tokens)} tokens", *figures])
+
+
+def _shaded(tokens: Sequence[TokenLogprob], notes: Sequence[str]) -> str:
+    def candidates(token: TokenLogprob) -> list[display.Candidate]:
+        return [display.Candidate(each.text, each.probability) for each in (token, *token.alternatives)]
+
+    return display.shaded([candidates(token) for token in tokens], notes)
 
 
 Result = TypeVar("Result", bound=Completion)
@@ -102,6 +121,7 @@ class Stream(Generic[Result]):
     def __iter__(self) -> Self:
         return self
 
+    @interruptible()
     def __next__(self) -> str:
         try:
             return next(self._pieces)

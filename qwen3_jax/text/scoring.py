@@ -13,7 +13,7 @@ from qwen3_jax.text.logprobs import token_logprobs
 from qwen3_jax.text.request import Prompt, RequestReader, as_batch, checked_options
 from qwen3_jax.text.results import Score
 from qwen3_jax.text.runtime import Runtime
-from qwen3_jax.text.tokenizer.template import Tool
+from qwen3_jax.text.tokenizer.messages import Tool
 
 # Each row of a batch has its own copy of the prompt's cache, so a batch is limited by the slots it takes.
 _BATCH_SLOTS = 8192
@@ -76,8 +76,8 @@ def text_logprobs(runtime: Runtime, tokens: Sequence[int], segment: int) -> np.n
 
         for start in range(0, len(tokens) - 1, segment - 1):
             row = np.array([tokens[start : start + segment]], np.int32)
-            memory = runtime.cache_options(min(segment, len(tokens)), 1)
-            scores = generation.score(runtime.model, row, backend=runtime.backend, progress=report, **memory)
+            options = runtime.cache_options(min(segment, len(tokens)), 1)
+            scores = generation.score(runtime.model, row, backend=runtime.backend, progress=report, **options)
             parts.append(_refuse_nan(np.asarray(scores.logprobs))[0])
     return np.concatenate(parts)
 

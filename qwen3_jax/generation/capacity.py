@@ -31,7 +31,7 @@ def writable_cache(
     """A new cache, or the caller's (copied unless donated), with room for `lengths` tokens and `new_tokens` more."""
     batch, time = tokens.shape
     if cache is not None:
-        _check_matches(model, cache, batch)
+        _check_matches(model, given_cache(cache), batch)
         kv_dtype = None if kv_dtype is None else resolve_kv_dtype(kv_dtype, model.dtype)
         asked = {"capacity": capacity, "window": window, "keep_first": keep_first or None}
         for name, value in (asked | {"dtype": kv_dtype}).items():
@@ -45,7 +45,7 @@ def writable_cache(
 
     held = np.zeros(batch, np.int32) if cache is None else inputs.on_host(cache.lengths)
     if window is None and inputs.known(tokens, lengths, held):
-        _check_room(held, lengths, new_tokens, model.config.max_context, capacity)
+        _check_fits(held, lengths, new_tokens, model.config.max_context, capacity)
     if cache is not None:
         return cache if donate else cache.copy()
     if capacity is None and window is None:
@@ -54,9 +54,15 @@ def writable_cache(
     return model.init_cache(batch, capacity, kv_dtype, window=window, keep_first=keep_first)
 
 
-def _check_matches(model: Decoder, cache: Cache, batch: int) -> None:
+def given_cache(cache: object) -> Cache:
+    if cache is None:
+        raise Qwen3Error("cache is None; make one with model.init_cache(batch, capacity)")
     if not isinstance(cache, Cache):
         raise Qwen3Error(f"cache must be a Cache, as model.init_cache makes it, got {type(cache).__name__}")
+    return cache
+
+
+def _check_matches(model: Decoder, cache: Cache, batch: int) -> None:
     refuse_donated(cache)
     if cache.batch != batch:
         raise Qwen3Error(f"the cache has batch {cache.batch}, but the tokens have batch {batch}")
@@ -69,7 +75,7 @@ def _check_matches(model: Decoder, cache: Cache, batch: int) -> None:
         raise Qwen3Error("the cache is another model's: its recurrent state does not fit this model's linear layers")
 
 
-def _check_room(held: np.ndarray, lengths: np.ndarray, new_tokens: int, context: int, capacity: int | None) -> None:
+def _check_fits(held: np.ndarray, lengths: np.ndarray, new_tokens: int, context: int, capacity: int | None) -> None:
     row = np.argmax(held + lengths)
     parts = {"cached": int(held[row]), "given": int(lengths[row]), "new": new_tokens}
     needed = sum(parts.values())

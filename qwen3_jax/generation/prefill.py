@@ -1,0 +1,89 @@
+"""Reading a prompt into a cache."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float32
+
+from qwen3_jax import inputs, sharding
+from qwen3_jax.backends import Choice, choose_backend, compiler
+from qwen3_jax.cache import Cache
+from qwen3_jax.generation.capacity import given_cache, writable_cache
+from qwen3_jax.generation.chunks import Progress, read_in_chunks, reads_on_host
+from qwen3_jax.generation.step import step_within_limit
+from qwen3_jax.inputs import Ints
+from qwen3_jax.interrupts import interruptible
+from qwen3_jax.model import Decoder, vocab_size
+
+_LastAndCache = tuple[Any, Cache]
+
+
+@interruptible()
+def prefill(
+    model: Decoder,
+    tokens: ArrayLike,
+    cache: Cache,
+    lengths: ArrayLike | None = None,
+    *,
+    backend: str = "auto",
+    donate: bool = False,
+    chunk_size: int | None = None,
+    progress: Progress | None = None,
+) -> tuple[Float32[Array, "batch vocab"], Cache]:
+    """Appends `[batch, time]` tokens, padded on the right, and gives the logits after each row's last.
+
+    `cache` stays valid unless `donate`, which saves its copy. Long prompts are read in chunks that suit the device,
+    or of `chunk_size`; outside a trace, `progress(done, total)` is called after each.
+    """
+    tokens, lengths = inputs.prompt(tokens, lengths, vocab_size(model))
+    choice = choose_backend(backend, model, len(tokens))
+    if chunk_size is not None:
+        inputs.whole_number("chunk_size", chunk_size)
+    inputs.optional_function("progress", progress)
+    cache = writable_cache(model, given_cache(cache), tokens, lengths, 0, donate=donate)
+    last, cache = read_prompt(model, choice, tokens, lengths, cache, chunk_size=chunk_size, progress=progress)
+    return _unembed(model, last), cache
+
+
+def read_prompt(
+    model: Decoder,
+    choice: Choice,
+    tokens: Ints,
+    counts: Ints,
+    cache: Cache,
+    *,
+    chunk_size: int | None = None,
+    progress: Progress | None = None,
+) -> _LastAndCache:
+    """The residual stream at each row's last token, and the cache, whose old buffers are used up."""
+
+    def read(carry: _LastAndCache, chunks: list[Ints], counts: Ints) -> tuple[_LastAndCache, None]:
+        newest, cache = _read_chunk(model, choice, chunks[0], counts, carry[1])
+        return (newest if carry[0] is None else _where_read(counts, newest, carry[0]), cache), None
+
+    # A scan's carry cannot start as None, and outside a trace it takes time to put zeros on the device.
+    last = (
+        None
+        if reads_on_host(cache, [tokens], counts)
+        else jnp.zeros((len(tokens), model.config.hidden_size), "float32")
+    )
+    held = inputs.on_host(cache.lengths)
+    (last, cache), _ = read_in_chunks(read, (last, cache), [tokens], counts, chunk_size=chunk_size, progress=progress)
+    inputs.remember(cache.lengths, held + counts)
+    return last, cache
+
+
+@compiler.jit(static_argnames="choice", donate_argnames="cache")
+@sharding.on_mesh
+def _read_chunk(model: Decoder, choice: Choice, tokens: Array, counts: Array, cache: Cache) -> _LastAndCache:
+    x, cache = step_within_limit(model, choice, tokens, counts, cache, head=False)
+    return jnp.take_along_axis(x, (counts - 1).clip(0)[:, None, None], axis=1)[:, 0], cache
+
+
+@jax.jit
+def _where_read(counts: Array, newest: Array, last: Array) -> Array:
+    return jnp.where(counts[:, None] > 0, newest, last)
+
+
+_unembed = jax.jit(Decoder.unembed)
