@@ -46,6 +46,7 @@ def test_a_failed_orbax_write_is_one_error_and_no_log(tmp_path, tied_model, capl
     resource = pytest.importorskip("resource")
     printed = []  # TensorStore's threads report here when a write ends that nothing waits for.
     monkeypatch.setattr(sys, "excepthook", lambda *error: printed.append(error))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # The limit would cut it short, and break later imports.
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4000, limits[1]))
     try:
