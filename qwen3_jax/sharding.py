@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import jax
@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding, 
 from jax.sharding import PartitionSpec as P
 
 from pallas_kernels import KeyValues
+from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.recurrent import Recurrent
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
@@ -87,6 +88,30 @@ def param_sharding(mesh: Mesh | None, path: str, shape: tuple[int, ...]) -> Shar
     split = _SPLIT_AXIS.get(path)
     spec = (_dividing(mesh, MODEL, size) if axis == split else None for axis, size in enumerate(shape))
     return NamedSharding(mesh, P(*spec))
+
+
+def placed(mesh: Mesh | None, params: Mapping[str, Any]) -> dict[str, Any]:
+    """Abstract parameters by path, with their shardings.
+
+    Where a shard's edge would cut a group of a quantized matrix, all its groups are split into smaller ones.
+    """
+
+    def place(path: str, param: Any) -> Any:
+        where = param_sharding(mesh, path, param.shape)
+        if isinstance(param, Matrix):
+            param = _in_whole_groups(path, param, ways=param.shape[-1] // where.shard_shape(param.shape)[-1])
+        return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where), param)
+
+    return {path: place(path, param) for path, param in params.items()}
+
+
+def _in_whole_groups(path: str, matrix: Matrix, ways: int) -> Matrix:
+    if matrix.values.shape[-1] % ways:
+        raise Qwen3Error(
+            f"{ways} devices would each get an odd number of the {matrix.shape[-1]} columns of {path}, whose 4-bit "
+            f"levels are stored in pairs. Give the mesh's '{MODEL}' axis fewer devices, or use 8 bits"
+        )
+    return jax.eval_shape(lambda matrix: matrix.split(math.lcm(matrix.groups, ways)), matrix)
 
 
 def batch_and_head_axes(mesh: AnyMesh, batch: int) -> tuple[str | None, str | None]:

@@ -1,11 +1,13 @@
-"""A weight matrix, and how its numbers are stored. `multiply` reads them only through `Matrix.read`."""
+"""A weight matrix, and how its numbers are stored. `multiply` reads them only through its methods."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Float32, Shaped
 
 Part = tuple[ArrayLike, int]
 """The first of some rows or columns, and how many they are."""
@@ -16,34 +18,103 @@ Part = tuple[ArrayLike, int]
 class Matrix:
     """One matrix, or a stack of them by layer or expert.
 
+    With `scales` it is quantized: each row is cut into equal groups, and a weight is `level * scale + offset`.
+
     XLA copies a slice before it multiplies by it. So `at` only notes a traced index, and `read` takes what one step
     of a product needs straight from the stack.
     """
 
-    values: Float[Array, "*stack out in"]
+    values: Shaped[Array, "*stack out stored"]
+    """Weights, or levels: int8, float8_e4m3fn, or uint8 for two levels of 0 to 15, the first in its low half."""
+    scales: Float[Array, "*stack out groups"] | None = None
+    """Of any sign, and of any float type whatever that of the activations."""
+    offsets: Float[Array, "*stack out groups"] | None = None
     index: tuple[ArrayLike, ...] = ()
-    """Into the first axes of `values`."""
+    """Into the first axes of those arrays."""
 
     @staticmethod
     def of(weight: "Matrix | Array") -> "Matrix":
         return weight if isinstance(weight, Matrix) else Matrix(weight)
 
     @property
+    def quantized(self) -> bool:
+        return self.scales is not None
+
+    @property
+    def packing(self) -> int:
+        """How many weights each of `values` holds."""
+        return 2 if self.values.dtype == jnp.uint8 else 1
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape[len(self.index) :]
+        """In weights, however they are packed."""
+        *leading, stored = self.values.shape[len(self.index) :]
+        return *leading, stored * self.packing
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.values.dtype
+        """That of what `read` gives."""
+        return jnp.dtype(jnp.float32) if self.quantized else self.values.dtype
+
+    @property
+    def groups(self) -> int:
+        """In each row."""
+        return 1 if self.scales is None else self.scales.shape[-1]
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[-1] // self.groups
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        """Those that it has, by name. `Matrix(**arrays)` is the way back."""
+        named = {"values": self.values, "scales": self.scales, "offsets": self.offsets}
+        return {name: array for name, array in named.items() if array is not None}
+
+    def map(self, function: Callable[[Any], Any]) -> "Matrix":
+        """The matrix of `function` of each array, such as some of its rows. It has no index."""
+        return Matrix(**{name: function(array) for name, array in self.arrays.items()})
+
+    def split(self, groups: int) -> "Matrix":
+        """The same weights in a multiple of the groups, in NumPy or JAX."""
+        numbers = {name: array for name, array in self.arrays.items() if name != "values"}
+        repeated = {name: array.repeat(groups // self.groups, axis=-1) for name, array in numbers.items()}
+        return dataclasses.replace(self, **repeated)
 
     def at(self, index: ArrayLike) -> "Matrix":
         if isinstance(index, int) and not self.index:
-            return Matrix(self.values[index])
-        return Matrix(self.values, (*self.index, index))
+            return self.map(lambda array: array[index])
+        return dataclasses.replace(self, index=(*self.index, index))
 
-    def read(self, rows: Part | None = None, columns: Part | None = None) -> Float[Array, "rows columns"]:
-        """The numbers of a single matrix, or of a part of it."""
-        firsts, sizes = zip(rows or (0, self.shape[0]), columns or (0, self.shape[1]), strict=True)
+    def read(self, rows: Part | None = None) -> Float[Array, "rows in"]:
+        """The weights of a single matrix, or of some of its rows."""
+        return self.map(lambda array: self.cut(array, rows)).weights()
+
+    def cut(self, array: Array, rows: Part | None = None, columns: Part | None = None) -> Shaped[Array, "rows columns"]:
+        """A single matrix's share of one of the arrays, as it is stored, or a part of that."""
+        firsts, sizes = zip(rows or (0, array.shape[-2]), columns or (0, array.shape[-1]), strict=True)
         starts = [jnp.int32(start) for start in (*self.index, *firsts)]
-        part = lax.dynamic_slice(self.values, starts, [1] * len(self.index) + [*sizes], allow_negative_indices=False)
+        part = lax.dynamic_slice(array, starts, [1] * len(self.index) + [*sizes], allow_negative_indices=False)
         return part.reshape(sizes)
+
+    def weights(self) -> Float[Array, "*stack out in"]:
+        """Of all that the arrays hold, whatever the index."""
+        if self.scales is None:
+            return self.values
+        levels = jnp.stack(unpack(self.values), axis=-1).reshape(*self.scales.shape, self.group_size)
+        weights = levels * self.scales.astype(jnp.float32)[..., None]
+        if self.offsets is not None:
+            weights += self.offsets.astype(jnp.float32)[..., None]
+        return weights.reshape(*self.values.shape[:-1], self.shape[-1])
+
+
+def pack(levels: Any) -> Any:
+    """Levels of 0 to 15 in uint8, in NumPy or JAX, as two to a byte along each row."""
+    return levels[..., ::2] | levels[..., 1::2] << 4
+
+
+def unpack(values: Shaped[Array, "*shape"]) -> list[Float32[Array, "*shape"]]:
+    """The levels: for 4 bits those of the even columns and those of the odd ones, or else all in one array."""
+    return [
+        part.astype(jnp.float32) for part in ((values & 15, values >> 4) if values.dtype == jnp.uint8 else [values])
+    ]

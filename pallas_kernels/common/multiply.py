@@ -49,6 +49,8 @@ def _form_for(tokens: int, matrix: Matrix) -> Form | None:
     # The compiler would gather a sharded matrix to cut tiles from it.
     if jax.default_backend() != "cpu" or tokens > _CPU_FEW_TOKENS or not jax.sharding.get_abstract_mesh().empty:
         return None
+    if matrix.quantized:
+        return _row_tiles
     would_widen_the_stack = matrix.dtype != jnp.float32 and jax.__version_info__ < (0, 11)
     if tokens == 1 and matrix.shape[0] * matrix.shape[1] >= _LARGE and not would_widen_the_stack:
         return _column_strips
@@ -106,7 +108,7 @@ def _column_strips(x: Tokens, matrix: Matrix) -> Products:
     matrix, vector = lax.optimization_barrier((matrix, x[0].astype(jnp.float32)))
 
     def strip(first: int) -> Float32[Array, "out width"]:
-        return _as_float32(matrix.read(columns=(first, width)), x.dtype) * vector[first : first + width]
+        return _as_float32(matrix.cut(matrix.values, columns=(first, width)), x.dtype) * vector[first : first + width]
 
     return (lax.optimization_barrier(sum(map(strip, range(0, inputs, width)))) @ jnp.ones(width, jnp.float32))[None]
 

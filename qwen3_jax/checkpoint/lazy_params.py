@@ -1,14 +1,11 @@
 """What the writers of both formats are given."""
 
 import dataclasses
-import math
 from collections.abc import Callable
-
-import jax
-import numpy as np
+from typing import Any
 
 from qwen3_jax.config import ModelConfig
-from qwen3_jax.model.params import shapes_by_path
+from qwen3_jax.model.params import Abstract, shapes_by_path, tree_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,13 +13,16 @@ class LazyParams:
     """Parameters that are fetched a part at a time, so that the host never holds them all."""
 
     config: ModelConfig
-    dtypes: dict[str, np.dtype]
-    fetch: Callable[[str, int | None], np.ndarray | jax.Array]
-    """A parameter by its path: one layer of it, or for None the whole. On the host, unless it spans processes."""
+    params: dict[str, Abstract]
+    """What `fetch` gives for the whole of each path."""
+    fetch: Callable[[str, int | None], Any]
+    """A parameter by its path: one layer of it, or for None the whole. On the host, unless it spans processes.
+
+    It is an array, or if it is quantized a `Matrix` of arrays.
+    """
     repeats_tied_head: bool = False
 
     @property
     def sizes(self) -> dict[str, int]:
         """Bytes, by path."""
-        shapes = shapes_by_path(self.config)
-        return {path: math.prod(shape) * self.dtypes[path].itemsize for path, shape in shapes.items()}
+        return {path: tree_bytes(self.params[path]) for path in shapes_by_path(self.config)}

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -12,11 +11,11 @@ from qwen3_jax import sharding
 from qwen3_jax.checkpoint import names, placement
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.source import Source
-from qwen3_jax.config import ModelConfig, RopeScaling
+from qwen3_jax.config import RopeScaling
 from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.memory import require_memory
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.params import shapes_by_path
+from qwen3_jax.model.params import abstract_params, in_dtype
 from qwen3_jax.progress import progress_bar
 
 
@@ -40,19 +39,12 @@ def load_model(
 
 def read_model(checkpoint: Checkpoint, dtype: np.dtype, mesh: Mesh | None, progress: bool) -> Decoder:
     # Every refusal that the config allows comes before the download.
-    expected = _abstract_params(checkpoint.config, dtype, mesh)
+    sharding.check_mesh(mesh, checkpoint.config)
+    expected = sharding.placed(mesh, names.flatten(dict(abstract_params(checkpoint.config, dtype))))
     require_memory(f"the model in {dtype}", sum(map(placement.shard_bytes, expected.values())))
 
     reader = checkpoint.open_weights(progress)
-    wanted = _abstract_params(reader.config, dtype, mesh)
+    wanted = sharding.placed(mesh, in_dtype(reader.stored_params(), dtype))
     with progress_bar("Loading weights", placement.bytes_to_read(wanted), enabled=progress) as bar:
         params = placement.read_to_devices(reader, wanted, bar.update)
     return Decoder(reader.config, names.nest(params), mesh)
-
-
-def _abstract_params(config: ModelConfig, dtype: np.dtype, mesh: Mesh | None) -> dict[str, jax.ShapeDtypeStruct]:
-    sharding.check_mesh(mesh, config)
-    return {
-        path: jax.ShapeDtypeStruct(shape, dtype, sharding=sharding.param_sharding(mesh, path, shape))
-        for path, shape in shapes_by_path(config).items()
-    }

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
+import jax
 import numpy as np
 import tensorstore as ts
 
@@ -20,7 +21,7 @@ from qwen3_jax.checkpoint.shards import MissingWeights
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import refuse_lfs_pointer
-from qwen3_jax.model.params import shapes_by_path
+from qwen3_jax.model.params import Abstract, shapes_by_path
 
 
 class OrbaxReader:
@@ -52,8 +53,10 @@ class OrbaxReader:
                     f"but config.json calls for {list(shapes[path])}. {MISMATCH_ADVICE}"
                 )
 
-    def stored_dtypes(self) -> dict[str, np.dtype]:
-        return {path: array.dtype.numpy_dtype for path, array in self._arrays.items()}
+    def stored_params(self) -> dict[str, Abstract]:
+        return {
+            path: jax.ShapeDtypeStruct(array.shape, array.dtype.numpy_dtype) for path, array in self._arrays.items()
+        }
 
     def reads(self, path: str, region: Region, out: np.ndarray) -> Iterator[Read]:
         """One read for each stored chunk that the region touches."""

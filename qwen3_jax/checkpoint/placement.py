@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qwen3_jax.checkpoint.reader import THREADS, Advance, Reader, Region, empty_region, read_region, region_shape
+from qwen3_jax.checkpoint.reader import THREADS, Advance, Reader, Region, abstract_region, read_alone, read_region
+from qwen3_jax.model.params import Abstract, tree_bytes
 
 # JAX sends an array through pinned host memory of the same size, which is slow to get and is never given back.
 SLAB_BYTES = 16 << 20
@@ -26,40 +27,47 @@ class _Part:
 
     path: str
     region: Region
-    dtype: np.dtype
+    like: Abstract
+    """The whole parameter."""
     devices: list[Any]
-    arrays: list[jax.Array] = dataclasses.field(default_factory=list)
+    arrays: list[Any] = dataclasses.field(default_factory=list)
+    """For each device an array, or a `Matrix` of them."""
+
+    @property
+    def abstract(self) -> Abstract:
+        return abstract_region(self.region, self.like)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(region_shape(self.region)) * self.dtype.itemsize
+        return tree_bytes(self.abstract)
 
     @property
-    def slab_shape(self) -> tuple[int, ...]:
-        rows, *rest = region_shape(self.region)
-        return math.ceil(rows / math.ceil(self.nbytes / SLAB_BYTES)), *rest
+    def slab_rows(self) -> int:
+        return math.ceil(self.abstract.shape[0] / math.ceil(self.nbytes / SLAB_BYTES))
+
+    def slab(self, start: int) -> Region:
+        first = self.region[0].start + start
+        return slice(first, first + self.slab_rows), *self.region[1:]
 
     @property
     def slab_starts(self) -> list[int]:
         """The last slab overlaps the one before it, so that all have one shape."""
-        rows, step = region_shape(self.region)[0], self.slab_shape[0]
+        rows, step = self.abstract.shape[0], self.slab_rows
         return [*range(0, rows - step, step), rows - step]
 
 
-def read_to_devices(reader: Reader, wanted: dict[str, jax.ShapeDtypeStruct], advance: Advance) -> dict[str, jax.Array]:
+def read_to_devices(reader: Reader, wanted: dict[str, Abstract], advance: Advance) -> dict[str, Any]:
     """Reads only the regions that this process's devices hold, each of them once."""
-    parts = [part for path, array in wanted.items() for part in _parts(path, array)]
+    parts = [part for path, param in wanted.items() for part in _parts(path, param)]
     if shares_host_memory(parts[0].devices[0]):
         for part in parts:
-            values = read_region(reader, part.path, part.region, part.dtype, advance)
+            values = read_region(reader, part.path, part.region, part.like, advance)
             part.arrays = [jax.device_put(values, device) for device in part.devices]
     else:
         _send_in_slabs(reader, parts, advance)
     return {
-        path: jax.make_array_from_single_device_arrays(
-            array.shape, array.sharding, [held for part in parts if part.path == path for held in part.arrays]
-        )
-        for path, array in wanted.items()
+        path: jax.tree.map(_joined, param, *(held for part in parts if part.path == path for held in part.arrays))
+        for path, param in wanted.items()
     }
 
 
@@ -71,18 +79,21 @@ def shard_bytes(array: jax.ShapeDtypeStruct) -> int:
     return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
 
 
-def bytes_to_read(wanted: dict[str, jax.ShapeDtypeStruct]) -> int:
-    return sum(part.nbytes for path, array in wanted.items() for part in _parts(path, array))
+def bytes_to_read(wanted: dict[str, Abstract]) -> int:
+    return sum(part.nbytes for path, param in wanted.items() for part in _parts(path, param))
 
 
-def _parts(path: str, array: jax.ShapeDtypeStruct) -> list[_Part]:
+def _joined(array: jax.ShapeDtypeStruct, *shards: jax.Array) -> jax.Array:
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, list(shards))
+
+
+def _parts(path: str, param: Abstract) -> list[_Part]:
+    sharding = jax.tree.leaves(param)[0].sharding  # All arrays of a `Matrix` have the same.
     holders: dict[tuple[tuple[int, int], ...], list[Any]] = {}
-    for device, index in array.sharding.addressable_devices_indices_map(array.shape).items():
-        bounds = tuple(part.indices(size)[:2] for part, size in zip(index, array.shape, strict=True))
+    for device, index in sharding.addressable_devices_indices_map(param.shape).items():
+        bounds = tuple(part.indices(size)[:2] for part, size in zip(index, param.shape, strict=True))
         holders.setdefault(bounds, []).append(device)
-    return [
-        _Part(path, tuple(slice(*pair) for pair in bounds), array.dtype, devices) for bounds, devices in holders.items()
-    ]
+    return [_Part(path, tuple(slice(*pair) for pair in bounds), param, devices) for bounds, devices in holders.items()]
 
 
 def _send_in_slabs(reader: Reader, parts: list[_Part], advance: Advance) -> None:
@@ -106,10 +117,10 @@ def _send_in_slabs(reader: Reader, parts: list[_Part], advance: Advance) -> None
 
 def _slabs_in_order(
     reader: Reader, parts: list[_Part], senders: ThreadPoolExecutor
-) -> Iterator[tuple[_Part, int, list[jax.Array]]]:
-    queue: collections.deque[tuple[_Part, int, Future[list[jax.Array]]]] = collections.deque()
+) -> Iterator[tuple[_Part, int, list[Any]]]:
+    queue: collections.deque[tuple[_Part, int, Future[list[Any]]]] = collections.deque()
 
-    def oldest() -> tuple[_Part, int, list[jax.Array]]:
+    def oldest() -> tuple[_Part, int, list[Any]]:
         part, start, sent = queue.popleft()
         return part, start, sent.result()
 
@@ -123,29 +134,31 @@ def _slabs_in_order(
         yield oldest()
 
 
-def _send_slab(reader: Reader, part: _Part, start: int) -> list[jax.Array]:
-    first = part.region[0].start + start
-    region = (slice(first, first + part.slab_shape[0]), *part.region[1:])
-    values = empty_region(region, part.dtype)
-    for read in reader.reads(part.path, region, values):
-        read()
+def _send_slab(reader: Reader, part: _Part, start: int) -> list[Any]:
+    values = read_alone(reader, part.path, part.slab(start), part.like)
     return jax.block_until_ready([jax.device_put(values, device) for device in part.devices])
 
 
-def _empty_arrays(part: _Part) -> list[jax.Array]:
-    return [jnp.zeros(region_shape(part.region), part.dtype, device=device) for device in part.devices]
+def _empty_arrays(part: _Part) -> list[Any]:
+    def zeros(device: Any) -> Any:
+        return jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype, device=device), part.abstract)
+
+    return [zeros(device) for device in part.devices]
 
 
-def _slab_writers(part: _Part) -> list[Callable[..., jax.Array]]:
-    def compiled(device: Any) -> Callable[..., jax.Array]:
+def _slab_writers(part: _Part) -> list[Callable[..., Any]]:
+    def compiled(device: Any) -> Callable[..., Any]:
         place = jax.sharding.make_single_device_sharding(device)
-        shapes = (region_shape(part.region), part.slab_shape)
-        arrays = [jax.ShapeDtypeStruct(shape, part.dtype, sharding=place) for shape in shapes]
+        shapes = (part.abstract, abstract_region(part.slab(0), part.like))
+        arrays = jax.tree.map(lambda array: array.update(sharding=place), shapes)
         return _write_slab.lower(*arrays, np.int32(0)).compile()
 
     return [compiled(device) for device in part.devices]
 
 
 @jax.jit(donate_argnums=0)
-def _write_slab(array: jax.Array, slab: jax.Array, start: jax.Array) -> jax.Array:
-    return lax.dynamic_update_slice_in_dim(array, slab, start, axis=0, allow_negative_indices=False)
+def _write_slab(held: Any, slab: Any, start: jax.Array) -> Any:
+    def write(array: jax.Array, rows: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(array, rows, start, axis=0, allow_negative_indices=False)
+
+    return jax.tree.map(write, held, slab)

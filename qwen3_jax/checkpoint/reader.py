@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
 
+import jax
 import numpy as np
 
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.model.params import Abstract
 
 Region = tuple[slice, ...]
 Read = Callable[[], int]
@@ -23,25 +25,43 @@ _ALIGNMENT = 64
 
 
 class Reader(Protocol):
-    """The weights of a folder, by our parameter paths."""
+    """The weights of a folder, by our parameter paths.
+
+    A quantized parameter is declared and handed over as a `Matrix`, at the path of the weight:
+
+    - `stored_params` gives it as a `Matrix` of `jax.ShapeDtypeStruct`s. So a whole stack has one type of levels, one
+      count of groups, and offsets throughout or nowhere. A stack that cannot be given so is declared as a plain array,
+      and read dequantized.
+    - `reads` gets as `out` a `Matrix` of NumPy arrays in exactly the declared types, and fills them all. The region
+      counts weights, not bytes. It may be any layers, experts and rows, but always has whole rows: cutting columns for
+      a shard, and splitting the groups at its edges, is done by the caller.
+    """
 
     config: ModelConfig
     repeats_tied_head: bool
     """Whether the safetensors original stored its tied embedding a second time, as the head."""
 
-    def stored_dtypes(self) -> dict[str, np.dtype]: ...
+    def stored_params(self) -> dict[str, Abstract]:
+        """Each parameter's shape, and types that hold it exactly."""
 
-    def reads(self, path: str, region: Region, out: np.ndarray) -> Iterator[Read]:
-        """What fills `out` with a region of a parameter, converted to `out`'s type."""
+    def reads(self, path: str, region: Region, out: Any) -> Iterator[Read]:
+        """What fills `out` with a region of a parameter. A plain one is converted to the type of that array."""
 
 
-def read_region(
-    reader: Reader, path: str, region: Region, dtype: np.dtype, advance: Advance = lambda _: None
-) -> np.ndarray:
-    out = empty_region(region, dtype)
+def read_region(reader: Reader, path: str, region: Region, like: Abstract, advance: Advance = lambda _: None) -> Any:
+    """A region of a parameter on the host, in the types of `like`, which stands for the whole of it."""
+    out = empty_region(region, like)
     with ThreadPoolExecutor(THREADS) as threads:
         for size in threads.map(lambda read: read(), reader.reads(path, region, out)):
             advance(size)
+    return out
+
+
+def read_alone(reader: Reader, path: str, region: Region, like: Abstract) -> Any:
+    """`read_region` for a caller that is itself one of several threads."""
+    out = empty_region(region, like)
+    for read in reader.reads(path, region, out):
+        read()
     return out
 
 
@@ -49,8 +69,28 @@ def region_shape(region: Region) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in region)
 
 
-def empty_region(region: Region, dtype: np.dtype) -> np.ndarray:
-    shape = region_shape(region)
+def whole(shape: tuple[int, ...]) -> Region:
+    return tuple(slice(0, size) for size in shape)
+
+
+def stored_region(region: Region, like: Abstract, array: Any) -> Region:
+    """Where a region of a parameter lies in one of its arrays, in which a column may stand for several weights."""
+    *leading, columns = region
+    weights = like.shape[-1] // array.shape[-1]
+    return *leading, slice(columns.start // weights, columns.stop // weights)
+
+
+def abstract_region(region: Region, like: Abstract) -> Abstract:
+    return jax.tree.map(
+        lambda array: jax.ShapeDtypeStruct(region_shape(stored_region(region, like, array)), array.dtype), like
+    )
+
+
+def empty_region(region: Region, like: Abstract) -> Any:
+    return jax.tree.map(lambda array: _aligned(array.shape, array.dtype), abstract_region(region, like))
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = int(np.prod(shape)) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,6 +18,7 @@ from qwen3_jax.checkpoint.reader import MISMATCH_ADVICE, THREADS, Read, Region, 
 from qwen3_jax.checkpoint.tensor_file import FP8, StoredTensor, list_tensors
 from qwen3_jax.config import MAX_EXPERTS, ModelConfig
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.model.params import Abstract, shapes_by_path
 
 # Small enough that a type conversion finds its rows still in the processor's cache.
 _RUN_ELEMENTS = 1 << 20
@@ -40,14 +42,14 @@ class SafetensorsReader:
         self._pieces = names.pieces_by_path(self.config)
         self._check_tensors()
 
-    def stored_dtypes(self) -> dict[str, np.dtype]:
+    def stored_params(self) -> dict[str, Abstract]:
         """For each parameter, a type that holds it; FP8 was made from bfloat16, and goes back to that."""
         dtypes = {}
         for path, pieces in self._pieces.items():
             found = {self._tensors[piece.tensor].dtype for piece in pieces}
             found = {np.dtype(jnp.bfloat16) if dtype == FP8 else dtype for dtype in found}
             dtypes[path] = found.pop() if len(found) == 1 and np.dtype(np.float64) not in found else np.dtype("float32")
-        return dtypes
+        return {path: jax.ShapeDtypeStruct(shape, dtypes[path]) for path, shape in shapes_by_path(self.config).items()}
 
     def reads(self, path: str, region: Region, out: np.ndarray) -> Iterator[Read]:
         for piece in self._pieces[path]:

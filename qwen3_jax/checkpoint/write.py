@@ -7,19 +7,20 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.checkpoint import atomic, layout, names, orbax_paths
 from qwen3_jax.checkpoint.destination import check_destination, check_room, resolve_destination
 from qwen3_jax.checkpoint.folder import open_checkpoint
 from qwen3_jax.checkpoint.hosts import on_first_process
 from qwen3_jax.checkpoint.lazy_params import LazyParams
 from qwen3_jax.checkpoint.manifest import write_manifest
-from qwen3_jax.checkpoint.reader import read_region
+from qwen3_jax.checkpoint.reader import read_region, whole
 from qwen3_jax.checkpoint.safetensors_writer import write_safetensors
 from qwen3_jax.checkpoint.source import Source
 from qwen3_jax.config import config_fields
@@ -28,7 +29,7 @@ from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
 from qwen3_jax.interrupts import uninterrupted
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.params import check_params, shapes_by_path
+from qwen3_jax.model.params import abstract, check_params, in_dtype
 from qwen3_jax.progress import progress_bar
 
 Format = Literal["orbax", "safetensors"]
@@ -67,16 +68,16 @@ def convert(
     with _explained(destination):
         check_destination(destination, checkpoint.folder, overwrite)
     reader = checkpoint.open_weights(progress)
-    shapes = shapes_by_path(reader.config)
-    dtypes = reader.stored_dtypes() if wanted_dtype is None else dict.fromkeys(shapes, wanted_dtype)
+    params = reader.stored_params() if wanted_dtype is None else in_dtype(reader.stored_params(), wanted_dtype)
 
-    def fetch(path: str, layer: int | None) -> np.ndarray:
-        region = tuple(slice(0, size) for size in shapes[path])
+    def fetch(path: str, layer: int | None) -> Any:
+        region = whole(params[path].shape)
         if layer is None:
-            return read_region(reader, path, region, dtypes[path])
-        return read_region(reader, path, (slice(layer, layer + 1), *region[1:]), dtypes[path])[0]
+            return read_region(reader, path, region, params[path])
+        one_layer = read_region(reader, path, (slice(layer, layer + 1), *region[1:]), params[path])
+        return jax.tree.map(lambda array: array[0], one_layer)
 
-    weights = LazyParams(reader.config, dtypes, fetch, reader.repeats_tied_head)
+    weights = LazyParams(reader.config, params, fetch, reader.repeats_tied_head)
     _write(weights, checkpoint.folder, destination, to, overwrite=overwrite, progress=progress)
     return destination
 
@@ -103,16 +104,17 @@ def save(
         raise Qwen3Error(f"edits ({', '.join(model.edits)}) are functions, which cannot be saved; save the plain model")
     check_params(model.config, model.params)
     params = names.flatten(dict(model.params))
-    if any(isinstance(param, jax.core.Tracer | jax.ShapeDtypeStruct) for param in params.values()):
+    arrays = jax.tree.leaves(params)
+    if any(isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct) for array in arrays):
         raise Qwen3Error("the model has shapes but no values; call save outside jit, grad and eval_shape")
-    spans_hosts = any(isinstance(param, jax.Array) and not param.is_fully_addressable for param in params.values())
+    spans_hosts = any(isinstance(array, jax.Array) and not array.is_fully_addressable for array in arrays)
     if spans_hosts and to != "orbax":
         raise Qwen3Error("a model that spans several hosts can be saved only with to='orbax'; convert that afterwards")
 
-    def fetch(path: str, layer: int | None) -> np.ndarray | jax.Array:
-        return params[path] if spans_hosts else _to_host(params[path], layer)
+    def fetch(path: str, layer: int | None) -> Any:
+        return params[path] if spans_hosts else jax.tree.map(lambda array: _to_host(array, layer), params[path])
 
-    weights = LazyParams(model.config, {path: param.dtype for path, param in params.items()}, fetch)
+    weights = LazyParams(model.config, {path: abstract(param) for path, param in params.items()}, fetch)
     _write(weights, getattr(model_or_llm, "source", None), destination, to, overwrite=overwrite, progress=progress)
     return destination
 
@@ -123,11 +125,11 @@ def _to_host(param: jax.Array | np.ndarray, layer: int | None) -> np.ndarray:
     if isinstance(param, np.ndarray) or [device.platform for device in param.devices()] == ["cpu"]:
         return np.asarray(param)
     # `np.asarray(param)` would keep its host copy for as long as the model lives.
-    whole = np.empty(param.shape, param.dtype)
+    copy = np.empty(param.shape, param.dtype)
     for shard in param.addressable_shards:
         if shard.replica_id == 0:
-            whole[shard.index] = jax.device_put(shard.data, shard.device, may_alias=False)
-    return whole
+            copy[shard.index] = jax.device_put(shard.data, shard.device, may_alias=False)
+    return copy
 
 
 def _write(
@@ -172,7 +174,8 @@ def _write_small_files(weights: LazyParams, source: Path | None, folder: Path) -
     original = read_json_object(source / layout.CONFIG) if source else None
     if original and "vision_config" in original:
         warnings.warn("only the text model is written: the vision and mtp tensors are left out", stacklevel=2)
-    fields = config_fields(weights.config, weights.dtypes["embedding"].name, original)
+    plain = "final_norm/gain" if isinstance(weights.params["embedding"], Matrix) else "embedding"
+    fields = config_fields(weights.config, weights.params[plain].dtype.name, original)
     (folder / layout.CONFIG).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     if source:
         _copy_companions(source, folder)

@@ -49,8 +49,12 @@ class Decoder(nnx.Module):
     @sharding.on_mesh
     def embed(self, tokens: ArrayLike) -> Float32[Array, "*tokens hidden"]:
         """A traced id outside the vocabulary cannot raise, so it gives NaN."""
-        rows = self.embedding[...].at[inputs.token_ids("tokens", tokens, self.config.vocab_size)]
-        return rows.get(mode="fill", fill_value=np.nan, wrap_negative_indices=False).astype(jnp.float32)
+        ids = inputs.token_ids("tokens", tokens, self.config.vocab_size)
+
+        def rows(array: Array) -> Array:  # The fill of floats is NaN, which a scale passes on to its levels.
+            return array.at[ids].get(mode="fill", wrap_negative_indices=False)
+
+        return Matrix.of(self.embedding.get_value()).map(rows).weights().astype(jnp.float32)
 
     @sharding.on_mesh
     def run_layers(
@@ -81,7 +85,7 @@ class Decoder(nnx.Module):
         check_params(config, params)
         params = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, params)
         self.config = config
-        self.mesh = sharding.mesh_of(params["embedding"]) if mesh is None else mesh
+        self.mesh = sharding.mesh_of(Matrix.of(params["embedding"]).values) if mesh is None else mesh
         sharding.check_mesh(self.mesh, config)
         self.embedding = nnx.Param(params["embedding"])
         self.layers = Layer(config, params["layers"])

@@ -1,18 +1,26 @@
 """The public paths and shapes of a model's parameters."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import traverse_util
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.config import DeltaNetConfig, ExpertsConfig, ModelConfig
-from qwen3_jax.dtypes import resolve_dtype
+from qwen3_jax.dtypes import FLOATS, resolve_dtype
 from qwen3_jax.errors import Qwen3Error
 
 Params = Mapping[str, Any]
-"""Nested plain dicts of arrays, laid out as `param_shapes` says."""
+"""Nested plain dicts of arrays, laid out as `param_shapes` says. A quantized weight is a `Matrix` in its place."""
+Abstract = jax.ShapeDtypeStruct | Matrix
+"""A parameter with no values. The arrays of such a `Matrix` are `jax.ShapeDtypeStruct`s too."""
+
+# The wider floats are what a cast of a model's float leaves makes of FP8, exactly.
+_LEVEL_TYPES = ("uint8", "int8", "float8_e4m3fn", *FLOATS)
 
 
 def param_shapes(config: ModelConfig) -> dict[str, Any]:
@@ -98,6 +106,27 @@ def abstract_params(config: ModelConfig, dtype: DTypeLike) -> Params:
     return traverse_util.unflatten_dict(leaves, sep="/")
 
 
+def abstract(param: Any) -> Abstract:
+    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), param)
+
+
+def in_dtype(params: Mapping[str, Abstract], dtype: DTypeLike) -> dict[str, Abstract]:
+    """Abstract parameters by path, with those that are not quantized in this type."""
+    return {
+        path: param if isinstance(param, Matrix) else jax.ShapeDtypeStruct(param.shape, dtype)
+        for path, param in params.items()
+    }
+
+
+def tree_bytes(tree: object) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def is_matrix(path: str) -> bool:
+    """Whether the parameter is one that may be quantized."""
+    return path in ("embedding", "head") or path.endswith("/weight")
+
+
 def check_params(config: ModelConfig, params: Params) -> None:
     expected = shapes_by_path(config)
     found = traverse_util.flatten_dict(dict(params), sep="/")
@@ -108,8 +137,27 @@ def check_params(config: ModelConfig, params: Params) -> None:
     for path, shape in expected.items():
         if not hasattr(found[path], "shape"):
             raise Qwen3Error(f"params' {path} must be an array, got {type(found[path]).__name__}")
+        if isinstance(found[path], Matrix) and (fault := quantization_fault(path, found[path])):
+            raise Qwen3Error(f"params' {path} {fault}")
         if found[path].shape != shape:
             raise Qwen3Error(f"params' {path} has shape {found[path].shape}, but this config needs {shape}")
-    dtypes = {resolve_dtype(leaf.dtype).name for leaf in jax.tree.leaves(found)}
+    dtypes = {resolve_dtype(leaf.dtype).name for leaf in found.values() if not isinstance(leaf, Matrix)}
     if len(dtypes) > 1:
         raise Qwen3Error(f"params mixes {' and '.join(sorted(dtypes))}; cast them all to one type")
+
+
+def quantization_fault(path: str, matrix: Matrix) -> str | None:
+    """What is wrong with a quantized parameter, as the rest of a sentence that starts with its name."""
+    if not is_matrix(path):
+        return "is quantized, which only the embedding, the head and a layer's matrices can be"
+    if matrix.scales is None or matrix.index:
+        return "is a Matrix without scales, or with an index. Give a weight that is not quantized as a plain array"
+    if (levels := jnp.dtype(matrix.values.dtype).name) not in _LEVEL_TYPES:
+        return f"has levels in {levels}. They must be int8, float8_e4m3fn, or uint8 with two in each byte"
+    if not matrix.values.shape or not matrix.scales.shape or not matrix.groups or matrix.shape[-1] % matrix.groups:
+        return f"has scales of shape {matrix.scales.shape}, which do not cut its rows into equal groups"
+    needed = (*matrix.shape[:-1], matrix.groups)
+    for name, array in matrix.arrays.items():
+        if name != "values" and (array.shape != needed or array.dtype.name not in FLOATS):
+            return f"has {name} of shape {array.shape} in {array.dtype}, but needs {needed} in {' or '.join(FLOATS)}"
+    return None
