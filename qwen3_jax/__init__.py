@@ -5,7 +5,7 @@ from qwen3_jax.checkpoint import convert, load_model, save
 from qwen3_jax.config import DeltaNetConfig, ExpertsConfig, ModelConfig, RopeScaling, named_config
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, Generation, TokenScores, decode_step, generate, prefill, score
-from qwen3_jax.model import Decoder, random_model
+from qwen3_jax.model import Decoder, dequantize, quantize, random_model
 from qwen3_jax.sampling import Sampling
 from qwen3_jax.text.chat.chat import Chat
 from qwen3_jax.text.llm import LLM
@@ -36,11 +36,13 @@ __all__ = [
     "Tokenizer",
     "convert",
     "decode_step",
+    "dequantize",
     "generate",
     "load",
     "load_model",
     "named_config",
     "prefill",
+    "quantize",
     "random_model",
     "save",
     "score",

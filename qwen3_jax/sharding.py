@@ -105,13 +105,27 @@ def placed(mesh: Mesh | None, params: Mapping[str, Any]) -> dict[str, Any]:
     return {path: place(path, param) for path, param in params.items()}
 
 
+def put(mesh: Mesh, path: str, param: Any) -> Any:
+    """A parameter as `placed` has it."""
+    target = placed(mesh, {path: param})[path]
+    if isinstance(param, Matrix) and param.groups != target.groups:
+        param = param.split(target.groups)
+    return jax.tree.map(lambda array, like: jax.device_put(array, like.sharding), param, target)
+
+
+def bytes_on_a_device(mesh: Mesh | None, params: Mapping[str, Any]) -> int:
+    arrays = jax.tree.leaves(placed(mesh, params))
+    return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+
+
 def _in_whole_groups(path: str, matrix: Matrix, ways: int) -> Matrix:
     if matrix.values.shape[-1] % ways:
         raise Qwen3Error(
             f"{ways} devices would each get an odd number of the {matrix.shape[-1]} columns of {path}, whose 4-bit "
             f"levels are stored in pairs. Give the mesh's '{MODEL}' axis fewer devices, or use 8 bits"
         )
-    return jax.eval_shape(lambda matrix: matrix.split(math.lcm(matrix.groups, ways)), matrix)
+    shapes = matrix.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype))
+    return jax.eval_shape(lambda matrix: matrix.split(math.lcm(matrix.groups, ways)), shapes)
 
 
 def batch_and_head_axes(mesh: AnyMesh, batch: int) -> tuple[str | None, str | None]:

@@ -90,22 +90,38 @@ class Matrix:
         """The weights of a single matrix, or of some of its rows."""
         return self.map(lambda array: self.cut(array, rows)).weights()
 
+    def read_planes(self, rows: Part | None = None) -> list[Float[Array, "rows in/planes"]]:
+        """`read`, but for 4 bits the even columns and the odd ones, as it is cheaper to part the tokens in that way."""
+        if self.packing == 1 or self.group_size % 2:
+            return [self.read(rows)]
+        part = self.map(lambda array: self.cut(array, rows))
+        return [part._scaled(levels) for levels in unpack(part.values)]
+
     def cut(self, array: Array, rows: Part | None = None, columns: Part | None = None) -> Shaped[Array, "rows columns"]:
         """A single matrix's share of one of the arrays, as it is stored, or a part of that."""
         firsts, sizes = zip(rows or (0, array.shape[-2]), columns or (0, array.shape[-1]), strict=True)
         starts = [jnp.int32(start) for start in (*self.index, *firsts)]
+        if array.dtype == jnp.float8_e4m3fn and jax.default_backend() == "cpu":
+            # A CPU would widen all of an FP8 stack to cut it, and would copy all of one whose bytes several cuts share.
+            return self.cut(lax.optimization_barrier((array, starts))[0].view(jnp.int8), rows, columns).view(
+                array.dtype
+            )
         part = lax.dynamic_slice(array, starts, [1] * len(self.index) + [*sizes], allow_negative_indices=False)
         return part.reshape(sizes)
 
     def weights(self) -> Float[Array, "*stack out in"]:
         """Of all that the arrays hold, whatever the index."""
-        if self.scales is None:
+        if not self.quantized:
             return self.values
-        levels = jnp.stack(unpack(self.values), axis=-1).reshape(*self.scales.shape, self.group_size)
-        weights = levels * self.scales.astype(jnp.float32)[..., None]
+        return self._scaled(jnp.stack(unpack(self.values), axis=-1).reshape(*self.values.shape[:-1], self.shape[-1]))
+
+    def _scaled(self, levels: Float32[Array, "*stack out columns"]) -> Float32[Array, "*stack out columns"]:
+        assert self.scales is not None
+        weights = levels.reshape(*self.scales.shape, levels.shape[-1] // self.groups)
+        weights *= self.scales.astype(jnp.float32)[..., None]
         if self.offsets is not None:
             weights += self.offsets.astype(jnp.float32)[..., None]
-        return weights.reshape(*self.values.shape[:-1], self.shape[-1])
+        return weights.reshape(levels.shape)
 
 
 def pack(levels: Any) -> Any:
@@ -115,6 +131,7 @@ def pack(levels: Any) -> Any:
 
 def unpack(values: Shaped[Array, "*shape"]) -> list[Float32[Array, "*shape"]]:
     """The levels: for 4 bits those of the even columns and those of the odd ones, or else all in one array."""
-    return [
-        part.astype(jnp.float32) for part in ((values & 15, values >> 4) if values.dtype == jnp.uint8 else [values])
-    ]
+    if values.dtype != jnp.uint8:
+        return [values.astype(jnp.float32)]
+    pairs = values.astype(jnp.int32)  # Processors shift words faster than bytes.
+    return [(pairs & 15).astype(jnp.float32), (pairs >> 4).astype(jnp.float32)]

@@ -5,14 +5,15 @@ twice as long as the product, so the other forms read the matrix where it lies i
 """
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Float32
 
-from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.matrix import Matrix, Part, unpack
 
 Tokens = Float[Array, "tokens in"]
 Products = Float32[Array, "tokens out"]
@@ -23,12 +24,22 @@ _CPU_FEW_TOKENS = 32
 
 _LARGE = 2**20
 """Numbers in a matrix from which sharing one token's product among a CPU's cores is worth the longer compilation."""
-_LANES, _MOST_TERMS = 32, 128
+_LARGE_QUANTIZED = 2**16
+"""The same for levels, of which tiles are slower."""
+_LANES, _LEVEL_LANES, _MOST_TERMS, _MOST_GROUPS = 32, 16, 128, 512
 _VECTOR_TILE_ROWS, _TILE_NUMBERS = 16, 2**19
 
 
 def multiply(x: Float[Array, "*tokens in"], matrix: Matrix) -> Float32[Array, "*tokens out"]:
-    """`x @ matrix.T`, with the matrix taken in the type of `x`, and sums in float32."""
+    """`x @ matrix.T`, with the matrix taken in the type of `x`, and sums in float32.
+
+    For a few tokens, a quantized matrix is taken in float32, which spares rounding it.
+    """
+    if matrix.quantized and matrix.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"a quantized matrix has {matrix.shape[1]} columns for {x.shape[-1]} inputs. "
+            "If its 4-bit levels were cast to another type, cast only the leaves of a float type"
+        )
     tokens = x.reshape(-1, x.shape[-1])
     form = _form_for(len(tokens), matrix)
     if form is None:
@@ -45,12 +56,14 @@ def product(formula: str, left: Array, right: Array, dtype: jnp.dtype) -> Array:
 
 def _form_for(tokens: int, matrix: Matrix) -> Form | None:
     if jax.default_backend() == "gpu":
-        return _row_sums if matrix.index and tokens <= GPU_FEW_TOKENS else None
+        return _row_sums if (matrix.index or matrix.quantized) and tokens <= GPU_FEW_TOKENS else None
     # The compiler would gather a sharded matrix to cut tiles from it.
     if jax.default_backend() != "cpu" or tokens > _CPU_FEW_TOKENS or not jax.sharding.get_abstract_mesh().empty:
         return None
     if matrix.quantized:
-        return _row_tiles
+        has_strips = matrix.group_size % matrix.packing == 0 and matrix.groups <= _MOST_GROUPS
+        is_large = matrix.shape[0] * matrix.shape[1] >= _LARGE_QUANTIZED
+        return _level_strips if tokens == 1 and has_strips and is_large else _row_tiles
     would_widen_the_stack = matrix.dtype != jnp.float32 and jax.__version_info__ < (0, 11)
     if tokens == 1 and matrix.shape[0] * matrix.shape[1] >= _LARGE and not would_widen_the_stack:
         return _column_strips
@@ -72,15 +85,22 @@ def _plain_derivative(_: Form, primals: tuple, tangents: tuple) -> tuple[Array, 
 
 
 def _matrix_product(x: Array, matrix: Matrix) -> Array:
-    if jax.default_backend() == "cpu" and matrix.index:
-        matrix = _fenced(matrix)
-    return product("...i,oi->...o", x, matrix.read(), x.dtype)
+    def plain(x: Array, matrix: Matrix) -> Array:
+        if jax.default_backend() == "cpu" and matrix.index:
+            matrix = _fenced(matrix)
+        return _total(
+            product("...i,oi->...o", part, plane, x.dtype) for plane, part in _paired(matrix.read_planes(), x)
+        )
+
+    # A gradient would otherwise keep every layer's widened weights for its way back.
+    return (jax.checkpoint(plain) if matrix.quantized else plain)(x, matrix)
 
 
 def _row_sums(x: Tokens, matrix: Matrix) -> Products:
     """For a GPU, where a sum fuses with the read. Without the barrier, each row would compute `x` for itself."""
-    weights = _as_float32(matrix.read(), x.dtype)
-    return jnp.stack([(weights * token).sum(-1) for token in lax.optimization_barrier(x).astype(jnp.float32)])
+    planes = _float32_planes(matrix, x.dtype)
+    tokens = lax.optimization_barrier(x).astype(jnp.float32)
+    return jnp.stack([_total(plane * part for plane, part in _paired(planes, token)).sum(-1) for token in tokens])
 
 
 def _row_tiles(x: Tokens, matrix: Matrix) -> Products:
@@ -91,8 +111,8 @@ def _row_tiles(x: Tokens, matrix: Matrix) -> Products:
 
     def rows(first: ArrayLike, count: int) -> Float32[Array, "count tokens"]:
         stack, first = _fenced((matrix, first))
-        tile = _as_float32(stack.read(rows=(first, count)), x.dtype)
-        return (tile @ columns[:, 0])[:, None] if len(x) == 1 else tile @ columns
+        tiles = _paired(_float32_planes(stack, x.dtype, (first, count)), columns, axis=0)
+        return _total((tile @ part[:, 0])[:, None] if len(x) == 1 else tile @ part for tile, part in tiles)
 
     tiled = outputs - outputs % size
     parts = [rows(tiled, outputs - tiled)] if tiled < outputs else []
@@ -104,13 +124,62 @@ def _row_tiles(x: Tokens, matrix: Matrix) -> Products:
 def _column_strips(x: Tokens, matrix: Matrix) -> Products:
     """For one token on a CPU: one elementwise loop, which XLA vectorizes and shares among the cores."""
     inputs = matrix.shape[1]
-    width = next(w for w in range(min(_LANES, inputs), inputs + 1) if inputs % w == 0 and inputs // w <= _MOST_TERMS)
+    width = _strip_width(inputs, inputs, _LANES)
     matrix, vector = lax.optimization_barrier((matrix, x[0].astype(jnp.float32)))
 
     def strip(first: int) -> Float32[Array, "out width"]:
         return _as_float32(matrix.cut(matrix.values, columns=(first, width)), x.dtype) * vector[first : first + width]
 
     return (lax.optimization_barrier(sum(map(strip, range(0, inputs, width)))) @ jnp.ones(width, jnp.float32))[None]
+
+
+def _level_strips(x: Tokens, matrix: Matrix) -> Products:
+    """`_column_strips` for levels. A group is summed before it is scaled, and its offset multiplies its sum of `x`."""
+    stored = matrix.group_size // matrix.packing
+    width = _strip_width(stored, matrix.values.shape[-1], _LEVEL_LANES)
+    vector = x[0].astype(jnp.float32)
+    matrix, parts = lax.optimization_barrier((matrix, list(vector.reshape(-1, matrix.packing).T)))
+    assert matrix.scales is not None
+    scales = lax.optimization_barrier(matrix.cut(matrix.scales).astype(jnp.float32))
+
+    def strip(first: int) -> Float32[Array, "out width"]:
+        values = matrix.cut(matrix.values, columns=(first, width))
+        planes = [_from_fp8(values)] if values.dtype == jnp.float8_e4m3fn else unpack(values)
+        return _total(plane * part[first : first + width] for plane, part in zip(planes, parts, strict=True))
+
+    def group(number: int) -> Float32[Array, "out width"]:
+        return _total(map(strip, range(number * stored, (number + 1) * stored, width))) * scales[:, number, None]
+
+    y = lax.optimization_barrier(_total(map(group, range(matrix.groups)))) @ jnp.ones(width, jnp.float32)
+    if matrix.offsets is not None:
+        y += matrix.cut(matrix.offsets).astype(jnp.float32) @ vector.reshape(matrix.groups, -1).sum(-1)
+    return y[None]
+
+
+def _strip_width(group: int, row: int, lanes: int) -> int:
+    """The narrowest that fills a vector, divides a group, and leaves a row few enough terms; or else a whole group."""
+    return next((w for w in range(lanes, group) if group % w == 0 and row // w <= _MOST_TERMS), group)
+
+
+def _from_fp8(levels: Array) -> Array:
+    """By way of float16, which a CPU widens in one instruction. FP8's NaN, which is no level, becomes 480."""
+    bits = levels.view(jnp.int8).astype(jnp.int16) << 7
+    return (bits & ~jnp.int16(0x4000)).view(jnp.float16).astype(jnp.float32) * 256
+
+
+def _paired(planes: list[Array], x: Array, axis: int = -1) -> list[tuple[Array, Array]]:
+    """Each of a matrix's planes, with the inputs that it multiplies."""
+    if len(planes) == 1:
+        return [(planes[0], x)]
+    return [(plane, lax.slice_in_dim(x, first, None, len(planes), axis)) for first, plane in enumerate(planes)]
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _float32_planes(matrix: Matrix, dtype: jnp.dtype, rows: Part | None = None) -> list[Array]:
+    return [plane if matrix.quantized else _as_float32(plane, dtype) for plane in matrix.read_planes(rows)]
 
 
 def _as_float32(weights: Array, dtype: jnp.dtype) -> Array:

@@ -14,7 +14,7 @@ from pallas_kernels.prefill_attention import why_unsupported as why_no_prefill_k
 from qwen3_jax.backends.fused_weights import fused_weights
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.params import abstract_params
+from qwen3_jax.model.params import abstract_params, is_quantized
 
 
 def to_any_kernel(model: Decoder) -> str | None:
@@ -35,6 +35,8 @@ def to_prefill_kernel(model: Decoder, cache_dtype: DTypeLike) -> str | None:
 def to_experts_kernel(model: Decoder) -> str | None:
     if model.mesh is not None:
         return "the experts' kernel runs on one device, and the model is sharded"
+    if is_quantized(getattr(model.layers.mlp, "experts", None)):
+        return "the experts' kernel does not read quantized weights"
     return expert_matmul.why_unsupported(model.config.hidden_size, model.config.mlp_size, model.dtype)
 
 
@@ -43,6 +45,8 @@ def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | N
     config = model.config
     if model.edits or records:
         return "fused kernels do not provide reading or editing activations"
+    if is_quantized(model):
+        return "fused kernels do not read quantized weights"
     if config.sliding_window is not None:
         return "fused kernels do not provide the config's sliding_window"
     if model.mesh is not None:

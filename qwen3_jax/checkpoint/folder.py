@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from qwen3_jax.checkpoint import hub, layout, shards
 from qwen3_jax.checkpoint.manifest import Manifest, read_manifest
 from qwen3_jax.checkpoint.reader import Reader
@@ -11,6 +13,8 @@ from qwen3_jax.checkpoint.safetensors_reader import SafetensorsReader
 from qwen3_jax.checkpoint.source import Location, Source, find
 from qwen3_jax.config import ModelConfig, RopeScaling, fp8_block_shape, read_config
 from qwen3_jax.files import read_json_object
+from qwen3_jax.model.params import Abstract, abstract_by_path, in_dtype
+from qwen3_jax.quantization.scheme import Scheme, quantized_as
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,6 +22,22 @@ class Checkpoint(Location):
     config: ModelConfig
     config_fields: dict[str, Any]
     manifest: Manifest | None
+
+    @property
+    def quantized(self) -> str | None:
+        """The levels that most weights have, for a checkpoint that stays quantized."""
+        return self.manifest.quantized if self.manifest else None
+
+    def expected_params(self, dtype: np.dtype) -> dict[str, Abstract]:
+        """By path, as far as they can be told without a download."""
+        plain = abstract_by_path(self.config, dtype)
+        if self.quantized is None:
+            return plain
+        try:
+            stored = in_dtype(self._reader().stored_params(), dtype)
+        except shards.MissingWeights:
+            return quantized_as(Scheme(self.quantized), plain)
+        return {path: stored[path] for path in plain}
 
     def open_weights(self, progress: bool) -> Reader:
         """Downloads what a hub snapshot still lacks, and checks the weights against the config without reading them."""

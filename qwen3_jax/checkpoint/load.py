@@ -10,19 +10,22 @@ from jax.typing import DTypeLike
 from qwen3_jax import sharding
 from qwen3_jax.checkpoint import names, placement
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
+from qwen3_jax.checkpoint.quantizing_reader import quantizing
 from qwen3_jax.checkpoint.source import Source
 from qwen3_jax.config import RopeScaling
 from qwen3_jax.dtypes import resolve_dtype
-from qwen3_jax.memory import require_memory
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.params import abstract_params, in_dtype
+from qwen3_jax.model.footprint import require_memory_for
+from qwen3_jax.model.params import in_dtype
 from qwen3_jax.progress import progress_bar
+from qwen3_jax.quantization.scheme import Scheme, optional_scheme, quantized_as
 
 
 def load_model(
     source: Source,
     dtype: DTypeLike = "auto",
     *,
+    quantize: str | None = None,
     revision: str | None = None,
     rope_scaling: RopeScaling | Mapping[str, Any] | None = None,
     mesh: Mesh | None = None,
@@ -30,21 +33,26 @@ def load_model(
 ) -> Decoder:
     """The model in a Hugging Face folder, an Orbax folder or a hub repository. It needs no tokenizer.
 
+    `quantize` is as for `qj.quantize`, and is applied as the weights are read, so the original never has to fit.
     `rope_scaling` replaces the checkpoint's, and is spelt as in `config.json`. With a `mesh`, whose axes are "data"
     and "model", the weights are sharded over "model", and only the parts for this process's devices are read.
     """
-    dtype = resolve_dtype(dtype)
-    return read_model(open_checkpoint(source, revision, rope_scaling), dtype, mesh, progress)
+    dtype, scheme = resolve_dtype(dtype), optional_scheme(quantize)
+    return read_model(open_checkpoint(source, revision, rope_scaling), dtype, scheme, mesh, progress)
 
 
-def read_model(checkpoint: Checkpoint, dtype: np.dtype, mesh: Mesh | None, progress: bool) -> Decoder:
-    # Every refusal that the config allows comes before the download.
+def read_model(
+    checkpoint: Checkpoint, dtype: np.dtype, scheme: Scheme | None, mesh: Mesh | None, progress: bool
+) -> Decoder:
+    # Every refusal that the config allows comes before the download. It gives only roughly a quantized model's size.
     sharding.check_mesh(mesh, checkpoint.config)
-    expected = sharding.placed(mesh, names.flatten(dict(abstract_params(checkpoint.config, dtype))))
-    require_memory(f"the model in {dtype}", sum(map(placement.shard_bytes, expected.values())))
+    if not checkpoint.quantized:
+        require_memory_for(quantized_as(scheme, checkpoint.expected_params(dtype)), mesh)
 
-    reader = checkpoint.open_weights(progress)
-    wanted = sharding.placed(mesh, in_dtype(reader.stored_params(), dtype))
+    reader = quantizing(checkpoint.open_weights(progress), scheme)
+    params = in_dtype(reader.stored_params(), dtype)
+    require_memory_for(params, mesh)
+    wanted = sharding.placed(mesh, params)
     with progress_bar("Loading weights", placement.bytes_to_read(wanted), enabled=progress) as bar:
         params = placement.read_to_devices(reader, wanted, bar.update)
     return Decoder(reader.config, names.nest(params), mesh)

@@ -9,22 +9,32 @@ from qwen3_jax.checkpoint import layout
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. It is written only for a quantized model, so that earlier releases open every other."""
 
 
 class Manifest(pydantic.BaseModel):
     format_version: pydantic.PositiveInt
     repeats_tied_head: bool = False
+    quantized: str | None = None
+    """The levels that most weights have, by which a model is sized before it is downloaded."""
     weight_files: dict[str, int]
     """The size of each file below the weights' folder, by its path from the checkpoint's folder."""
 
 
-def write_manifest(folder: Path, repeats_tied_head: bool) -> None:
+def write_manifest(folder: Path, repeats_tied_head: bool, quantized: str | None) -> None:
     files = sorted(path for path in (folder / layout.ORBAX_WEIGHTS).rglob("*") if path.is_file())
     # Some ways to copy a folder drop empty files, and reading needs none of those.
     sizes = {path.relative_to(folder).as_posix(): size for path in files if (size := path.stat().st_size)}
-    manifest = Manifest(format_version=FORMAT_VERSION, repeats_tied_head=repeats_tied_head, weight_files=sizes)
-    (folder / layout.MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    manifest = Manifest(
+        format_version=FORMAT_VERSION if quantized else 1,
+        repeats_tied_head=repeats_tied_head,
+        quantized=quantized,
+        weight_files=sizes,
+    )
+    (folder / layout.MANIFEST).write_text(
+        manifest.model_dump_json(indent=2, exclude_none=True) + "\n", encoding="utf-8"
+    )
 
 
 def read_manifest(folder: Path) -> Manifest | None:

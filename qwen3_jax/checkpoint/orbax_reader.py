@@ -8,20 +8,21 @@ import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
 import tensorstore as ts
 
+from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.checkpoint import layout, orbax_paths
 from qwen3_jax.checkpoint.manifest import Manifest
-from qwen3_jax.checkpoint.reader import MISMATCH_ADVICE, Read, Region, cast_into
+from qwen3_jax.checkpoint.reader import MISMATCH_ADVICE, Read, Region, cast_into, stored_region
 from qwen3_jax.checkpoint.shards import MissingWeights
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import refuse_lfs_pointer
-from qwen3_jax.model.params import Abstract, shapes_by_path
+from qwen3_jax.model.params import Abstract, quantization_fault, shapes_by_path
 
 
 class OrbaxReader:
@@ -39,26 +40,39 @@ class OrbaxReader:
             keys = [key.decode() for key in store.list().result() if key.endswith(b"/zarr.json")]
         stored = {key.removesuffix("/zarr.json").replace(".", "/") for key in keys}
         shapes = shapes_by_path(config)
-        if missing := shapes.keys() - stored:
+        arrays = {path: _arrays_of(path, stored, manifest) for path in shapes}
+        expected = set(jax.tree.leaves(arrays))
+        if missing := expected - stored:
             raise Qwen3Error(f"{folder} lacks the array {min(missing)}, which config.json calls for. {MISMATCH_ADVICE}")
-        if unused := stored - shapes.keys():
+        if unused := stored - expected:
             raise Qwen3Error(
                 f"{folder} has the array {min(unused)}, for which config.json has no place. {MISMATCH_ADVICE}"
             )
-        self._arrays = {path: self._open(store, path) for path in shapes}
-        for path, array in self._arrays.items():
-            if array.shape != shapes[path]:
+        self._arrays = {name: self._open(store, name) for name in expected}
+        self._params = {path: jax.tree.map(self._abstract, names) for path, names in arrays.items()}
+        for path, param in self._params.items():
+            if isinstance(param, Matrix) and (fault := quantization_fault(path, param)):
+                raise Qwen3Error(f"{folder} is damaged: {path} {fault}")
+            if param.shape != shapes[path]:
                 raise Qwen3Error(
-                    f"{folder}: the array {path} has the shape {list(array.shape)}, "
+                    f"{folder}: the array {path} has the shape {list(param.shape)}, "
                     f"but config.json calls for {list(shapes[path])}. {MISMATCH_ADVICE}"
                 )
 
     def stored_params(self) -> dict[str, Abstract]:
-        return {
-            path: jax.ShapeDtypeStruct(array.shape, array.dtype.numpy_dtype) for path, array in self._arrays.items()
-        }
+        return self._params
 
-    def reads(self, path: str, region: Region, out: np.ndarray) -> Iterator[Read]:
+    def reads(self, path: str, region: Region, out: Any) -> Iterator[Read]:
+        if not isinstance(param := self._params[path], Matrix):
+            yield from self._chunk_reads(path, region, out)
+            return
+        for name, array in param.arrays.items():
+            yield from self._chunk_reads(f"{path}/{name}", stored_region(region, param, array), out.arrays[name])
+
+    def _abstract(self, name: str) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self._arrays[name].shape, self._arrays[name].dtype.numpy_dtype)
+
+    def _chunk_reads(self, path: str, region: Region, out: np.ndarray) -> Iterator[Read]:
         """One read for each stored chunk that the region touches."""
         chunk_shape = cast(tuple[int, ...], self._arrays[path].chunk_layout.read_chunk.shape)
         for block in itertools.product(*map(_cut_at_multiples, region, chunk_shape)):
@@ -89,6 +103,14 @@ class OrbaxReader:
         except ValueError as error:  # How TensorStore reports every failure.
             reason = str(error).split(" [")[0]
             raise Qwen3Error(f"{self._folder} is damaged: {what} cannot be read ({reason}). Copy it again") from error
+
+
+def _arrays_of(path: str, stored: set[str], manifest: Manifest) -> Any:
+    """The name of a parameter's array, or if it is quantized a `Matrix` of names."""
+    if manifest.format_version < 2 or f"{path}/values" not in stored:
+        return path
+    names: list[Any] = [f"{path}/{name}" for name in ("values", "scales", "offsets")]
+    return Matrix(*names) if names[2] in stored else Matrix(*names[:2])
 
 
 def _check_files(folder: Path, manifest: Manifest) -> None:

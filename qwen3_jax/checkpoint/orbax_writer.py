@@ -8,6 +8,7 @@ from typing import Any
 
 from orbax.checkpoint import v1 as ocp
 
+from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.checkpoint import layout, names
 from qwen3_jax.checkpoint.lazy_params import LazyParams
 from qwen3_jax.checkpoint.reader import Advance
@@ -28,10 +29,15 @@ def write_orbax(weights: LazyParams, folder: Path, advance: Advance) -> None:
     with _context(), _failure_as_one_error():
         for name, size in weights.sizes.items():
             with uninterrupted():
-                ocp.partial.save(path, names.nest({name: weights.fetch(name, None)}))
+                ocp.partial.save(path, names.nest({name: _as_dicts(weights.fetch(name, None))}))
             advance(size)
         with uninterrupted():
             ocp.partial.finalize(path)
+
+
+def _as_dicts(param: Any) -> Any:
+    """So that Orbax reads it back without this package."""
+    return param.arrays if isinstance(param, Matrix) else param
 
 
 @contextlib.contextmanager

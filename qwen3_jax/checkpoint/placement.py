@@ -75,10 +75,6 @@ def shares_host_memory(device: Any) -> bool:
     return device.platform == "cpu"
 
 
-def shard_bytes(array: jax.ShapeDtypeStruct) -> int:
-    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-
-
 def bytes_to_read(wanted: dict[str, Abstract]) -> int:
     return sum(part.nbytes for path, param in wanted.items() for part in _parts(path, param))
 

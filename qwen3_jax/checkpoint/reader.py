@@ -1,5 +1,8 @@
 """What the readers of both formats offer."""
 
+import functools
+import itertools
+import operator
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +11,10 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.model.params import Abstract
+from qwen3_jax.model.params import Abstract, tree_bytes
 
 Region = tuple[slice, ...]
 Read = Callable[[], int]
@@ -22,6 +26,7 @@ MISMATCH_ADVICE = "Check that the config and the weights belong together"
 THREADS = min(8, os.cpu_count() or 1)
 # JAX's CPU back end adopts a host buffer with this alignment, and copies any other.
 _ALIGNMENT = 64
+_RUN_WEIGHTS = 1 << 22
 
 
 class Reader(Protocol):
@@ -52,7 +57,7 @@ def read_region(reader: Reader, path: str, region: Region, like: Abstract, advan
     """A region of a parameter on the host, in the types of `like`, which stands for the whole of it."""
     out = empty_region(region, like)
     with ThreadPoolExecutor(THREADS) as threads:
-        for size in threads.map(lambda read: read(), reader.reads(path, region, out)):
+        for size in threads.map(lambda read: read(), _reads(reader, path, region, like, out)):
             advance(size)
     return out
 
@@ -60,9 +65,34 @@ def read_region(reader: Reader, path: str, region: Region, like: Abstract, advan
 def read_alone(reader: Reader, path: str, region: Region, like: Abstract) -> Any:
     """`read_region` for a caller that is itself one of several threads."""
     out = empty_region(region, like)
-    for read in reader.reads(path, region, out):
+    for read in _reads(reader, path, region, like, out):
         read()
     return out
+
+
+def _reads(reader: Reader, path: str, region: Region, like: Abstract, out: Any) -> Iterator[Read]:
+    """`reader.reads`, which here also cuts a shard's columns from a quantized matrix, in the groups of `like`."""
+    if not isinstance(like, Matrix) or region_shape(region)[-1] == like.shape[-1]:
+        return reader.reads(path, region, out)
+    stored = reader.stored_params()[path]
+
+    def read_run(run: Region, part: Matrix) -> int:
+        rows = read_alone(reader, path, (*run[:-1], slice(0, like.shape[-1])), stored).split(like.groups)
+        for name, array in part.arrays.items():
+            array[...] = rows.arrays[name][..., stored_region(run, like, like.arrays[name])[-1]]
+        return tree_bytes(part)
+
+    return (functools.partial(read_run, run, part) for run, part in runs_of_rows(region, out, _RUN_WEIGHTS))
+
+
+def runs_of_rows(region: Region, out: Matrix, weights: int) -> Iterator[tuple[Region, Matrix]]:
+    """Cuts a region, and with it `out`, into runs of one matrix's rows, each of at most so many weights or one row."""
+    *stack, rows, width = out.shape
+    step = max(1, weights // width)
+    for *index, first in itertools.product(*map(range, stack), range(0, rows, step)):
+        within = (*(slice(i, i + 1) for i in index), slice(first, min(first + step, rows)))
+        run = [slice(of.start + cut.start, of.start + cut.stop) for cut, of in zip(within, region, strict=False)]
+        yield (*run, region[-1]), out.map(operator.itemgetter(within))
 
 
 def region_shape(region: Region) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ from qwen3_jax.checkpoint.folder import open_checkpoint
 from qwen3_jax.checkpoint.hosts import on_first_process
 from qwen3_jax.checkpoint.lazy_params import LazyParams
 from qwen3_jax.checkpoint.manifest import write_manifest
+from qwen3_jax.checkpoint.quantizing_reader import quantizing
 from qwen3_jax.checkpoint.reader import read_region, whole
 from qwen3_jax.checkpoint.safetensors_writer import write_safetensors
 from qwen3_jax.checkpoint.source import Source
@@ -31,6 +32,7 @@ from qwen3_jax.interrupts import uninterrupted
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.params import abstract, check_params, in_dtype
 from qwen3_jax.progress import progress_bar
+from qwen3_jax.quantization.scheme import commonest_levels, optional_scheme
 
 Format = Literal["orbax", "safetensors"]
 
@@ -52,22 +54,24 @@ def convert(
     *,
     to: Format = "orbax",
     dtype: DTypeLike | None = None,
+    quantize: str | None = None,
     revision: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
     """Writes a checkpoint again in the format `to`, with its tokenizer and other small files; returns the folder.
 
-    The weights keep their bits, unless `dtype` is given; FP8 ones become bfloat16. No accelerator is used.
-    Under `jax.distributed`, the same holds as for `save`.
+    The weights keep their bits, unless `dtype` or `quantize` is given; those of Qwen's FP8 checkpoints become bfloat16.
+    No accelerator is used, except to quantize. Under `jax.distributed`, the same holds as for `save`.
     """
     destination = _folder_for(to, destination)
     wanted_dtype = None if dtype is None else resolve_dtype(dtype)
+    scheme = optional_scheme(quantize)
     checkpoint = open_checkpoint(source, revision)
     checkpoint.require(*layout.COMPANIONS)
     with _explained(destination):
         check_destination(destination, checkpoint.folder, overwrite)
-    reader = checkpoint.open_weights(progress)
+    reader = quantizing(checkpoint.open_weights(progress), scheme)
     params = reader.stored_params() if wanted_dtype is None else in_dtype(reader.stored_params(), wanted_dtype)
 
     def fetch(path: str, layer: int | None) -> Any:
@@ -151,7 +155,7 @@ def _write(
     def finish() -> None:
         with _explained(destination):
             if to == "orbax":
-                write_manifest(folder, weights.repeats_tied_head)
+                write_manifest(folder, weights.repeats_tied_head, commonest_levels(weights.params))
                 _check_opens(folder)
             # Again, as files may have been put there in the meantime.
             check_destination(destination, source, overwrite)

@@ -15,8 +15,10 @@ from qwen3_jax.generation import loop
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.memory import require_memory
 from qwen3_jax.model import random_model
+from qwen3_jax.model.footprint import storage
+from qwen3_jax.model.params import by_path, tree_bytes
 from qwen3_jax.text.runtime import Runtime
-from qwen3_jax.text.summary import step_weight_bytes, tree_bytes
+from qwen3_jax.text.summary import step_weight_bytes
 
 
 class _Timing(NamedTuple):
@@ -54,7 +56,8 @@ def bench(
     if unloaded:
         runtime = unloaded.load_runtime()
     else:
-        runtime = runtime.with_model(random_model(config, dtype=runtime.model.dtype, mesh=runtime.model.mesh))
+        model = random_model(config, dtype=runtime.model.dtype, quantize=source.quantize, mesh=runtime.model.mesh)
+        runtime = runtime.with_model(model)
     jax.block_until_ready(runtime.model)
 
     prompt = np.random.default_rng(0).integers(config.vocab_size, size=(batch, prompt_tokens), dtype=np.int32)
@@ -68,6 +71,7 @@ def bench(
         "model": source.model + (" (random weights)" if shape else ""),
         "device": jax.devices()[0].device_kind,
         "dtype": str(runtime.model.dtype),
+        "weights": storage(by_path(runtime.model.params)),
         "backend": cold.backend,
         "batch": batch,
         "prompt_tokens": prompt_tokens,
@@ -86,7 +90,7 @@ def bench(
 
 
 _REPORT = {
-    "model": "{model}, {dtype}",
+    "model": "{model}, {weights}",
     "device": "{device}, back end {backend}",
     "work": "batch {batch}, {prompt_tokens} prompt tokens, {new_tokens} new",
     "compile": "{compile_seconds:.1f} s",

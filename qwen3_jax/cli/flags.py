@@ -19,6 +19,7 @@ from qwen3_jax.text.loading import Unloaded, weightless_runtime
 from qwen3_jax.text.runtime import Runtime
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
+QuantizeFlag = Annotated[str | None, typer.Option(help="Round the matrices to int4, int8 or fp8 as they are read.")]
 SystemFlag = Annotated[str | None, typer.Option(help="A system message.")]
 
 
@@ -27,6 +28,7 @@ class ModelFlags:
     model: Annotated[str, typer.Option("--model", "-m", help="A hub id or a folder.")] = "Qwen/Qwen3-0.6B"
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None
     dtype: Annotated[str, typer.Option(help="Of the weights: auto, bfloat16, float16 or float32.")] = "auto"
+    quantize: QuantizeFlag = None
     kv_dtype: Annotated[str | None, typer.Option(help="Of the cache: int8, or a type of the weights.")] = None
     backend: Annotated[str, typer.Option(help="auto, xla, pallas or megakernel.")] = "auto"
     window: Annotated[int | None, typer.Option(help="Keep only this many of the last tokens.")] = None
@@ -48,7 +50,7 @@ class ModelFlags:
         return weightless_runtime(config if scaling is None else config.with_rope_scaling(scaling), **self._settings())
 
     def _settings(self) -> dict[str, Any]:
-        names = ("dtype", "kv_dtype", "backend", "window", "keep_first")
+        names = ("dtype", "quantize", "kv_dtype", "backend", "window", "keep_first")
         return {name: getattr(self, name) for name in names} | {"mesh": self._mesh()}
 
     def _mesh(self) -> Mesh | None:

@@ -23,7 +23,7 @@ from qwen3_jax.model.context import Context, Place
 from qwen3_jax.model.hooks import Activations, Edit, Hooks, as_pytree, checked_sites
 from qwen3_jax.model.layer import Layer, Residual
 from qwen3_jax.model.norm import Norm
-from qwen3_jax.model.params import Params, check_params
+from qwen3_jax.model.params import Params, check_params, is_quantized
 from qwen3_jax.model.sequences import Sequences, checked_sequences
 from qwen3_jax.model.stack import scan_layers
 
@@ -69,7 +69,8 @@ class Decoder(nnx.Module):
             return layer(sharding.by_rows(self.mesh, x), context, cache, place, hooks), hooks.recorded
 
         run = jax.checkpoint(step, prevent_cse=False) if remat else step
-        (x, cache), recorded = scan_layers(self.config, self.layers, run, (x, cache), in_place=cache is not None)
+        in_place = cache is not None or is_quantized(self.layers)  # Levels have no gradient to gain from slices.
+        (x, cache), recorded = scan_layers(self.config, self.layers, run, (x, cache), in_place=in_place)
         return x, cache, recorded
 
     @sharding.on_mesh

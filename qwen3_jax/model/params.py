@@ -13,6 +13,7 @@ from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.config import DeltaNetConfig, ExpertsConfig, ModelConfig
 from qwen3_jax.dtypes import FLOATS, resolve_dtype
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.quantization.scheme import LEVELS, is_matrix
 
 Params = Mapping[str, Any]
 """Nested plain dicts of arrays, laid out as `param_shapes` says. A quantized weight is a `Matrix` in its place."""
@@ -20,7 +21,7 @@ Abstract = jax.ShapeDtypeStruct | Matrix
 """A parameter with no values. The arrays of such a `Matrix` are `jax.ShapeDtypeStruct`s too."""
 
 # The wider floats are what a cast of a model's float leaves makes of FP8, exactly.
-_LEVEL_TYPES = ("uint8", "int8", "float8_e4m3fn", *FLOATS)
+_LEVEL_TYPES = (*(dtype.name for dtype in LEVELS.values()), *FLOATS)
 
 
 def param_shapes(config: ModelConfig) -> dict[str, Any]:
@@ -96,14 +97,22 @@ def _stacked(count: int, shapes: Any) -> Any:
     return {name: _stacked(count, part) for name, part in shapes.items()}
 
 
+def by_path(params: Params) -> dict[str, Any]:
+    """Nested dicts to one dict by paths such as "layers/mlp/up/weight"."""
+    return traverse_util.flatten_dict(dict(params), sep="/")
+
+
 def shapes_by_path(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    return traverse_util.flatten_dict(param_shapes(config), sep="/")
+    return by_path(param_shapes(config))
 
 
 def abstract_params(config: ModelConfig, dtype: DTypeLike) -> Params:
     """Shapes and a type, with no values."""
-    leaves = {path: jax.ShapeDtypeStruct(shape, dtype) for path, shape in shapes_by_path(config).items()}
-    return traverse_util.unflatten_dict(leaves, sep="/")
+    return traverse_util.unflatten_dict(abstract_by_path(config, dtype), sep="/")
+
+
+def abstract_by_path(config: ModelConfig, dtype: DTypeLike) -> dict[str, Abstract]:
+    return {path: jax.ShapeDtypeStruct(shape, dtype) for path, shape in shapes_by_path(config).items()}
 
 
 def abstract(param: Any) -> Abstract:
@@ -118,18 +127,19 @@ def in_dtype(params: Mapping[str, Abstract], dtype: DTypeLike) -> dict[str, Abst
     }
 
 
+def is_quantized(tree: object) -> bool:
+    """Whether any matrix in these parameters, or in this module, is."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Matrix))
+    return any(isinstance(node, Matrix) and node.quantized for node in nodes)
+
+
 def tree_bytes(tree: object) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def is_matrix(path: str) -> bool:
-    """Whether the parameter is one that may be quantized."""
-    return path in ("embedding", "head") or path.endswith("/weight")
-
-
 def check_params(config: ModelConfig, params: Params) -> None:
     expected = shapes_by_path(config)
-    found = traverse_util.flatten_dict(dict(params), sep="/")
+    found = by_path(params)
     if missing := expected.keys() - found.keys():
         raise Qwen3Error(f"params lacks {', '.join(sorted(missing))}, which this config needs")
     if unused := found.keys() - expected.keys():

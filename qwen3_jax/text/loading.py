@@ -10,13 +10,14 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from qwen3_jax.backends import choose_backend
-from qwen3_jax.checkpoint import layout
-from qwen3_jax.checkpoint.folder import open_checkpoint
+from qwen3_jax.checkpoint import layout, names
+from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.load import read_model
 from qwen3_jax.config import ModelConfig, RopeScaling
 from qwen3_jax.dtypes import resolve_dtype, resolve_kv_dtype
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.params import abstract_params
+from qwen3_jax.model.params import abstract_by_path
+from qwen3_jax.quantization.scheme import optional_scheme, quantized_as
 from qwen3_jax.sharding import check_mesh
 from qwen3_jax.text.defaults import GenerationDefaults, read_defaults
 from qwen3_jax.text.llm import LLM
@@ -29,6 +30,7 @@ def load(
     source: str | os.PathLike[str],
     *,
     dtype: DTypeLike = "auto",
+    quantize: str | None = None,
     kv_dtype: DTypeLike | None = None,
     backend: str = "auto",
     revision: str | None = None,
@@ -41,8 +43,10 @@ def load(
     """Loads a model and its tokenizer from a hub id, a Hugging Face folder or a converted folder.
 
     Args:
-        dtype: of the weights: "bfloat16", "float16" or "float32"; "auto" suits the device.
-        kv_dtype: of the cache: one of those or "int8". The weights' by default.
+        dtype: of the activations, and of weights that are not quantized: "bfloat16", "float16" or "float32"; "auto"
+            suits the device.
+        quantize: round the matrices to "int4", "int8" or "fp8" as they are read.
+        kv_dtype: of the cache: one of those or "int8". `dtype` by default.
         backend: "xla", "pallas" or "megakernel"; "auto" is the fastest that can run.
         revision: a branch, tag or commit on the hub.
         window: keep only this many of the last tokens, so that a text of any length fits in fixed memory.
@@ -55,6 +59,7 @@ def load(
     return Unloaded(
         source,
         dtype=dtype,
+        quantize=quantize,
         kv_dtype=kv_dtype,
         backend=backend,
         revision=revision,
@@ -75,12 +80,14 @@ class Unloaded:
         *,
         revision: str | None = None,
         rope_scaling: RopeScaling | Mapping[str, Any] | None = None,
+        quantize: str | None = None,
         **settings: Any,
     ):
+        self._scheme = optional_scheme(quantize)
         # Opened once, so that the tokenizer and the weights come from one commit even if the branch moves meanwhile.
         self._checkpoint = open_checkpoint(source, revision, rope_scaling)
         self._name = os.fspath(source)
-        self.runtime = weightless_runtime(self._checkpoint.config, **settings)
+        self.runtime = weightless_runtime(self._checkpoint.config, self._checkpoint, quantize=quantize, **settings)
 
     @functools.cached_property
     def reader(self) -> RequestReader:
@@ -100,13 +107,16 @@ class Unloaded:
 
     def load_runtime(self) -> Runtime:
         shape = self.runtime.model
-        return self.runtime.with_model(read_model(self._checkpoint, shape.dtype, shape.mesh, self.runtime.progress))
+        model = read_model(self._checkpoint, shape.dtype, self._scheme, shape.mesh, self.runtime.progress)
+        return self.runtime.with_model(model)
 
 
 def weightless_runtime(
     config: ModelConfig,
+    checkpoint: Checkpoint | None = None,
     *,
     dtype: DTypeLike = "auto",
+    quantize: str | None = None,
     kv_dtype: DTypeLike | None = None,
     backend: str = "auto",
     window: int | None = None,
@@ -114,10 +124,11 @@ def weightless_runtime(
     mesh: Mesh | None = None,
     progress: bool = True,
 ) -> Runtime:
-    """Checks these settings against a model that has only shapes."""
+    """Checks these settings against a model that has only shapes, which are quantized if the checkpoint is."""
     check_mesh(mesh, config)
     dtype = resolve_dtype(dtype)
-    model = Decoder(config, abstract_params(config, dtype), mesh=mesh)
+    params = checkpoint.expected_params(dtype) if checkpoint else abstract_by_path(config, dtype)
+    model = Decoder(config, names.nest(quantized_as(optional_scheme(quantize), params)), mesh=mesh)
     choose_backend(backend, model, 1)
     kv_dtype = None if kv_dtype is None else resolve_kv_dtype(kv_dtype, dtype)
     capacity = 1 if window is None else None

@@ -6,6 +6,8 @@ import jax
 
 from qwen3_jax.backends import choose_backend
 from qwen3_jax.model import Decoder
+from qwen3_jax.model.footprint import in_fewer_bits, storage
+from qwen3_jax.model.params import by_path, tree_bytes
 from qwen3_jax.sampling import Sampling
 from qwen3_jax.text.defaults import GenerationDefaults
 from qwen3_jax.text.runtime import Runtime
@@ -15,6 +17,7 @@ def describe(runtime: Runtime, defaults: GenerationDefaults | None) -> dict[str,
     model, config = runtime.model, runtime.model.config
     cache = jax.eval_shape(lambda model: model.init_cache(capacity=1, kv_dtype=runtime.kv_dtype), model)
     choice = choose_backend(runtime.backend, model, 1)
+    params = by_path(model.params)
     context = f"{config.max_context:,} tokens"
     if config.rope_scaling:
         context += f", {config.rope_scaling.kind} RoPE scaling by {config.rope_scaling.factor:g}"
@@ -26,10 +29,12 @@ def describe(runtime: Runtime, defaults: GenerationDefaults | None) -> dict[str,
         "attention": f"{config.num_heads} query heads and {config.num_kv_heads} key/value heads of {config.head_dim}",
         "vocabulary": f"{config.vocab_size:,}, {'tied' if config.tied_head else 'untied'} head",
         "context": context,
-        "weights": f"{parameter_count(model):,} in {model.dtype}, {weight_bytes(model) / 2**30:.2f} GiB",
+        "weights": f"{parameter_count(model):,} in {storage(params)}, {weight_bytes(model) / 2**30:.2f} GiB",
         "cache": f"{cache.dtype}, {tree_bytes(cache.kv) / 2**10:.1f} KiB a token",
         "back end": f"{choice.name}, as {choice.reason}",
     }
+    if smaller := in_fewer_bits(params, mesh=None):
+        facts["if quantized"] = ", ".join(f"{size / 2**30:.2f} GiB in {name}" for name, size in smaller.items())
     if experts := config.experts:
         shared = f", and a shared one of size {experts.shared_size:,}" if experts.shared_size else ""
         facts["experts"] = f"{experts.chosen} of {experts.count} for each token{shared}"
@@ -46,7 +51,7 @@ def describe(runtime: Runtime, defaults: GenerationDefaults | None) -> dict[str,
 
 
 def parameter_count(model: Decoder) -> int:
-    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(model.params))
+    return sum(math.prod(param.shape) for param in by_path(model.params).values())
 
 
 def weight_bytes(model: Decoder) -> int:
@@ -61,7 +66,3 @@ def step_weight_bytes(model: Decoder, batch: int = 1) -> int:
         idle = max(0, experts.count - batch * experts.chosen)
         unread += tree_bytes(params["layers"]["mlp"]["experts"]) * idle // experts.count
     return weight_bytes(model) - unread
-
-
-def tree_bytes(tree: object) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

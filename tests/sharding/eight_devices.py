@@ -16,6 +16,7 @@ from qwen3_jax.cli import main
 from tests.checkpoint import support
 from tests.checkpoint.support import same_weights
 from tests.family import shapes
+from tests.quantization import support as levels
 from tests.sharding.common import CONFIG, LENGTHS, TOKENS, assert_close, largest_share
 from tests.text import toy
 
@@ -162,6 +163,27 @@ def test_experts_and_linear_layers(tmp_path):
     assert_close(np.asarray(result.logprobs)[:, 0], expected.max(-1))
     with pytest.raises(qj.Qwen3Error, match="2 linear key heads"):
         qj.random_model(dataclasses.replace(CONFIG, delta_net=ONE_LINEAR), mesh=make_mesh(AUTO, model=4))
+
+
+def test_groups_that_a_shards_edge_cuts_are_split(tmp_path):
+    alone = levels.random_levels(CONFIG, groups=2)
+    model = qj.load_model(qj.save(alone, tmp_path / "model"), "float32", mesh=make_mesh(EXPLICIT, data=2, model=4))
+    mlp = model.params["layers"]["mlp"]
+    assert (mlp["up"]["weight"].groups, mlp["down"]["weight"].groups, largest_share(mlp)) == (2, 4, 1 / 4)
+    assert levels.same_weights(model, alone)
+    assert_close(forward(model), forward(levels.widened(alone)))
+
+
+def test_quantizing_on_a_mesh_gives_the_levels_of_one_device():
+    config = dataclasses.replace(CONFIG, hidden_size=32, mlp_size=32, num_heads=2, num_kv_heads=2, tied_head=True)
+    mesh, alone = make_mesh(EXPLICIT, model=2), qj.random_model(config, quantize="int4")
+    for model in (
+        qj.quantize(qj.random_model(config, mesh=mesh), "int4"),
+        qj.random_model(config, quantize="int4", mesh=mesh),
+    ):
+        assert largest_share(model.params["layers"]["mlp"]) == 1 / 2
+        assert levels.same_weights(model, alone)
+    assert largest_share(qj.dequantize(model).params["layers"]["mlp"]) == 1 / 2
 
 
 def test_meshes_that_do_not_fit(folders):

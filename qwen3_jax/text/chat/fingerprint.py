@@ -1,33 +1,59 @@
 """Telling one model's weights from another's. Saved chats hold the result, so it must never change."""
 
+import dataclasses
 import hashlib
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, UInt32
 
+from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.model import Decoder
+from qwen3_jax.model.params import by_path
 
 
 def model_fingerprint(model: Decoder) -> str:
     """The same on every device, and for a bfloat16 checkpoint whether or not it was widened to float32."""
-    sums = jax.device_get(_checksums(model.params))
-    lines = [
-        f"{jax.tree_util.keystr(path, simple=True, separator='/')} {leaf.shape} {checksum}"
-        for (path, leaf), checksum in zip(jax.tree.leaves_with_path(model.params), jax.tree.leaves(sums), strict=True)
-    ]
+    params = by_path(model.params)
+    sums = jax.device_get(_checksums(params))
+    lines = [f"{path} {param.shape} {sums[path].tolist()}" for path, param in params.items()]
     return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
 
 
 @jax.jit
-def _checksums(params: dict) -> dict:
-    def checksum(weights: jax.Array) -> jax.Array:
-        # Sums of integers wrap exactly, in whatever order a device adds them. A widened bfloat16 has an empty
-        # lower half, which the shift fills, and the odd factors make the order of the values count.
-        bits = lax.bitcast_convert_type(weights.astype(jnp.float32), jnp.uint32)
-        bits ^= bits >> 16
-        for axis in range(weights.ndim):
-            bits *= 2 * lax.broadcasted_iota(jnp.uint32, weights.shape, axis) + 1
-        return bits.sum(dtype=jnp.uint32)
+def _checksums(params: dict[str, Any]) -> dict[str, Any]:
+    return {
+        path: _quantized_checksums(param) if isinstance(param, Matrix) else _checksum(_bits(param))
+        for path, param in params.items()
+    }
 
-    return jax.tree.map(checksum, params)
+
+def _quantized_checksums(matrix: Matrix) -> UInt32[Array, " arrays"]:
+    """A matrix at a time, and the same whether or not a mesh has split its groups."""
+
+    def of_one(number: Array) -> Array:
+        one = dataclasses.replace(lax.optimization_barrier((matrix, number))[0], index=jnp.unravel_index(number, stack))
+        levels, *by_group = (_bits(one.cut(array)) for array in one.arrays.values())
+        # Only a change from one group to the next counts, by the column at which it comes.
+        changes = [jnp.diff(bits, prepend=jnp.uint32(0)) for bits in by_group]
+        return jnp.stack([_checksum(levels), *(_checksum(bits, matrix.group_size) for bits in changes)])
+
+    stack = matrix.shape[:-2]
+    return jax.vmap(_checksum, 1)(lax.map(of_one, jnp.arange(math.prod(stack))))
+
+
+def _bits(numbers: Array) -> UInt32[Array, "*shape"]:
+    """A widened bfloat16 has an empty lower half, which the shift fills."""
+    bits = lax.bitcast_convert_type(numbers.astype(jnp.float32), jnp.uint32)
+    return bits ^ bits >> 16
+
+
+def _checksum(bits: UInt32[Array, "*shape"], columns_apart: int = 1) -> UInt32[Array, ""]:
+    """Sums of integers wrap exactly, in whatever order a device adds them. The odd factors make the order count."""
+    for axis in range(bits.ndim):
+        step = 2 * columns_apart if axis == bits.ndim - 1 else 2
+        bits *= step * lax.broadcasted_iota(jnp.uint32, bits.shape, axis) + 1
+    return bits.sum(dtype=jnp.uint32)

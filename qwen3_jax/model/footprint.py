@@ -1,0 +1,37 @@
+"""The memory that a model's weights take, and would take in fewer bits."""
+
+import contextlib
+from collections.abc import Mapping
+
+from jax.sharding import Mesh
+
+from pallas_kernels.common.matrix import Matrix
+from qwen3_jax import sharding
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.memory import require_memory
+from qwen3_jax.model.params import Abstract, is_quantized
+from qwen3_jax.quantization.scheme import Scheme, levels_name, quantized_as
+
+
+def require_memory_for(params: Mapping[str, Abstract], mesh: Mesh | None) -> None:
+    """Refuses parameters, by path, that do not fit on their devices, and says what fewer bits would take."""
+    smaller = [f"{size / 1e9:,.2f} GB with quantize={name!r}" for name, size in in_fewer_bits(params, mesh).items()]
+    alternatives = f"It would take {', or '.join(smaller)}" if smaller else ""
+    require_memory(f"the model in {storage(params)}", sharding.bytes_on_a_device(mesh, params), alternatives)
+
+
+def in_fewer_bits(params: Mapping[str, Abstract], mesh: Mesh | None) -> dict[str, int]:
+    """The bytes on a device in 8 and in 4 bits, if those are fewer bits than it has."""
+    names = ["int4"] if is_quantized(dict(params)) else ["int8", "int4"]
+    sizes, now = {}, sharding.bytes_on_a_device(mesh, params)
+    for name in names:
+        with contextlib.suppress(Qwen3Error):  # Odd sizes cannot have 4 bits.
+            sizes[name] = sharding.bytes_on_a_device(mesh, quantized_as(Scheme(name), params))
+    return {name: size for name, size in sizes.items() if size < now}
+
+
+def storage(params: Mapping[str, Abstract]) -> str:
+    """Such as "bfloat16", or "int4, int8 and bfloat16"."""
+    levels = sorted({levels_name(param) for param in params.values() if isinstance(param, Matrix)})
+    plain = params["final_norm/gain"].dtype.name
+    return f"{', '.join(levels)} and {plain}" if levels else plain
