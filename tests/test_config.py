@@ -5,7 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from qwen3_jax.config import RopeScaling, config_fields, config_names, named_config, parse_config, read_config
+from qwen3_jax.config import (
+    RopeScaling,
+    config_fields,
+    config_names,
+    named_config,
+    parse_config,
+    read_config,
+    read_packings,
+)
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model.params import shapes_by_path
 
@@ -38,7 +46,7 @@ def test_named_sizes_have_the_parameters_that_their_names_say():
 
 
 @needs_real_configs
-def test_each_published_config_loads_or_is_refused_by_name():
+def test_each_published_config_is_read():
     same_as = {f"Qwen3-{name[6:].upper()}": name for name in config_names()} | {
         "Qwen3-0.6B-FP8": "qwen3-0.6b",
         "Qwen3-32B-FP8": "qwen3-32b",
@@ -49,7 +57,8 @@ def test_each_published_config_loads_or_is_refused_by_name():
         "Qwen3-4B-Instruct-2507": {"rope_theta": 5e6, "max_context": 262144},
         "Qwen2.5-0.5B": {"head_dim": 64, "qkv_bias": True, "out_bias": False, "qk_norm": False, "sliding_window": None},
     }
-    refused = {"awq": "AWQ", "gptq": "GPTQ", "mlx": "MLX"}
+    quantized = {"awq-Qwen3-4B": ("awq", 4, 128), "gptq-int8-Qwen3-0.6B": ("gptq", 8, 128)}
+    quantized |= {"mlx-4bit-zen-eco": ("mlx", 4, 64), "mlx-q8-zen-nano": ("mlx", 8, 64)}
     # The text models' parameters, in billions.
     sizes = {"Qwen3-30B-A3B": 30.5, "Qwen3-Next-80B-A3B": 79.7, "Qwen3.5-27B": 26.9}
     paths = list(REAL.glob("*/*/config.json"))
@@ -66,9 +75,9 @@ def test_each_published_config_loads_or_is_refused_by_name():
             assert (config.layer_group, config.rope_dim) in (((False,), None), ((True, True, True, False), 64))
             assert parse_config(config_fields(config, "bfloat16", json.loads(path.read_text()))) == config
         else:
-            (word,) = (word for part, word in refused.items() if part in name)
-            with pytest.raises(Qwen3Error, match=word):
-                read_config(path)
+            (packing,) = read_packings(json.loads(path.read_text()))
+            assert (packing.format, packing.bits, packing.block[1]) == quantized[name]
+            assert read_config(path).architecture == "qwen3"
 
 
 @pytest.mark.parametrize(
@@ -148,12 +157,8 @@ def test_options_are_read_and_written_back(changes, expected):
         ({"model_type": "starcoder2", "hidden_act": "silu"}, "hidden_act"),
         ({"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
         ({"layer_types": ["sliding_attention"] * 3}, "needs use_sliding_window"),
-        ({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 8}}, "AWQ.*Use the unquantized"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes.*Use an AWQ"),
         ({"quantization_config": {"load_in_8bit": True}}, "bitsandbytes"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
-        ({"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config.weight_block_size is missing"),
         ({"num_key_value_heads": 3}, r"heads \(4\) must be a multiple"),
         ({"head_dim": 7}, "head_dim must be even"),

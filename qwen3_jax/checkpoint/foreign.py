@@ -35,11 +35,11 @@ def refuse(place: str, file_names: Iterable[str]) -> None:
 
 
 def refuse_mlx(tensors: Iterable[StoredTensor]) -> None:
-    """MLX leaves a dense model as it is. It rearranges experts and convolutions, and adds 1 to a hybrid's gains."""
+    """MLX transposes a hybrid's convolutions, and adds 1 to its gains."""
     for tensor in tensors:
         # A convolution's one input channel is its last axis there, and its middle one in transformers.
         transposed = tensor.shape[2:] == (1,) and tensor.shape[1] > 1
-        if ".switch_mlp." in tensor.name or (transposed and tensor.name.endswith("linear_attn.conv1d.weight")):
+        if transposed and tensor.name.endswith("linear_attn.conv1d.weight"):
             raise Qwen3Error(
                 f"{tensor} is in MLX's layout, which is not read. Use the checkpoint that this one was converted from"
             )

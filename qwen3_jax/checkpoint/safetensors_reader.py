@@ -4,86 +4,80 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.checkpoint import foreign, names, shards
+from qwen3_jax.checkpoint.quantized import stacks
+from qwen3_jax.checkpoint.quantized.packed import PackedMatrix, Weights, with_packed_matrices
 from qwen3_jax.checkpoint.reader import MISMATCH_ADVICE, THREADS, Read, Region, cast_into
-from qwen3_jax.checkpoint.tensor_file import FP8, StoredTensor, list_tensors
-from qwen3_jax.config import MAX_EXPERTS, ModelConfig
+from qwen3_jax.checkpoint.tensor_file import FLOAT_CODES, FP8, StoredTensor, list_tensors
+from qwen3_jax.config import MAX_EXPERTS, ModelConfig, Packing
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model.params import Abstract, shapes_by_path
 
 # Small enough that a type conversion finds its rows still in the processor's cache.
 _RUN_ELEMENTS = 1 << 20
+# Each run of a transposed tensor is a pass over all of it, so these are longer.
+_TRANSPOSED_RUN_ELEMENTS = 1 << 23
 # The vision tower, and the layer that drafts further tokens.
 _NOT_TEXT = ("model.visual.", "visual.", "mtp.")
 _STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class SafetensorsReader:
-    """Making one reads the headers and refuses every fault that they show."""
+    """Making one reads the headers and refuses every fault that they show.
 
-    def __init__(self, folder: Path, config: ModelConfig, fp8_block: tuple[int, int] | None) -> None:
+    Quantized matrices keep their levels. Qwen's FP8 ones do only with `keep_fp8`.
+    """
+
+    def __init__(self, folder: Path, config: ModelConfig, packings: tuple[Packing, ...], keep_fp8: bool) -> None:
         # A snapshot's link whose target is gone counts as a missing file.
         files = shards.choose_shards(folder, (path.name for path in folder.iterdir() if path.exists()))
         self._place = folder / files[0] if len(files) == 1 else folder
-        self._fp8_block = fp8_block
-        self._tensors = _tensors_by_name([folder / name for name in files])
-        foreign.refuse_mlx(self._tensors.values())
+        stored = _tensors_by_name([folder / name for name in files])
+        foreign.refuse_mlx(stored.values())
+        self._tensors = with_packed_matrices(stored, config, packings)
         self.repeats_tied_head = config.tied_head and names.HEAD in self._tensors
         self.config = self._settle_head(config) if self.repeats_tied_head else config
         self._pieces = names.pieces_by_path(self.config)
         self._check_tensors()
+        parts, shapes = self._parts(), shapes_by_path(self.config)
+        self._params: dict[str, Abstract] = {path: _plain(parts[path], shapes[path]) for path in parts}
+        if any(keep_fp8 or packing.format != "fp8" for packing in packings):
+            self._params |= stacks.quantized_stacks(parts, shapes)
 
     def stored_params(self) -> dict[str, Abstract]:
-        """For each parameter, a type that holds it; FP8 was made from bfloat16, and goes back to that."""
-        dtypes = {}
-        for path, pieces in self._pieces.items():
-            found = {self._tensors[piece.tensor].dtype for piece in pieces}
-            found = {np.dtype(jnp.bfloat16) if dtype == FP8 else dtype for dtype in found}
-            dtypes[path] = found.pop() if len(found) == 1 and np.dtype(np.float64) not in found else np.dtype("float32")
-        return {path: jax.ShapeDtypeStruct(shape, dtypes[path]) for path, shape in shapes_by_path(self.config).items()}
+        return dict(self._params)
 
-    def reads(self, path: str, region: Region, out: np.ndarray) -> Iterator[Read]:
+    def reads(self, path: str, region: Region, out: Any) -> Iterator[Read]:
         for piece in self._pieces[path]:
             leading = [index for index in (piece.layer, piece.expert) if index is not None]
             if not all(part.start <= index < part.stop for index, part in zip(leading, region, strict=False)):
                 continue
             rows, *columns = region[len(leading) :]
-            target = out[tuple(index - part.start for index, part in zip(leading, region, strict=False))]
-            last = min(rows.stop, piece.param_start + piece.rows)
-            step = max(1, _RUN_ELEMENTS // math.prod(piece.tensor_shape[1:]))
+            place = [index - part.start for index, part in zip(leading, region, strict=False)]
+            tensor, last = self._tensors[piece.tensor], min(rows.stop, piece.param_start + piece.rows)
+            step = _run_rows(tensor)
             for start in range(max(rows.start, piece.param_start), last, step):
-                run = target[start - rows.start : min(start + step, last) - rows.start]
+                run = operator.itemgetter((*place, slice(start - rows.start, min(start + step, last) - rows.start)))
                 tensor_row = start - piece.param_start + piece.tensor_start
-                yield functools.partial(self._read_run, self._tensors[piece.tensor], tensor_row, columns, run)
+                yield functools.partial(_read_run, tensor, tensor_row, columns, jax.tree.map(run, out))
 
-    def _read_run(self, tensor: StoredTensor, start: int, columns: list[slice], out: np.ndarray) -> int:
-        stop = start + len(out)
-        if tensor.dtype == out.dtype and tensor.shape[1:] == out.shape[1:]:
-            return tensor.read_rows(start, stop, out).nbytes
-        rows = tensor.read_rows(start, stop)
-        if tensor.dtype == FP8:
-            rows = self._dequantize(tensor, start, rows)
-        if rows.ndim == 3:  # A convolution's weights have an axis for their one input channel.
-            rows = rows[:, 0]
-        cast_into(out, rows[:, *columns], str(tensor))
-        return out.nbytes
-
-    def _dequantize(self, tensor: StoredTensor, start: int, rows: np.ndarray) -> np.ndarray:
-        assert self._fp8_block is not None
-        height, width = self._fp8_block
-        stored = self._tensors[_scale_name(tensor.name)]
-        scales = stored.read_rows(0, stored.shape[0]).astype(np.float32)
-        row_scales = scales[np.arange(start, start + len(rows)) // height]
-        return rows.astype(np.float32) * row_scales[:, np.arange(rows.shape[1]) // width]
+    def _parts(self) -> dict[str, list[Weights]]:
+        """For each parameter, the tensors that it is made of."""
+        return {
+            path: [self._tensors[name] for name in dict.fromkeys(piece.tensor for piece in pieces)]
+            for path, pieces in self._pieces.items()
+        }
 
     def _settle_head(self, config: ModelConfig) -> ModelConfig:
         """A tied model may store its one matrix under either name, or under both."""
@@ -102,13 +96,8 @@ class SafetensorsReader:
 
     def _check_tensors(self) -> None:
         shapes = {piece.tensor: piece.tensor_shape for pieces in self._pieces.values() for piece in pieces}
-        for name, shape in list(shapes.items()):
-            if (tensor := self._checked(name, shape)).dtype != FP8:
-                continue
-            if self._fp8_block is None or len(shape) != 2:
-                raise Qwen3Error(f"{tensor} is FP8, but config.json has no quantization_config that covers it")
-            blocks = tuple(-(-size // block) for size, block in zip(shape, self._fp8_block, strict=True))
-            shapes[_scale_name(name)] = self._checked(_scale_name(name), blocks).shape
+        for name, shape in shapes.items():
+            self._check(name, shape)
 
         # Old checkpoints store RoPE's frequencies, which follow from the config.
         unused = [name for name in self._tensors if name not in shapes and not name.endswith("rotary_emb.inv_freq")]
@@ -120,29 +109,58 @@ class SafetensorsReader:
         if unused:
             warnings.warn(f"{self._tensors[unused[0]]} and {len(unused) - 1} more are not used", stacklevel=2)
 
-    def _checked(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def _check(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._tensors:
             advice = self._why_lacking()
             raise Qwen3Error(f"{self._place} lacks the tensor {name}, which config.json calls for. {advice}")
         tensor = self._tensors[name]
+        if isinstance(tensor, StoredTensor) and tensor.dtype_code not in FLOAT_CODES:
+            found = "is FP8" if tensor.dtype == FP8 else f"has the type {tensor.dtype_code}"
+            raise Qwen3Error(f"{tensor} {found}, but config.json has no quantization_config that covers it")
         if tensor.shape != shape:
             raise Qwen3Error(
                 f"{tensor} has the shape {list(tensor.shape)}, but config.json calls for {list(shape)}. "
                 f"{MISMATCH_ADVICE}"
             )
-        return tensor
 
     def _why_lacking(self) -> str:
         lacking = {piece.tensor for pieces in self._pieces.values() for piece in pieces} - self._tensors.keys()
         embeddings = [name for name in self._tensors if name.endswith(".embed_tokens.weight")]
         if names.EMBEDDING in lacking and embeddings:
             return f"It has {embeddings[0]}, so the model was saved inside a wrapper. Unwrap it, and save it again"
+        if packed := [name for name in self._tensors if name.endswith((".qweight", ".weight_packed"))]:
+            return f"It has {packed[0]}, which is quantized. Give config.json the quantization_config that says how"
         if lacking == {names.HEAD}:
             return (
                 "It is a model without its output head, as embedding and reward models are, and cannot predict tokens. "
                 "If its head is its embedding, set tie_word_embeddings to true in config.json"
             )
         return f"{MISMATCH_ADVICE}, and that no shard is missing"
+
+
+def _plain(parts: list[Weights], shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    found = {part.dtype for part in parts}
+    dtype = found.pop() if len(found) == 1 and np.dtype(np.float64) not in found else np.dtype(np.float32)
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _run_rows(tensor: Weights) -> int:
+    transposed = isinstance(tensor, PackedMatrix) and tensor.transposed
+    return max(1, (_TRANSPOSED_RUN_ELEMENTS if transposed else _RUN_ELEMENTS) // math.prod(tensor.shape[1:]))
+
+
+def _read_run(tensor: Weights, start: int, columns: list[slice], out: np.ndarray | Matrix) -> int:
+    if isinstance(out, Matrix):
+        assert isinstance(tensor, PackedMatrix)
+        return stacks.read_into(out, tensor, start)
+    stop = start + len(out)
+    if isinstance(tensor, StoredTensor) and tensor.dtype == out.dtype and tensor.shape[1:] == out.shape[1:]:
+        return tensor.read_rows(start, stop, out).nbytes
+    rows = tensor.read_rows(start, stop)
+    if rows.ndim == 3:  # A convolution's weights have an axis for their one input channel.
+        rows = rows[:, 0]
+    cast_into(out, rows[:, *columns], str(tensor))
+    return out.nbytes
 
 
 def _tensors_by_name(files: list[Path]) -> dict[str, StoredTensor]:
@@ -158,28 +176,29 @@ def _tensors_by_name(files: list[Path]) -> dict[str, StoredTensor]:
 
 
 def _by_expert(tensor: StoredTensor) -> list[StoredTensor]:
-    """Some checkpoints keep a layer's experts in two tensors. Their parts are those that others store one by one."""
-    module, _, leaf = tensor.name.rpartition(".")
-    if not module.endswith("mlp.experts") or leaf not in _STACKED_EXPERTS or len(tensor.shape) != 3:
+    """Some checkpoints stack a layer's experts. The parts of such a tensor are those that others store one by one."""
+    mlp, _, rest = tensor.name.partition(".mlp.")
+    kind, _, leaf = rest.partition(".")
+    if kind == "experts" and leaf in _STACKED_EXPERTS:
+        parts = [f"{part}.weight" for part in _STACKED_EXPERTS[leaf]]
+    else:
+        parts = [leaf] if kind == "switch_mlp" else []  # MLX's.
+    if not parts or len(tensor.shape) != 3:
         return [tensor]
-    (experts, rows, columns), parts = tensor.shape, _STACKED_EXPERTS[leaf]
+    experts, rows, columns = tensor.shape
     if not 0 < experts <= MAX_EXPERTS or rows % len(parts):
         return [tensor]
     shape = (rows // len(parts), columns)
     size = math.prod(shape) * tensor.dtype.itemsize
     return [
         dataclasses.replace(
-            tensor, name=f"{module}.{expert}.{part}.weight", shape=shape, offset=tensor.offset + i * size
+            tensor, name=f"{mlp}.mlp.experts.{expert}.{part}", shape=shape, offset=tensor.offset + i * size
         )
         for i, (expert, part) in enumerate(itertools.product(range(experts), parts))
     ]
 
 
-def _scale_name(name: str) -> str:
-    return f"{names.plain_name(name)}_scale_inv"
-
-
-def _same_values(first: StoredTensor, second: StoredTensor) -> bool:
+def _same_values(first: Weights, second: Weights) -> bool:
     if first.shape != second.shape or len(first.shape) != 2:
         return False
     step = max(1, _RUN_ELEMENTS // max(1, first.shape[1]))

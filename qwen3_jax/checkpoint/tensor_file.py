@@ -21,7 +21,14 @@ _DTYPES = {
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
     "F8_E4M3": FP8,
+    "I8": np.dtype(np.int8),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
+    "U32": np.dtype(np.uint32),
 }
+FLOAT_CODES = ("BF16", "F16", "F32", "F64")
+"""The types that hold weights as they are. The others are parts of quantized matrices."""
+_BLOCK_BYTES = 1 << 20
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
@@ -56,6 +63,14 @@ class StoredTensor:
         if count != rows.nbytes:
             raise Qwen3Error(f"{self} is cut short: the file was truncated while it was being read")
         return rows
+
+    def read_transposed(self, start: int, stop: int) -> np.ndarray:
+        """`tensor.T[start:stop]`, for two axes. The whole tensor passes through memory, a block of rows at a time."""
+        rows, columns = self.shape
+        out, step = np.empty((stop - start, rows), self.dtype), max(1, _BLOCK_BYTES // (columns * self.dtype.itemsize))
+        for first in range(0, rows, step):
+            out[:, first : first + step] = self.read_rows(first, min(first + step, rows))[:, start:stop].T
+        return out
 
 
 class _Entry(pydantic.BaseModel):

@@ -1,12 +1,51 @@
-"""What `config.json` says of quantized weights."""
+"""What `config.json` says of quantized weights: the ways in which its matrices may be packed.
 
-from collections.abc import Mapping
-from typing import Any, Literal
+Which matrix is packed in which way is left to the tensors' shapes. So no pattern from a file is ever matched.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
 
 import pydantic
 
 from qwen3_jax.config.validation import Size, validate
 from qwen3_jax.errors import Qwen3Error
+
+PackingFormat = Literal["fp8", "awq", "gptq", "gptq_v2", "pack-quantized", "naive-quantized", "mlx"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """One way in which a checkpoint stores a quantized matrix."""
+
+    format: PackingFormat
+    bits: int
+    block: tuple[int | None, int | None]
+    """The rows and the columns that share a scale. None stands for all of them."""
+    floats: bool = False
+    """Whether the levels are FP8, and not whole numbers."""
+    zero_points: bool = False
+    reordered: bool = False
+    """Whether the columns of a group need not be neighbours, so that a tensor must give each column's group."""
+    rounds_activations: bool = False
+    """Whether the maker's kernels would also quantize the matrix's inputs."""
+
+    @property
+    def levels(self) -> str:
+        """As `quantize=` names them."""
+        return "fp8" if self.floats else f"int{self.bits}"
+
+
+def _plain_spelling(value: Any) -> Any:
+    return value.lower().removeprefix("torch.") if isinstance(value, str) else value
+
+
+_AnyCase = pydantic.BeforeValidator(_plain_spelling)
+# -1 is a whole row.
+_GroupSize = Annotated[Size | None, pydantic.BeforeValidator(lambda size: None if size == -1 else size)]
+# A feature that is not implemented, and that its maker also writes as an empty dict when it is off.
+_Unused = Annotated[None, pydantic.BeforeValidator(lambda value: value or None)]
 
 
 class _Fp8Keys(pydantic.BaseModel):
@@ -14,24 +53,162 @@ class _Fp8Keys(pydantic.BaseModel):
     weight_block_size: tuple[Size, Size]
 
 
-def fp8_block_shape(fields: Mapping[str, Any]) -> tuple[int, int] | None:
-    """The block of weights that shares a scale in an FP8 checkpoint; None for plain weights. Refuses other schemes."""
+def _fp8(fields: Mapping[str, Any], key: str) -> list[Packing]:
+    return [Packing("fp8", 8, validate(_Fp8Keys, fields, key).weight_block_size, floats=True)]
+
+
+class _GptqModelKeys(pydantic.BaseModel):
+    """What GPTQModel may add to either of its methods."""
+
+    pack_dtype: Annotated[Literal["int32"], _AnyCase] = "int32"
+    activation: _Unused = None
+    adapter: _Unused = None
+    rotation: _Unused = None
+
+
+class _AwqKeys(_GptqModelKeys):
+    bits: Literal[4] = 4
+    group_size: _GroupSize = 128
+    version: Annotated[Literal["gemm"], _AnyCase] = "gemm"
+    format: Annotated[Literal["gemm"], _AnyCase] = "gemm"
+    checkpoint_format: Annotated[Literal["gemm"], _AnyCase] = "gemm"
+
+
+def _awq(fields: Mapping[str, Any], key: str) -> list[Packing]:
+    if fields.get("backend") == "llm-awq":
+        raise _refusal(key, "AWQ in llm-awq's layout")
+    # The zero points are stored whatever `zero_point` says.
+    return [Packing("awq", 4, (1, validate(_AwqKeys, fields, key).group_size), zero_points=True)]
+
+
+class _GptqKeys(_GptqModelKeys):
+    bits: Literal[4, 8]
+    group_size: _GroupSize = 128
+    desc_act: bool | None = None
+    checkpoint_format: Annotated[Literal["gptq", "gptq_v2"] | None, _AnyCase] = None
+    format: Annotated[Literal["gptq", "gptq_v2"], _AnyCase] = "gptq"
+    is_marlin_format: Literal[False] = False
+    dynamic: dict[str, dict[str, Any] | bool] | None = None
+    """For a pattern of modules, the keys that differ. A pattern that starts with "-:" leaves them unquantized."""
+
+    def packing(self) -> Packing:
+        form, block = self.checkpoint_format or self.format, (1, self.group_size)
+        return Packing(form, self.bits, block, zero_points=True, reordered=bool(self.desc_act))
+
+
+def _gptq(fields: Mapping[str, Any], key: str) -> list[Packing]:
+    default = validate(_GptqKeys, fields, key)
+    overrides = [
+        validate(_GptqKeys, {**fields, **changes}, f"{key}.dynamic.{pattern}")
+        for pattern, changes in (default.dynamic or {}).items()
+        if isinstance(changes, dict) and not pattern.startswith("-:")
+    ]
+    return [keys.packing() for keys in (default, *overrides)]
+
+
+class _MlxKeys(pydantic.BaseModel):
+    mode: Literal["affine"] = "affine"
+    bits: Literal[4, 8]
+    group_size: Size
+
+
+def _mlx(fields: Mapping[str, Any], key: str) -> list[Packing]:
+    overrides = {f"{key}.{module}": keys for module, keys in fields.items() if isinstance(keys, Mapping)}
+    found = [validate(_MlxKeys, keys, place) for place, keys in {key: fields, **overrides}.items()]
+    return [Packing("mlx", keys.bits, (1, keys.group_size)) for keys in found]
+
+
+_CompressedFormat = Literal["pack-quantized", "float-quantized", "int-quantized", "naive-quantized"]
+
+
+class _WeightKeys(pydantic.BaseModel):
+    num_bits: Literal[4, 8] = 8
+    type: Literal["int", "float"] = "int"
+    symmetric: bool = True
+    strategy: Literal["tensor", "channel", "group", "block"] | None = None
+    group_size: _GroupSize = None
+    block_structure: tuple[Size, Size] | None = None
+    actorder: Literal["weight", "static", "group", "dynamic"] | bool | None = None
+
+
+class _InputKeys(pydantic.BaseModel):
+    dynamic: Literal[True]
+    """Stored scales would also clip the inputs, which is more than rounding them."""
+
+
+class _GroupKeys(pydantic.BaseModel):
+    format: _CompressedFormat | None = None
+    weights: _WeightKeys
+    input_activations: _InputKeys | None = None
+    output_activations: _Unused = None
+
+
+class _SparsityKeys(pydantic.BaseModel):
+    format: Literal["dense"] = "dense"
+
+
+class _CompressedKeys(pydantic.BaseModel):
+    format: Literal[_CompressedFormat, "mixed-precision"]
+    config_groups: Annotated[dict[str, _GroupKeys], pydantic.Field(min_length=1)]
+    sparsity_config: _SparsityKeys | None = None
+    kv_cache_scheme: _Unused = None
+    moe_sparsity_config: _Unused = None
+    transform_config: _Unused = None
+
+
+def _compressed_tensors(fields: Mapping[str, Any], key: str) -> list[Packing]:
+    keys, found = validate(_CompressedKeys, fields, key), []
+    for name, group in keys.config_groups.items():
+        weights, packed = group.weights, (group.format or keys.format) == "pack-quantized"
+        floats = weights.type == "float"
+        if floats and (packed or weights.num_bits != 8 or not weights.symmetric):
+            raise _refusal(f"{key}.config_groups.{name}", "floats other than symmetric FP8")
+        rows = None if weights.strategy == "tensor" else 1
+        packing = Packing(
+            "pack-quantized" if packed else "naive-quantized",
+            weights.num_bits if packed else 8,  # Without packing, each level has a byte.
+            weights.block_structure or (rows, weights.group_size),
+            floats=floats,
+            zero_points=not weights.symmetric,
+            reordered=weights.actorder in ("group", "dynamic", True),
+            rounds_activations=group.input_activations is not None,
+        )
+        found.append(packing)
+    return found
+
+
+_METHODS: dict[str, Callable[[Mapping[str, Any], str], list[Packing]]] = {
+    "fp8": _fp8,
+    "awq": _awq,
+    "gptq": _gptq,
+    "mlx": _mlx,
+    "compressed-tensors": _compressed_tensors,
+}
+
+
+def read_packings(fields: Mapping[str, Any]) -> tuple[Packing, ...]:
+    """The packings that a `config.json` allows: none for plain weights. Other schemes are refused by name."""
     key = "quantization" if fields.get("quantization") else "quantization_config"
     if not (scheme := fields.get(key)):
-        return None
-    method = scheme.get("quant_method") if isinstance(scheme, Mapping) else scheme
-    if method == "fp8" and isinstance(scheme, Mapping):
-        return validate(_Fp8Keys, scheme, key).weight_block_size
-    # MLX names no method of its own: it is known by having only these keys.
-    if isinstance(scheme, Mapping) and (
-        key == "quantization" or ("bits" in scheme and method in (None, "q4", "q8") and "group_size" in scheme)
-    ):
-        name = "MLX"
-    elif isinstance(scheme, Mapping) and (scheme.get("load_in_4bit") or scheme.get("load_in_8bit")):
-        name = "bitsandbytes"
-    else:
-        name = {"awq": "AWQ", "gptq": "GPTQ"}.get(str(method), str(method))
-    raise Qwen3Error(
-        f"{key} says that the weights are quantized with {name}, which is not implemented. "
-        "Use the unquantized checkpoint that this one was made from, or Qwen's FP8 one"
+        return ()
+    method = _method(scheme, key) if isinstance(scheme, Mapping) else None
+    if method not in _METHODS:
+        raise _refusal(key, method or repr(scheme))
+    return tuple(dict.fromkeys(_METHODS[method](scheme, key)))
+
+
+def _method(scheme: Mapping[str, Any], key: str) -> str:
+    method = scheme.get("quant_method")
+    if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
+        return "bitsandbytes"
+    # MLX names no method of its own: it is known by its key, or by having only these.
+    if method in (None, "q4", "q8") and (key == "quantization" or {"bits", "group_size"} <= scheme.keys()):
+        return "mlx"
+    return str(method)
+
+
+def _refusal(key: str, name: str) -> Qwen3Error:
+    return Qwen3Error(
+        f"{key} says that the weights are quantized with {name}, which is not implemented. Use an AWQ, GPTQ, "
+        "compressed-tensors, MLX or FP8 checkpoint, or the unquantized one with quantize="
     )

@@ -7,7 +7,7 @@ from typing import Any
 from qwen3_jax.config.architectures import ARCHITECTURES
 from qwen3_jax.config.keys import ClassicKeys, ExpertKeys, HybridKeys, ModelKeys
 from qwen3_jax.config.model_config import Activation, ModelConfig
-from qwen3_jax.config.quantization import fp8_block_shape
+from qwen3_jax.config.quantization import read_packings
 from qwen3_jax.config.rope_scaling import RopeKeys, RopeScaling
 from qwen3_jax.config.validation import validate
 from qwen3_jax.errors import Qwen3Error
@@ -48,7 +48,7 @@ def parse_config(fields: Mapping[str, Any]) -> ModelConfig:
     """The config that the contents of a `config.json` describe, in old or new spellings."""
     name = _architecture(fields)
     architecture = ARCHITECTURES[name]
-    fp8_block_shape(fields)
+    read_packings(fields)
     key = "text_config" if architecture.text_model else ""
     text = _text_fields(fields) if key else fields
     schema = ClassicKeys if architecture.classic_keys else ModelKeys

@@ -1,12 +1,14 @@
 """From a `ModelConfig` to the `config.json` that transformers reads."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from qwen3_jax.config.architectures import ARCHITECTURES, Architecture
 from qwen3_jax.config.keys import DELTA_NET_KEYS
 from qwen3_jax.config.model_config import ModelConfig
+from qwen3_jax.config.quantization import Packing
 from qwen3_jax.config.reader import parse_config
 from qwen3_jax.config.rope_scaling import RopeScaling
 from qwen3_jax.errors import Qwen3Error
@@ -32,9 +34,42 @@ def config_fields(config: ModelConfig, dtype: str, original: Mapping[str, Any] |
     return fields
 
 
+def quantization_fields(packings: Mapping[str, Packing]) -> dict[str, Any]:
+    """The `quantization_config` in compressed-tensors' form, for the packings of these modules."""
+    # One pattern stands for a module in every layer and expert, unless their packings differ.
+    patterns = {module: re.escape(module.removeprefix("model.")) for module in packings}
+    kinds: dict[str, list[str]] = {}
+    for module, pattern in patterns.items():
+        kinds.setdefault(re.sub(r"\b\d+\b", r"\\d+", pattern), []).append(module)
+    targets: dict[Packing, list[str]] = {}
+    for kind, modules in kinds.items():
+        alike = len({packings[module] for module in modules}) == 1
+        for module in modules[:1] if alike else modules:
+            targets.setdefault(packings[module], []).append(rf"re:(.*\.)?{kind if alike else patterns[module]}$")
+    groups = {f"group_{i}": _group_fields(*group) for i, group in enumerate(targets.items())}
+    formats = {packing.format for packing in targets}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": groups,
+    }
+
+
+def _group_fields(packing: Packing, targets: list[str]) -> dict[str, Any]:
+    weights = {
+        "num_bits": packing.bits,
+        "type": "float" if packing.floats else "int",
+        "symmetric": not packing.zero_points,
+        "strategy": "group" if packing.block[1] else "channel",
+        "group_size": packing.block[1],
+    }
+    return {"targets": targets, "format": packing.format, "weights": weights}
+
+
 def _current(fields: Mapping[str, Any]) -> dict[str, Any]:
     outdated = {"quantization_config", "torch_dtype", "rope_parameters", "original_max_position_embeddings"}
-    outdated |= {"num_local_experts", "lm_head_bias"}
+    outdated |= {"quantization", "num_local_experts", "lm_head_bias"}
     return {key: value for key, value in fields.items() if key not in outdated}
 
 

@@ -117,10 +117,12 @@ def test_mlxs_hybrid(tmp_path):
 
 def test_mlxs_experts(tmp_path):
     folder = support.copy(STORED / "qwen3_moe", tmp_path / "mlx")
-    tensors = {name: each for name, each in support.tensors_in(folder).items() if ".experts." not in name}
-    support.replace_tensors(folder, tensors | {"model.layers.0.mlp.switch_mlp.up_proj.weight": np.ones((2, 2, 2))})
-    with pytest.raises(qj.Qwen3Error, match=r"switch_mlp.* is in MLX's layout"):
-        qj.load_model(folder)
+    tensors = support.tensors_in(folder)
+    for name in [name for name in tensors if ".experts.0." in name]:
+        experts = [tensors.pop(name.replace(".experts.0.", f".experts.{expert}.")) for expert in range(6)]
+        tensors[name.replace("experts.0", "switch_mlp")] = np.stack(experts)
+    support.replace_tensors(folder, tensors)
+    assert support.same_weights(qj.load_model(folder), qj.load_model(STORED / "qwen3_moe"))
 
 
 def test_every_template_survives_a_conversion_that_can_be_overwritten(folder, tmp_path):

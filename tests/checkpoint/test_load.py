@@ -171,6 +171,13 @@ def test_fp8_is_dequantized(fp8, tmp_path):
     assert same_weights(qj.load_model(converted, "bfloat16"), qj.load_model(plain, "bfloat16"))
 
 
+def test_fp8_keeps_its_levels_if_asked(fp8):
+    folder, plain, stored = fp8
+    up = qj.load_model(folder, "float32", quantize="fp8").params["layers"]["mlp"]["up"]["weight"]
+    assert np.asarray(up.values)[1].tobytes() == stored[UP].tobytes()
+    np.testing.assert_array_equal(up.weights(), load(plain).params["layers"]["mlp"]["up"]["weight"])
+
+
 def test_fp8_needs_its_scales_and_its_config(fp8):
     folder, _, stored = fp8
     replace_tensors(folder, {name: tensor for name, tensor in stored.items() if name != f"{UP}_scale_inv"})
