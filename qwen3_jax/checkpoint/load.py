@@ -10,7 +10,6 @@ from jax.typing import DTypeLike
 from qwen3_jax import sharding
 from qwen3_jax.checkpoint import names, placement
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
-from qwen3_jax.checkpoint.quantizing_reader import quantizing
 from qwen3_jax.checkpoint.source import Source
 from qwen3_jax.config import RopeScaling
 from qwen3_jax.dtypes import resolve_dtype
@@ -49,7 +48,7 @@ def read_model(
     if not checkpoint.quantized:
         require_memory_for(quantized_as(scheme, checkpoint.expected_params(dtype)), mesh)
 
-    reader = quantizing(checkpoint.open_weights(progress), scheme)
+    reader = checkpoint.open_weights(progress, scheme)
     params = in_dtype(reader.stored_params(), dtype)
     require_memory_for(params, mesh)
     wanted = sharding.placed(mesh, params)

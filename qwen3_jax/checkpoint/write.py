@@ -20,7 +20,6 @@ from qwen3_jax.checkpoint.folder import open_checkpoint
 from qwen3_jax.checkpoint.hosts import on_first_process
 from qwen3_jax.checkpoint.lazy_params import LazyParams
 from qwen3_jax.checkpoint.manifest import write_manifest
-from qwen3_jax.checkpoint.quantizing_reader import quantizing
 from qwen3_jax.checkpoint.reader import read_region, whole
 from qwen3_jax.checkpoint.safetensors_writer import write_safetensors
 from qwen3_jax.checkpoint.source import Source
@@ -71,7 +70,7 @@ def convert(
     checkpoint.require(*layout.COMPANIONS)
     with _explained(destination):
         check_destination(destination, checkpoint.folder, overwrite)
-    reader = quantizing(checkpoint.open_weights(progress), scheme)
+    reader = checkpoint.open_weights(progress, scheme)
     params = reader.stored_params() if wanted_dtype is None else in_dtype(reader.stored_params(), wanted_dtype)
 
     def fetch(path: str, layer: int | None) -> Any:

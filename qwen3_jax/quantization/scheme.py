@@ -20,7 +20,7 @@ SCALES = jnp.dtype(jnp.bfloat16)
 
 _VOCABULARY = ("embedding", "head")
 # These are tiny, and a small error in a router sends a token to another expert.
-_ROUTERS = ("layers/mlp/router/weight", "layers/mlp/shared_gate/weight")
+ROUTERS = ("layers/mlp/router/weight", "layers/mlp/shared_gate/weight")
 _GROUP_SIZES = (128, 64, 32)
 
 
@@ -37,7 +37,7 @@ class Scheme:
 
     def changes(self, params: Mapping[str, Any]) -> dict[str, Matrix]:
         """For each of these parameters, by path, that has to be quantized: the abstract `Matrix` that it becomes."""
-        paths = [path for path in params if is_matrix(path) and path not in _ROUTERS]
+        paths = [path for path in params if is_matrix(path) and path not in ROUTERS]
         return {path: self._form(path, params[path].shape) for path in paths if not self._keeps(path, params[path])}
 
     def _levels(self, path: str) -> str:
