@@ -10,6 +10,7 @@ import pytest
 import qwen3_jax as qj
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.checkpoint import names
+from qwen3_jax.config import config_fields
 from tests.checkpoint import support
 from tests.parity import cases
 from tests.quantized_checkpoints.cases import PROMPT, STORED
@@ -92,7 +93,8 @@ def test_what_the_form_cannot_hold_is_refused(name, change, message, tmp_path):
 def test_mlxs_levels_are_refused_and_its_keys_do_not_outlive_them(tmp_path):
     with pytest.raises(qj.Qwen3Error, match="cannot hold exactly"):
         qj.convert(STORED / "mlx-8", tmp_path / "saved", to="safetensors")
-    fields = json.loads((qj.convert(STORED / "mlx-8", tmp_path / "orbax") / "config.json").read_text())
+    original = json.loads((STORED / "mlx-8" / "config.json").read_text())
+    fields = config_fields(stored_model("mlx-8").config, "float32", original)
     assert not fields.keys() & {"quantization", "quantization_config"}
 
 
