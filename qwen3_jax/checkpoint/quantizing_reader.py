@@ -10,7 +10,7 @@ import numpy as np
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.checkpoint.reader import Read, Reader, Region, read_alone, runs_of_rows
 from qwen3_jax.model.params import Abstract, in_dtype, tree_bytes
-from qwen3_jax.quantization.scheme import Scheme
+from qwen3_jax.quantization.scheme import Scheme, levels_name
 from qwen3_jax.quantization.search import quantize_rows
 
 # Groups are searched in batches of one of two sizes, so that matrices of every shape share their programs.
@@ -39,7 +39,7 @@ class QuantizingReader:
         groups = weights.reshape(-1, out.group_size)
         batch = max(1, (_SMALL_BATCH if groups.size <= _SMALL_BATCH else _LARGE_BATCH) // out.group_size)
         padded = np.pad(groups, [(0, max(0, batch - len(groups))), (0, 0)])
-        made = quantize_rows(padded, out.values.dtype, out.group_size)
+        made = quantize_rows(padded, levels_name(out), out.group_size)
         for name, array in out.arrays.items():
             array[...] = np.asarray(made.arrays[name])[: len(groups)].reshape(array.shape)
         return tree_bytes(out)

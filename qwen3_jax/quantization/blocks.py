@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from pallas_kernels.common.matrix import Matrix, Part
+from qwen3_jax.quantization.scheme import levels_name
 from qwen3_jax.quantization.search import quantize_rows
 
 Index = tuple[Array, ...]
@@ -32,7 +33,7 @@ def quantized_stack(rows: Rows, form: Matrix, *, sharded: bool) -> Matrix:
     """The abstract `form`, filled with the levels of these rows."""
 
     def block(index: Index, part: Part) -> Matrix:
-        return quantize_rows(rows(index, part), form.values.dtype, form.group_size)
+        return quantize_rows(rows(index, part), levels_name(form), form.group_size)
 
     return in_blocks(block, form, sharded=sharded)
 

@@ -15,8 +15,8 @@ from qwen3_jax.inputs import whole_number
 
 LEVELS = {"int4": jnp.dtype(jnp.uint8), "int8": jnp.dtype(jnp.int8), "fp8": jnp.dtype(jnp.float8_e4m3fn)}
 """The type of a quantized matrix's `values`, by its name."""
-SCALES = jnp.dtype(jnp.bfloat16)
-"""Of scales and offsets. Levels are chosen after these are rounded, so they need range more than precision."""
+SCALES = {"int4": jnp.float16, "int8": jnp.bfloat16, "fp8": jnp.bfloat16}
+"""That of the scales and offsets that we make. Offsets need float16's precision, and small scales bfloat16's range."""
 
 _VOCABULARY = ("embedding", "head")
 # These are tiny, and a small error in a router sends a token to another expert.
@@ -58,7 +58,7 @@ class Scheme:
         if width % packing:
             raise Qwen3Error(f"4-bit levels are stored in pairs, and {path} has {width} columns. Use 8 bits")
         values: Any = jax.ShapeDtypeStruct((*rows, width // packing), LEVELS[self._levels(path)])
-        scales: Any = jax.ShapeDtypeStruct((*rows, width // size), SCALES)
+        scales: Any = jax.ShapeDtypeStruct((*rows, width // size), SCALES[self._levels(path)])
         return Matrix(values, scales, offsets=scales if packing == 2 else None)
 
 

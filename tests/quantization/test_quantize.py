@@ -58,20 +58,22 @@ def run(capsys, *arguments):
 def plainly_rounded(groups, name):
     if name == "int4":
         low, step = groups.min(1, keepdims=True), np.ptp(groups, axis=1, keepdims=True) / 15
-        return np.round((groups - low) / step) * step + low
+        zero = np.round(-low / step)
+        return (np.clip(np.round(groups / step) + zero, 0, 15) - zero) * step
     step = np.abs(groups).max(1, keepdims=True) / (127 if name == "int8" else 448)
     return step * (np.round(groups / step) if name == "int8" else plain((groups / step).astype(LEVELS["fp8"])))
 
 
-@pytest.mark.parametrize(("name", "share"), [("int4", 0.85), ("int8", 0.9), ("fp8", 0.7)])
-def test_the_search_beats_plain_rounding_at_any_magnitude(name, share):
+@pytest.mark.parametrize(("name", "share", "decades"), [("int4", 0.9, 4), ("int8", 0.9, 8), ("fp8", 0.7, 8)])
+def test_the_search_beats_plain_rounding_at_any_magnitude(name, share, decades):
     rng = np.random.default_rng(0)
-    sizes = 10 ** rng.uniform(-8, 8, (512, 1))
+    sizes = 10 ** rng.uniform(-decades, decades, (512, 1))
     groups = (rng.standard_normal((512, 32)) * sizes).astype(np.float32)
-    groups[0], groups[1], groups[2, 5] = 0, -3, np.nan
-    found = plain(quantize_rows(groups, LEVELS[name], 32))
+    groups[0], groups[1], groups[2, 5], groups[3:, 7] = 0, -3, np.nan, 0
+    found = plain(quantize_rows(groups, name, 32))
     assert not found[0].any()
-    np.testing.assert_allclose(found[1], -3, rtol=2**-8)
+    assert not found[3:, 7].any()
+    np.testing.assert_allclose(found[1], -3, rtol=2**-7)
     assert np.isnan(found[2, 5])
     groups, found, sizes = groups[3:], found[3:], sizes[3:]
     ours, theirs = ((((rounded - groups) / sizes) ** 2).mean() for rounded in (found, plainly_rounded(groups, name)))
