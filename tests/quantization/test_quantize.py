@@ -64,7 +64,7 @@ def plainly_rounded(groups, name):
     return step * (np.round(groups / step) if name == "int8" else plain((groups / step).astype(LEVELS["fp8"])))
 
 
-@pytest.mark.parametrize(("name", "share", "decades"), [("int4", 0.9, 4), ("int8", 0.9, 8), ("fp8", 0.7, 8)])
+@pytest.mark.parametrize(("name", "share", "decades"), [("int4", 0.93, 4), ("int8", 0.96, 8), ("fp8", 0.8, 8)])
 def test_the_search_beats_plain_rounding_at_any_magnitude(name, share, decades):
     rng = np.random.default_rng(0)
     sizes = 10 ** rng.uniform(-decades, decades, (512, 1))
