@@ -69,7 +69,7 @@ def _search(groups: Groups, name: str) -> _Fit:
         tried = fit(stretch)
         return jax.tree.map(lambda old, new: jnp.where(best.error < tried.error, old, new), best, tried), None
 
-    return lax.scan(keep_better, _Fit(low, low, jnp.full_like(low, jnp.inf)), _STRETCHES[name])[0]
+    return lax.scan(keep_better, _Fit(low, low, jnp.full_like(low, jnp.inf)), jnp.asarray(_STRETCHES[name]))[0]
 
 
 def _nearest(groups: Groups, name: str, scale: PerGroup, zero: PerGroup) -> Groups:
