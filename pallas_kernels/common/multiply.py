@@ -26,7 +26,9 @@ _LARGE = 2**20
 """Numbers in a matrix from which sharing one token's product among a CPU's cores is worth the longer compilation."""
 _LARGE_QUANTIZED = 2**16
 """The same for levels, of which tiles are slower."""
-_LANES, _LEVEL_LANES, _MOST_TERMS, _MOST_GROUPS = 32, 16, 128, 512
+_LANES, _MOST_TERMS = 32, 128
+_LEVEL_LANES, _MOST_LEVEL_TERMS, _MOST_GROUPS = 16, 96, 512
+"""With twice as many terms of levels in one loop, it takes several times as long."""
 _VECTOR_TILE_ROWS, _TILE_NUMBERS = 16, 2**19
 
 
@@ -124,7 +126,7 @@ def _row_tiles(x: Tokens, matrix: Matrix) -> Products:
 def _column_strips(x: Tokens, matrix: Matrix) -> Products:
     """For one token on a CPU: one elementwise loop, which XLA vectorizes and shares among the cores."""
     inputs = matrix.shape[1]
-    width = _strip_width(inputs, inputs, _LANES)
+    width = _strip_width(inputs, inputs, _LANES, _MOST_TERMS)
     matrix, vector = lax.optimization_barrier((matrix, x[0].astype(jnp.float32)))
 
     def strip(first: int) -> Float32[Array, "out width"]:
@@ -135,36 +137,40 @@ def _column_strips(x: Tokens, matrix: Matrix) -> Products:
 
 def _level_strips(x: Tokens, matrix: Matrix) -> Products:
     """`_column_strips` for levels. A group is summed before it is scaled, and its offset multiplies its sum of `x`."""
-    stored = matrix.group_size // matrix.packing
-    width = _strip_width(stored, matrix.values.shape[-1], _LEVEL_LANES)
+    stored, is_fp8 = matrix.group_size // matrix.packing, matrix.values.dtype == jnp.float8_e4m3fn
+    most_strips = _MOST_LEVEL_TERMS // matrix.packing
+    width = _strip_width(stored, matrix.values.shape[-1], _LEVEL_LANES, most_strips)
     vector = x[0].astype(jnp.float32)
-    matrix, parts = lax.optimization_barrier((matrix, list(vector.reshape(-1, matrix.packing).T)))
+    parts = list((vector * 256 if is_fp8 else vector).reshape(-1, matrix.packing).T)
+    matrix, parts = lax.optimization_barrier((matrix, parts))
     assert matrix.scales is not None
     scales = lax.optimization_barrier(matrix.cut(matrix.scales).astype(jnp.float32))
 
     def strip(first: int) -> Float32[Array, "out width"]:
         values = matrix.cut(matrix.values, columns=(first, width))
-        planes = [_from_fp8(values)] if values.dtype == jnp.float8_e4m3fn else unpack(values)
+        planes = [_fp8_over_256(values)] if is_fp8 else unpack(values)
         return _total(plane * part[first : first + width] for plane, part in zip(planes, parts, strict=True))
 
     def group(number: int) -> Float32[Array, "out width"]:
         return _total(map(strip, range(number * stored, (number + 1) * stored, width))) * scales[:, number, None]
 
-    y = lax.optimization_barrier(_total(map(group, range(matrix.groups)))) @ jnp.ones(width, jnp.float32)
+    groups, step = range(matrix.groups), max(1, most_strips * width // stored)
+    loops = (lax.optimization_barrier(_total(map(group, groups[first : first + step]))) for first in groups[::step])
+    y = _total(sums @ jnp.ones(width, jnp.float32) for sums in loops)
     if matrix.offsets is not None:
         y += matrix.cut(matrix.offsets).astype(jnp.float32) @ vector.reshape(matrix.groups, -1).sum(-1)
     return y[None]
 
 
-def _strip_width(group: int, row: int, lanes: int) -> int:
-    """The narrowest that fills a vector, divides a group, and leaves a row few enough terms; or else a whole group."""
-    return next((w for w in range(lanes, group) if group % w == 0 and row // w <= _MOST_TERMS), group)
+def _strip_width(group: int, row: int, lanes: int, most: int) -> int:
+    """The narrowest that fills a vector, divides a group and gives a row at most so many strips; or else a group."""
+    return next((w for w in range(lanes, group) if group % w == 0 and row // w <= most), group)
 
 
-def _from_fp8(levels: Array) -> Array:
-    """By way of float16, which a CPU widens in one instruction. FP8's NaN, which is no level, becomes 480."""
+def _fp8_over_256(levels: Array) -> Array:
+    """By way of float16, which a CPU widens in one instruction. FP8's NaN, which is no level, counts as 480."""
     bits = levels.view(jnp.int8).astype(jnp.int16) << 7
-    return (bits & ~jnp.int16(0x4000)).view(jnp.float16).astype(jnp.float32) * 256
+    return (bits & ~jnp.int16(0x4000)).view(jnp.float16).astype(jnp.float32)
 
 
 def _paired(planes: list[Array], x: Array, axis: int = -1) -> list[tuple[Array, Array]]:

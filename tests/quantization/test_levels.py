@@ -40,9 +40,9 @@ def abstract(config, levels):
 @pytest.mark.parametrize(
     ("platform", "tokens", "rows", "columns", "levels", "groups", "dtype"),
     [
-        ("cpu", 1, 2800, 384, "int4", 3, jnp.bfloat16),
-        ("cpu", 1, 4100, 256, "int8", 1, np.float32),
-        ("cpu", 1, 4100, 256, "fp8", 2, np.float16),
+        ("cpu", 1, 50, 49 * 32, "int4", 49, jnp.bfloat16),  # Too many groups for one loop.
+        ("cpu", 1, 700, 96, "int8", 1, np.float32),
+        ("cpu", 1, 700, 96, "fp8", 3, np.float16),
         ("cpu", 1, 40, 30, "int4", 2, np.float32),  # A byte lies in two groups.
         ("cpu", 3, 40, 24, "fp8", 3, jnp.bfloat16),
         ("cpu", 40, 40, 24, "int4", 3, np.float16),
@@ -82,7 +82,7 @@ def test_edits_activations_and_gradients(model):
 def test_a_gradient_keeps_no_widened_stack():
     config = dataclasses.replace(TINY, num_layers=64, hidden_size=256, mlp_size=1024)
     gradient = jax.grad(lambda x, model: model.hidden(x).sum())
-    needed = temporary_bytes(gradient, np.ones((1, 40, 256), np.float32)[:, :1], abstract(config, "int4"))
+    needed = temporary_bytes(gradient, np.ones((1, 1, 256), np.float32), abstract(config, "int4"))
     assert needed < 64 * 256 * 1024 * 2 / 2  # Half of one stack in bfloat16.
 
 
