@@ -17,7 +17,8 @@ import numpy as np
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.checkpoint import foreign, names, shards
 from qwen3_jax.checkpoint.quantized import stacks
-from qwen3_jax.checkpoint.quantized.packed import PackedMatrix, Weights, with_packed_matrices
+from qwen3_jax.checkpoint.quantized.finding import with_packed_matrices
+from qwen3_jax.checkpoint.quantized.packed import PackedMatrix, Weights
 from qwen3_jax.checkpoint.reader import MISMATCH_ADVICE, THREADS, Read, Region, cast_into
 from qwen3_jax.checkpoint.tensor_file import FLOAT_CODES, FP8, StoredTensor, list_tensors
 from qwen3_jax.config import MAX_EXPERTS, ModelConfig, Packing
@@ -34,7 +35,7 @@ _STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("dow
 
 
 class SafetensorsReader:
-    """Making one reads the headers and refuses every fault that they show.
+    """Making one reads the headers, and any zero points and orders of columns, and refuses every fault they show.
 
     Quantized matrices keep their levels. Qwen's FP8 ones do only with `keep_fp8`.
     """
