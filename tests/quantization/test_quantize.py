@@ -21,7 +21,7 @@ from qwen3_jax.quantization.scheme import LEVELS, Scheme, levels_name
 from qwen3_jax.quantization.search import quantize_rows
 from tests.checkpoint import support
 from tests.family import shapes
-from tests.quantization.support import plain
+from tests.quantization.support import plain, same_weights
 from tests.sharding.common import assert_close
 
 VERSION_2 = Path(__file__).parents[1] / "checkpoint/fixtures/version-2"
@@ -127,6 +127,11 @@ def test_converting_writes_version_2_only_for_levels(small, folder, tmp_path, ca
     assert "in int4, int8 and float32" in run(capsys, "info", "--model", converted, "--dtype", "float32")
     manifest = json.loads((qj.convert(folder, tmp_path / "plain") / "qwen3_jax.json").read_text())
     assert (manifest["format_version"], "quantized" in manifest) == (1, False)
+
+
+def test_our_4_bits_have_whole_zero_points_so_safetensors_holds_them(small, tmp_path):
+    loaded = qj.load_model(qj.save(small, tmp_path / "saved", to="safetensors"), "bfloat16")
+    assert same_weights(loaded, small)
 
 
 @pytest.mark.sample
