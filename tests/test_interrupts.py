@@ -9,7 +9,7 @@ import qwen3_jax as qj
 from tests.text import toy
 from tests.text.common import one_chunk_width  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("quick_compiles", "one_chunk_width")
+pytestmark = pytest.mark.usefixtures("one_chunk_width")
 
 TOKENS = np.array([[1, 2]], np.int32)
 CALLS = {

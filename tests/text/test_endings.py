@@ -12,7 +12,7 @@ from qwen3_jax.text.job import Job
 from tests.checkpoint.support import change_json
 from tests.text import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compiles", "one_chunk_width")
+pytestmark = pytest.mark.usefixtures("one_chunk_width")
 
 HELLO = [{"role": "user", "content": "Hi"}]
 END_OF_TEXT = len(toy.TOKENS)

@@ -8,7 +8,7 @@ import pytest
 import qwen3_jax as qj
 from tests.text import toy
 
-pytestmark = pytest.mark.usefixtures("quick_compiles", "one_chunk_width")
+pytestmark = pytest.mark.usefixtures("one_chunk_width")
 
 
 @pytest.fixture

@@ -159,7 +159,7 @@ def test_thinking_that_mentions_a_tag_streams_on():
     assert "".join(thoughts) == "I need <tool_call> tags"
 
 
-@pytest.mark.usefixtures("quick_compiles", "one_chunk_width")
+@pytest.mark.usefixtures("one_chunk_width")
 class TestInAChat:
     def test_a_draft_stays_one_if_the_reply_is_cut_off(self, llm):
         def calls(said, **options):

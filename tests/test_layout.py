@@ -1,0 +1,49 @@
+"""The rules that keep the source easy to find one's way in."""
+
+import ast
+import collections
+import graphlib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_bytes())
+    for package in ("qwen3_jax", "pallas_kernels")
+    for path in (ROOT / package).rglob("*.py")
+}
+
+
+def imported_by(module):
+    """Imports inside a function, or only for the type checker, count too."""
+    found = set()
+    for node in ast.walk(SOURCES[module]):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            inner = (f"{node.module}.{alias.name}" for alias in node.names)
+            found |= {name if name in SOURCES else node.module for name in inner}
+    return found & SOURCES.keys()
+
+
+def room(module):
+    return ".".join(module.split(".")[:2])
+
+
+@pytest.mark.parametrize("unit", [str, room], ids=["modules", "folders"])
+def test_no_imports_run_in_a_circle(unit):
+    graph = collections.defaultdict(set)
+    for module in SOURCES:
+        graph[unit(module)] |= {unit(other) for other in imported_by(module)} - {unit(module)}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 20
+
+
+def test_the_kernels_know_nothing_of_the_floors_above():
+    kernels = [module for module in SOURCES if module.startswith("pallas_kernels")]
+    assert {other.split(".")[0] for module in kernels for other in imported_by(module)} == {"pallas_kernels"}
+
+
+def test_no_two_classes_share_a_name():
+    names = [node.name for tree in SOURCES.values() for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in collections.Counter(names).items() if count > 1] == []
