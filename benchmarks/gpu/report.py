@@ -101,9 +101,9 @@ def _targets(f: Figures) -> Iterator[Target]:
             f"capacity 32,768 over 1,024, {backend}", f[f"{backend} capacity 32768"] / base, times, 1.05, None, True
         )
         yield Target(f"sampled over greedy, {backend}", f[f"{backend} sampled"] / base, times, 1.1, None, True)
-        yield Target(
-            f"first token from a cold start, {backend}", f[f"{backend} cold start s"], "{:.1f} s", 15, None, True
-        )
+    yield Target("first token from a cold start", f["cold start s"], "{:.1f} s", 15, None, True)
+    again = f["second command's first token s"] / f["first command's first token s"]
+    yield Target("a second command's first token, over the first's", again, times, 0.5, None, True)
     compilations = [seconds for name, seconds in f.items() if name.endswith("compile s")]
     yield Target(
         "megakernel's compilation, slowest size", max(compilations, default=math.nan), "{:.1f} s", 15, None, True

@@ -62,22 +62,26 @@ def streaming_and_cold_start() -> Measure:
     def stream() -> None:
         assert "".join(llm.stream(_PROMPT, max_new_tokens=_TOKENS)) == text
 
-    def first_token(backend: str) -> float:
-        """A new process with no compilation cache, from its start to its exit."""
+    def run_command() -> tuple[float, float]:
+        """A new process's seconds from start to exit, and from the end of loading to its first token."""
         command = [sys.executable, "-m", "qwen3_jax", "generate", _PROMPT, "--raw", "--json", "--max-new-tokens", "1"]
-        command += ["--model", f"{scratch.name}/model", "--backend", backend]
-        environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "CUDA_CACHE_DISABLE": "1"}
+        command += ["--model", f"{scratch.name}/model"]
+        environment = os.environ | {"XDG_CACHE_HOME": f"{scratch.name}/cache", "CUDA_CACHE_DISABLE": "1"}
         start = time.perf_counter()
-        output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+        output = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
         seconds = time.perf_counter() - start
-        check_tokens(llm.model, prompt, np.array([json.loads(output)["tokens"]], np.int32))
-        return seconds
+        check_tokens(llm.model, prompt, np.array([output["tokens"]], np.int32))
+        return seconds, output["first_token_seconds"]
 
     def measure() -> Figures:
+        (cold, first), (warm, second) = run_command(), run_command()
         return {
             "generate 1024 tokens": 1e3 * median_seconds(lambda: np.testing.assert_equal(generate(), checked), 3),
             "stream 1024 tokens": 1e3 * median_seconds(stream, 3),
-            **{f"{backend} cold start s": first_token(backend) for backend in ("megakernel", "pallas")},
+            "cold start s": cold,
+            "warm start s": warm,
+            "first command's first token s": first,
+            "second command's first token s": second,
         }
 
     stream()

@@ -69,7 +69,7 @@ class ModelFlags:
 class SamplingFlags:
     """Those that are not given come from the checkpoint."""
 
-    max_new_tokens: Annotated[int | None, typer.Option(help="1024 by default, or what the context leaves.")] = None
+    max_new_tokens: Annotated[int | None, typer.Option(help="By default the checkpoint's, or 1024.")] = None
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. The checkpoint sets the defaults.")] = None
     top_k: Annotated[int | None, typer.Option(help="Sample among this many tokens; 0 is off.")] = None
     top_p: Annotated[float | None, typer.Option(help="Sample among this much probability; 1 is off.")] = None

@@ -17,7 +17,7 @@ from qwen3_jax.text.job import Job
 from qwen3_jax.text.request import Options, Request, RequestReader, checked_options
 from qwen3_jax.text.results import Reply, Stream
 from qwen3_jax.text.runtime import Runtime
-from qwen3_jax.text.tokenizer.template import Message
+from qwen3_jax.text.tokenizer.messages import Message
 
 Turn = str | Message | Sequence[Message]
 

@@ -7,7 +7,7 @@ from qwen3_jax.text.chat.tags import END_THINK, THINK
 from qwen3_jax.text.chat.tool_calls import Call
 from qwen3_jax.text.chat.tool_schemas import declared_tools
 from qwen3_jax.text.stop_strings import StopScanner
-from qwen3_jax.text.tokenizer.template import Tool
+from qwen3_jax.text.tokenizer.messages import Tool
 
 
 class ReplyParser:

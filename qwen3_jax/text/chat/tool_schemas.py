@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from qwen3_jax.text.tokenizer.template import Tool
+from qwen3_jax.text.tokenizer.messages import Tool
 
 ParameterTypes = dict[str, set[str]]
 """For each parameter of a tool, the JSON types that it may have; none if the schema does not say."""
