@@ -19,7 +19,7 @@ GROUPS = {
         Job("peer.decode_and_prefill", (size, 4096 if size == "8b" else 0), weights * 1.1 + 1)
         for size, weights in _WEIGHTS_GIB.items()
     ],
-    "decode": [Job("decoding.backends", (size,), weights + 2.5) for size, weights in _WEIGHTS_GIB.items()],
+    "decode": [Job("decoding.backends", (size,), weights * 1.2 + 4) for size, weights in _WEIGHTS_GIB.items()],
     "steps": [
         Job("steps.xla", ("8b",), 24),
         Job("steps.few_tokens", ("8b",), 30),
@@ -41,7 +41,7 @@ GROUPS = {
     ],
     "kernels": [
         Job("releases.decode_and_prefill", (size,), gibibytes)
-        for size, gibibytes in (("30b-a3b", 66), ("8b", 21), ("0.6b", 5), ("hybrid-0.8b", 7))
+        for size, gibibytes in (("30b-a3b", 74), ("8b", 27), ("0.6b", 7), ("hybrid-0.8b", 7))
     ],
     "family-peers": [
         Job("peer.decode_and_prefill", ("30b-a3b", 4096, False), 62),
