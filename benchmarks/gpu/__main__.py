@@ -70,7 +70,7 @@ def main() -> None:
     figures = {name: value for found in results.values() for name, value in found.items()}
     if options.json:
         options.json.write_text(json.dumps(figures, indent=1) + "\n")
-    print(f"\n{card}\n\n{report.speeds(figures)}\n\n{report.targets(figures)}")
+    print(f"\n{card}\n\n{report.speeds(figures, card)}\n\n{report.targets(figures)}")
     if failed := [job for job in jobs if job not in results]:
         raise SystemExit(f"These failed, and their figures are missing above: {failed}")
 

@@ -15,8 +15,8 @@ from qwen3_jax.text.summary import step_weight_bytes
 
 SIZES = ("0.6b", "1.7b", "4b", "8b")
 ENGINES = ("transformers eager", "transformers compiled", "PyTorch CUDA graph", "xla", "pallas", "megakernel")
-RATED_TB_S = 3.35
-"""What NVIDIA gives for the H100's memory. No kernel reads at quite that rate."""
+RATED_TB_S = {"NVIDIA H100 80GB HBM3": 3.35, "NVIDIA H200": 4.8}
+"""What NVIDIA gives for each card's memory. No kernel reads at quite that rate."""
 
 _STEP_TARGETS = (
     ("8b 1x128 xla", 7.0, 6.0),
@@ -53,7 +53,7 @@ def _gigabytes(size: str, cached_tokens: int = 0) -> float:
     return (step_weight_bytes(Decoder(config, abstract_params(config, "bfloat16"))) + 2 * cache) / 1e9
 
 
-def speeds(figures: Figures) -> str:
+def speeds(figures: Figures, card: str) -> str:
     def row(name: str, value: Callable[[str], float], form: str = "{:.3g}") -> list[str]:
         return [name, *(form.format(value(size)) for size in SIZES)]
 
@@ -64,7 +64,7 @@ def speeds(figures: Figures) -> str:
         return _gigabytes(size) / time("megakernel", size) / rate
 
     rows = [row(engine, functools.partial(time, engine)) for engine in ENGINES]
-    for kind, rate in (("measured", figures["read TB/s"]), ("rated", RATED_TB_S)):
+    for kind, rate in (("measured", figures["read TB/s"]), ("rated", RATED_TB_S.get(card, math.nan))):
         rows.append(row(f"megakernel, of the {kind} {rate:.2f} TB/s", functools.partial(share, rate), "{:.0%}"))
     return _table(["ms a token", *map(str.upper, SIZES)], rows)
 
