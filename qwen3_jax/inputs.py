@@ -48,13 +48,16 @@ def on_host(array: Any) -> Any:
 def remember(array: Any, values: Any) -> None:
     """Tells `on_host` what `array` holds, which spares it a wait for the device. That can take longer than a step."""
     if known(values) and not traced(array):
-        _REMEMBERED[id(array)] = values
+        _REMEMBERED[id(array)] = values.copy()
         weakref.finalize(array, _REMEMBERED.pop, id(array), None)
 
 
-def is_in_flight(ids: Any) -> bool:
-    """Whether these are int32 ids that one device may still be computing, outside any trace."""
-    return is_outermost() and isinstance(ids, jax.Array) and ids.dtype == np.int32 and len(ids.sharding.device_set) == 1
+def is_in_flight(ids: Any, beside: Any) -> bool:
+    """Whether these are int32 ids that the one device of `beside` may still be computing, outside any trace."""
+    if not (is_outermost() and isinstance(ids, jax.Array) and isinstance(beside, jax.Array) and ids.dtype == np.int32):
+        return False
+    same_place = ids.committed == beside.committed and ids.devices() == beside.devices()
+    return same_place and len(ids.devices()) == 1 and ids is not beside
 
 
 def is_outermost() -> bool:

@@ -43,6 +43,8 @@ class Matrix:
 
     def read(self, rows: Part | None = None, columns: Part | None = None) -> Float[Array, "rows columns"]:
         """The numbers of a single matrix, or of a part of it."""
+        if not (self.index or rows or columns):  # A gradient would keep even a slice of everything as a copy.
+            return self.values
         firsts, sizes = zip(rows or (0, self.shape[0]), columns or (0, self.shape[1]), strict=True)
         starts = [jnp.int32(start) for start in (*self.index, *firsts)]
         part = lax.dynamic_slice(self.values, starts, [1] * len(self.index) + [*sizes], allow_negative_indices=False)

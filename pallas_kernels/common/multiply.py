@@ -19,7 +19,7 @@ Products = Float32[Array, "tokens out"]
 Form = Callable[[Tokens, Matrix], Products]
 
 GPU_FEW_TOKENS = 4
-_CPU_FEW_TOKENS = 32
+CPU_FEW_TOKENS = 32
 
 _LARGE = 2**20
 """Numbers in a matrix from which sharing one token's product among a CPU's cores is worth the longer compilation."""
@@ -47,7 +47,7 @@ def _form_for(tokens: int, matrix: Matrix) -> Form | None:
     if jax.default_backend() == "gpu":
         return _row_sums if matrix.index and tokens <= GPU_FEW_TOKENS else None
     # The compiler would gather a sharded matrix to cut tiles from it.
-    if jax.default_backend() != "cpu" or tokens > _CPU_FEW_TOKENS or not jax.sharding.get_abstract_mesh().empty:
+    if jax.default_backend() != "cpu" or tokens > CPU_FEW_TOKENS or not jax.sharding.get_abstract_mesh().empty:
         return None
     would_widen_the_stack = matrix.dtype != jnp.float32 and jax.__version_info__ < (0, 11)
     if tokens == 1 and matrix.shape[0] * matrix.shape[1] >= _LARGE and not would_widen_the_stack:

@@ -94,7 +94,7 @@ class _LayerHalves:
         self.options: dict = {"eps": weights.eps, "implementation": implementation}
         self.project: Callable[..., Array] = functools.partial(project, **self.options)
         # A single token is multiplied in float32; the tensor cores, which take several, want 16 bits.
-        self.operand_dtype = jnp.float32 if self.shape == (1, 1) else weights.activation_dtype or weights.qkv.dtype
+        self.operand_dtype = jnp.float32 if self.shape == (1, 1) else weights.qkv.dtype
         self.attention_gain = self.delta_gain = gain = weights.attention_gain
         if weights.delta_net:
             self.attention_gain = jnp.take(gain, np.array(weights.kv_layers), axis=0)

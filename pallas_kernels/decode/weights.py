@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.common import operands
@@ -80,8 +79,6 @@ class Weights:
     """Whether each KV head's rows end with a gate for each of its queries."""
     experts: ExpertWeights | None = None
     delta_net: DeltaNetWeights | None = None
-    activation_dtype: DTypeLike | None = dataclasses.field(default=None, metadata=_STATIC)
-    """What several tokens are rounded to before they are multiplied, if not the type of `qkv`."""
 
     @property
     def layers(self) -> int:

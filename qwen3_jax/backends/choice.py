@@ -22,7 +22,9 @@ class Choice:
     fused: bool = False
     """Whether fused kernels run a single token's step, in place of the module."""
 
-    def fused_step(self, model: Decoder, cache: Cache, time: int, *, only_logits: bool) -> decode.Implementation | None:
+    def fused_kernels(
+        self, model: Decoder, cache: Cache, time: int, *, only_logits: bool
+    ) -> decode.Implementation | None:
         """What runs a step of `time` tokens a row in place of the module, if anything does."""
         if not self.fused or obstacles.to_fused_step(model, cache.batch * time):
             return None
@@ -30,16 +32,13 @@ class Choice:
             return "megakernel" if self.name == "megakernel" and only_logits else "pallas"
         return None if cache.window or obstacles.to_prefill_kernel(model, cache.dtype) else "pallas"
 
-    def kernels(self, model: Decoder, cache: Cache) -> Kernels:
-        """For the module's own layers."""
+    def module_kernels(self, model: Decoder, cache: Cache) -> Kernels:
+        best: Implementation = "xla" if self.name == "xla" else "pallas"
         return Kernels(
-            cache=self._unless(None),
-            prefill_attention=self._unless(obstacles.to_prefill_kernel(model, cache.dtype)),
-            experts=self._unless(obstacles.to_experts_kernel(model)),
+            cache=best,
+            prefill_attention="xla" if obstacles.to_prefill_kernel(model, cache.dtype) else best,
+            experts="xla" if obstacles.to_experts_kernel(model) else best,
         )
-
-    def _unless(self, obstacle: str | None) -> Implementation:
-        return "xla" if self.name == "xla" or obstacle else "pallas"
 
 
 def choose_backend(requested: str, model: Decoder, batch: int, *, records: bool = False) -> Choice:

@@ -14,7 +14,7 @@ _GPU_OPTIONS = {"xla_gpu_enable_dynamic_slice_fusion": True, "xla_gpu_enable_tri
 
 
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The result takes one more argument, `tokens`: how many go through the model at a time, in all rows together.
+    """The result takes one more argument, `token_count`: how many go through the model at a time, in all rows together.
 
     The fewest need no matrix product, and are faster without the options. And JAX takes those only on an outermost
     `jit`, so under a user's own this one goes without.
@@ -24,8 +24,8 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         plain, for_gpu = jax.jit(function, **options), jax.jit(function, compiler_options=_GPU_OPTIONS, **options)
 
         @functools.wraps(function)
-        def run(*args: Any, tokens: int) -> Any:
-            suits = tokens > GPU_FEW_TOKENS and jax.default_backend() == "gpu" and is_outermost()
+        def run(*args: Any, token_count: int) -> Any:
+            suits = token_count > GPU_FEW_TOKENS and jax.default_backend() == "gpu" and is_outermost()
             return (for_gpu if suits else plain)(*args)
 
         return run

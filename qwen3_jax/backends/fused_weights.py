@@ -35,7 +35,6 @@ def fused_weights(model: Decoder, key_balance: Float32[Array, "layers head_dim"]
         attention_gate=model.config.attention_gate,
         experts=None if mixture is None else _experts(mixture),
         delta_net=None if layers.delta_net is None else _delta_net(layers.delta_net),
-        activation_dtype=model.dtype,
     )
 
 

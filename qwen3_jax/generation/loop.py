@@ -99,12 +99,13 @@ def start(
 
 
 def advance(model: Decoder, run: Run, steps: int) -> Run:
-    """Launches up to `steps` more tokens. This uses up `run.cache`, while `run.output` stays readable."""
+    """Launches up to `steps` more tokens, from 1 up. This uses up `run.cache`, while `run.output` stays readable."""
     state = run.state
     if run.prompt_end is not None:
         state, steps = _first_token(model, run.rules, state, run.cache, run.prompt_end), steps - 1
+    # Even with no step left, so that the time of compiling the loop belongs to the first token and not to the others.
     state, cache = _advance(
-        model, run.choice, run.burst, run.rules, state, run.cache, np.int32(steps), tokens=run.cache.batch
+        model, run.choice, run.burst, run.rules, state, run.cache, np.int32(steps), token_count=run.cache.batch
     )
     return dataclasses.replace(run, state=state, cache=cache, prompt_end=None)
 

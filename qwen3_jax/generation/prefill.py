@@ -11,7 +11,7 @@ from qwen3_jax.backends import Choice, choose_backend, compiler
 from qwen3_jax.cache import Cache
 from qwen3_jax.generation.capacity import given_cache, writable_cache
 from qwen3_jax.generation.chunks import Progress, read_in_chunks, reads_on_host
-from qwen3_jax.generation.step import step_within_limit
+from qwen3_jax.generation.step import step_within_limit, token_limit
 from qwen3_jax.inputs import Ints
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model import Decoder, vocab_size
@@ -59,7 +59,7 @@ def read_prompt(
     """The residual stream at each row's last token, and the cache, whose old buffers are used up."""
 
     def read(carry: _LastAndCache, chunks: list[Ints], counts: Ints) -> tuple[_LastAndCache, None]:
-        newest, cache = _read_chunk(model, choice, chunks[0], counts, carry[1], tokens=chunks[0].size)
+        newest, cache = _read_chunk(model, choice, chunks[0], counts, carry[1], token_count=chunks[0].size)
         return (newest if carry[0] is None else _where_read(counts, newest, carry[0]), cache), None
 
     # A scan's carry cannot start as None, and outside a trace it takes time to put zeros on the device.
@@ -70,7 +70,7 @@ def read_prompt(
     )
     held = inputs.on_host(cache.lengths)
     (last, cache), _ = read_in_chunks(read, (last, cache), [tokens], counts, chunk_size=chunk_size, progress=progress)
-    inputs.remember(cache.lengths, held + counts)
+    inputs.remember(cache.lengths, (held + counts).clip(max=token_limit(model, cache)))
     return last, cache
 
 

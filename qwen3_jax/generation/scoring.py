@@ -54,7 +54,7 @@ def score(
     cache = writable_cache(model, cache, tokens, lengths, 0, donate, kv_dtype, capacity, window, keep_first)
 
     def read(cache: Cache, chunks: list[Ints], counts: Ints) -> tuple[Cache, Logprobs]:
-        return _score_chunk(model, choice, alternatives, *chunks, counts, cache, tokens=chunks[0].size)
+        return _score_chunk(model, choice, alternatives, *chunks, counts, cache, token_count=chunks[0].size)
 
     columns = [tokens[:, :-1], tokens[:, 1:]]
     cache, (chosen, top_tokens, top_logprobs) = read_in_chunks(read, cache, columns, lengths - 1, progress=progress)

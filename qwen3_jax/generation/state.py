@@ -57,7 +57,8 @@ def appended(
     return dataclasses.replace(output, lengths=output.lengths + rows, activations=activations, **filled)
 
 
-@jax.jit(static_argnames=("width", "alternatives", "record"))
+# Keeping the unused model and cache makes the state appear on their devices.
+@jax.jit(static_argnames=("width", "alternatives", "record"), keep_unused=True)
 @sharding.on_mesh
 def first_state(
     model: Decoder,

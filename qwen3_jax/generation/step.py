@@ -10,6 +10,7 @@ from jaxtyping import Array, Float32, Int32
 
 from qwen3_jax.backends import Choice, fused_step, run_on
 from qwen3_jax.cache import Cache, Snapshot
+from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.context import Context
 from qwen3_jax.model.hooks import DELTA_INPUTS, Activations
@@ -56,7 +57,8 @@ def needed_to_rewind(model: Decoder) -> tuple[str, ...]:
 
 def rewind(model: Decoder, choice: Choice, before: Snapshot, after: Stepped, kept: Int32[Array, " batch"]) -> Cache:
     """The cache as if the step after `before` had been given only each row's first `kept` tokens."""
-    assert after.cache.window is None, "a window has dropped the tokens that it would need"
+    if after.cache.window is not None:
+        raise Qwen3Error(f"a cache with window={after.cache.window} may have dropped tokens, so it cannot go back")
     recurrent = before.recurrent and fused_step.replay(model, choice, before.recurrent, after.recorded, kept)
     return dataclasses.replace(after.cache, lengths=before.lengths + kept, recurrent=recurrent)
 
@@ -65,8 +67,8 @@ def _step(
     choice: Choice, model: Decoder, tokens: Array, counts: Array, cache: Cache, record: tuple[str, ...], head: bool
 ) -> Stepped:
     time, counts = tokens.shape[1], counts.astype(jnp.int32)
-    context = Context.after(model.config, cache, counts, time, choice.kernels(model, cache))
-    if fused := choice.fused_step(model, cache, time, only_logits=head and not record):
+    context = Context.after(model.config, cache, counts, time, choice.module_kernels(model, cache))
+    if fused := choice.fused_kernels(model, cache, time, only_logits=head and not record):
         x, after, recorded = fused_step.run(model, fused, tokens, context.position, cache, record=record, head=head)
     else:
         x, after, recorded = model.run_layers(model.embed(tokens), context, cache, record=record)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float32
 
 from pallas_kernels.common.matrix import Matrix
-from pallas_kernels.common.multiply import multiply
+from pallas_kernels.common.multiply import CPU_FEW_TOKENS, multiply
 from qwen3_jax import inputs, sharding
 from qwen3_jax.cache import Cache, empty_cache, int8_keys
 from qwen3_jax.config import ModelConfig
@@ -65,7 +65,9 @@ class Decoder(nnx.Module):
             return layer(sharding.by_rows(self.mesh, x), context, cache, place, hooks), hooks.recorded
 
         run = jax.checkpoint(step, prevent_cse=False) if remat else step
-        (x, cache), recorded = scan_layers(self.config, self.layers, run, (x, cache), in_place=cache is not None)
+        few_for_each_matrix = x.shape[0] * x.shape[1] <= CPU_FEW_TOKENS or self.config.experts is not None
+        in_place = cache is not None and few_for_each_matrix
+        (x, cache), recorded = scan_layers(self.config, self.layers, run, (x, cache), in_place=in_place)
         return x, cache, recorded
 
     @sharding.on_mesh

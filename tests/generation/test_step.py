@@ -126,7 +126,7 @@ def test_the_kernels_several_tokens_are_as_close_to_float32_as_single_steps(conf
     model = qj.random_model(config, dtype="bfloat16")
     exact = jax.jit(lambda model: jax.tree.map(lambda leaf: leaf.astype("float32"), model))(model)
     cache, choice = used_cache(model, HELD, **options), choose_backend("pallas", model, 3)
-    assert bool(choice.fused_step(model, cache, TIME, only_logits=True)) == fused
+    assert bool(choice.fused_kernels(model, cache, TIME, only_logits=True)) == fused
     wide = cache if cache.kv.quantized else with_kv(cache, lambda kv: kv.map(lambda part: part.astype("float32")))
     want, cache = one_by_one(exact, XLA, TOKENS, COUNTS, wide), with_kv(cache, support.paged)
 

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import qwen3_jax as qj
+from qwen3_jax import inputs
 
 TOKENS = np.random.default_rng(0).integers(320, size=(2, 600))
 ROWS = np.arange(2)
@@ -152,3 +153,31 @@ def test_working_memory_does_not_grow_with_the_prompt(make_model, function):
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert working_memory(5000) < 1.5 * working_memory(500)
+
+
+@pytest.mark.parametrize("through_a_cache", [False, True])
+def test_a_gradient_holds_no_second_copy_of_the_weights(make_model, through_a_cache):
+    model = jax.eval_shape(lambda: make_model(hidden_size=512, mlp_size=2048, num_layers=16))
+    weight_bytes = sum(4 * leaf.size for leaf in jax.tree.leaves(model))
+
+    def loss(model):
+        tokens = TOKENS[:1, :40]
+        return (qj.prefill(model, tokens, model.init_cache(1, 64))[0] if through_a_cache else model(tokens)).sum()
+
+    assert jax.jit(jax.grad(loss)).lower(model).compile().memory_analysis().temp_size_in_bytes < weight_bytes * 0.75
+
+
+def test_ids_from_the_host_and_from_the_device_share_a_program(tiny_model, compilations):
+    model = jax.device_put(tiny_model, jax.devices()[0])
+    logits, cache = qj.decode_step(model, [1, 2], model.init_cache(2, 600))
+    token = logits.argmax(-1)
+    compilations.clear()
+    qj.decode_step(model, token, cache)
+    assert compilations == []
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+def test_the_host_knows_the_lengths_of_a_cache_that_overflowed_under_vmap(tiny_model):
+    cache = tiny_model.init_cache(1, 8)
+    lengths = jax.vmap(lambda row: qj.prefill(tiny_model, row[None], cache)[1].lengths, out_axes=None)(TOKENS[:, :10])
+    assert inputs.on_host(lengths) == np.asarray(lengths) == 8

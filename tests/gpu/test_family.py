@@ -45,7 +45,7 @@ def test_the_rows_of_a_16_bit_batch_stay_apart():
     want = np.asarray(exact(tokens))
 
     choice = choose_backend("pallas", model, batch=4)
-    assert (choice.fused, choice.kernels(model, model.init_cache(4, 64)).experts) == (True, "pallas")
+    assert (choice.fused, choice.module_kernels(model, model.init_cache(4, 64)).experts) == (True, "pallas")
     logits, before = qj.prefill(model, tokens[:, :60], model.init_cache(4, 64), lengths, backend="pallas")
     assert support.relative_error(logits, want[range(4), lengths - 1]) < 1e-2
 

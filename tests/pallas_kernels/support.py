@@ -23,7 +23,7 @@ STEP_BOUNDS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2, "int8": 5e-
 
 
 class _FusedReferences(Choice):
-    def fused_step(self, *args, **options):
+    def fused_kernels(self, *args, **options):
         return "xla"
 
 
