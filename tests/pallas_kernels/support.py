@@ -18,8 +18,9 @@ needs_mosaic = pytest.mark.skipif(
 ROUNDING = {"float32": 2e-6, "float16": 4e-4, "bfloat16": 3e-3}
 """The relative error of a float32 result rounded once to each type."""
 
-STEP_BOUNDS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2, "int8": 5e-2}
-"""Of a whole decode step, by the cache's type. Only the new key and value are rounded; later layers add to that."""
+STEP_BOUNDS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2, "int8": 2e-2}
+"""Of a whole decode step, by the cache's type. Only the new key and value are rounded; later layers add to that,
+up to 1.7e-2 with int8 over the 0.6B's 28 layers."""
 
 
 class _FusedReferences(Choice):
