@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
 from jax.typing import ArrayLike
+from jaxtyping import Array, Int32
 
 from qwen3_jax.errors import Qwen3Error
 
@@ -62,7 +62,9 @@ def as_pytree(name: str, function: Callable[..., Array], parameters: tuple[str, 
         raise Qwen3Error(f"{name} must take ({', '.join(parameters)}), got {inspect.signature(function)}") from None
     for bound in jax.tree.leaves(function) if isinstance(function, jax.tree_util.Partial) else ():
         if not isinstance(bound, ArrayLike):
-            raise Qwen3Error(f"{name} binds {bound!r:.80}, but a Partial's values are traced. Bind only arrays and numbers")
+            raise Qwen3Error(
+                f"{name} binds {bound!r:.80}, but a Partial's values are traced. Bind only arrays and numbers"
+            )
     return function if isinstance(function, jax.tree_util.Partial) else jax.tree_util.Partial(function)
 
 

@@ -27,9 +27,8 @@ class Layer(nnx.Module):
         mixed, cache = mix(self.attention_norm.operand(x), context, cache, place, hooks)
         x += hooks("attention", mixed)
         normed = self.mlp_norm.operand(x)
-        x += hooks(
-            "mlp", self.mlp(normed, context.kernels.experts) if isinstance(self.mlp, Mixture) else self.mlp(normed)
-        )
+        transformed = self.mlp(normed, context.kernels.experts) if isinstance(self.mlp, Mixture) else self.mlp(normed)
+        x += hooks("mlp", transformed)
         return hooks("residual", x), cache
 
     def __init__(self, config: ModelConfig, params: Params):

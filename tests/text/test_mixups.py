@@ -13,6 +13,7 @@ MIXUPS = {
     "temperature above 0 samples": lambda llm, _: llm.generate("Hi", do_sample=True),
     "inside jax.jit": lambda llm, _: jax.jit(lambda: llm.generate("H", max_new_tokens=2))(),
     r"must take \(logits, tokens, step\)": lambda llm, _: qj.generate(llm.model, [[1]], logits_fn=lambda x: x),
+    "binds 'loud', but": lambda llm, _: llm.model.edit(mlp=jax.tree_util.Partial(lambda *_: 0, "loud")),
     r"must take \(value, layer, positions\)": lambda llm, _: llm.model.edit(residual=lambda x: x),
     "would be an Orbax folder": lambda llm, folder: qj.save(llm, folder / "model.safetensors"),
 }
