@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.matmul import MAX_BATCH
 from qwen3_jax import inputs
 from qwen3_jax.inputs import Ints
 
@@ -17,8 +18,8 @@ Progress = Callable[[int, int], object]
 
 # Chunk widths, and the most tokens in a chunk over all rows. A CPU pays for each padding token and gains nothing from
 # wide chunks; an accelerator needs them to be busy.
-_CPU_WIDTHS, _CPU_TOKENS = (8, 16, 64, 256), 1024
-_ACCELERATOR_WIDTHS, _ACCELERATOR_TOKENS = (16, 64, 128, 256, 1024, 2048, 4096), 16384
+_CPU_WIDTHS, _CPU_TOKENS = [8, 16, 64, 256], 1024
+_ACCELERATOR_WIDTHS, _ACCELERATOR_TOKENS = [16, 64, 256, 1024, 2048, 4096], 16384
 
 
 def read_in_chunks(
@@ -36,7 +37,7 @@ def read_in_chunks(
     """
     batch, time = columns[0].shape
     widths = _widths(batch) if chunk_size is None else [min(int(chunk_size), time)]
-    if not reads_on_host(carry, columns, counts):
+    if inputs.traced(carry) or not inputs.known(*columns, counts):
         return _scan(read, carry, columns, counts, min(widths[-1], time))
 
     total, done = int(counts.max()), 0
@@ -59,14 +60,11 @@ def read_in_chunks(
     return carry, jax.tree.map(join, *outputs)
 
 
-def reads_on_host(carry: object, columns: list[Ints], counts: Ints) -> bool:
-    """Whether `read_in_chunks` is a loop in Python, in which the carry may change its structure."""
-    return inputs.known(*columns, counts) and not inputs.traced(carry)
-
-
 def _widths(batch: int) -> list[int]:
     on_cpu = jax.default_backend() == "cpu"
     widths, tokens = (_CPU_WIDTHS, _CPU_TOKENS) if on_cpu else (_ACCELERATOR_WIDTHS, _ACCELERATOR_TOKENS)
+    if batch == 1 and not on_cpu:  # The most that a fused step takes, in not much more time than 64.
+        widths = [MAX_BATCH if width == 64 else width for width in widths]
     return [width for width in widths if width * batch <= tokens] or [widths[0]]
 
 

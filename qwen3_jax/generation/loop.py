@@ -16,7 +16,7 @@ from qwen3_jax.cache import Cache
 from qwen3_jax.generation.capacity import writable_cache
 from qwen3_jax.generation.chunks import Progress
 from qwen3_jax.generation.next_token import choose_token
-from qwen3_jax.generation.prefill import read_prompt
+from qwen3_jax.generation.prefill import no_residual, read_prompt
 from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.rules import LogitsFn, Rules, checked_rules
 from qwen3_jax.generation.state import State, first_state, ids_in_prompt, require_output_memory
@@ -36,8 +36,10 @@ class Run:
     rules: Rules
     state: State
     cache: Cache
-    prompt_end: Float32[Array, "prompts hidden"] | None = None
-    """The residual stream at each prompt's last token, until the first new token has been chosen from it."""
+    prompt_end: Float32[Array, "prompts hidden"] | None
+    """The residual stream at each prompt's last token. None if activations are recorded, as then the loop reads it."""
+    starts_there: bool
+    """Whether the first new token is yet to be chosen from `prompt_end`, which spares a pass over the weights."""
 
     @property
     def output(self) -> Output:
@@ -85,29 +87,27 @@ def start(
     require_output_memory(model, cache, n, buffer_size, logprobs, record)
 
     overflows = lengths > token_limit(model, cache) - inputs.on_host(cache.lengths)
-    prompt_end = None
-    if tokens.shape[1] > 1 and record:  # The loop reads the last token, whose activations are the first to be kept.
-        _, cache = read_prompt(model, choice, tokens, lengths - 1, cache, progress=progress)
-    elif tokens.shape[1] > 1:
-        prompt_end, cache = read_prompt(model, choice, tokens, lengths, cache, progress=progress)
+    # A prompt of one token is left to the loop, so that going on from a cache gives what an unbroken run does.
+    starts_there = tokens.shape[1] > 1 and not record
+    if tokens.shape[1] > 1:
+        prompt_end, cache = read_prompt(model, choice, tokens, lengths - bool(record), cache, progress=progress)
+    else:
+        prompt_end = no_residual(model, cache)
     if n > 1:
         cache = cache.repeat(n)
     last = inputs.namespace(tokens, lengths).take_along_axis(tokens, lengths[:, None] - 1, axis=1)[:, 0]
     in_prompt = ids_in_prompt(tokens, lengths, earlier_tokens, vocab)
     state = first_state(model, cache, last, in_prompt, overflows, buffer_size, logprobs, record)
-    return Run(choice, burst_length(model), jax.device_put(rules), state, cache, prompt_end)
+    return Run(
+        choice, burst_length(model), jax.device_put(rules), state, cache, None if record else prompt_end, starts_there
+    )
 
 
 def advance(model: Decoder, run: Run, steps: int) -> Run:
     """Launches up to `steps` more tokens, from 1 up. This uses up `run.cache`, while `run.output` stays readable."""
-    state = run.state
-    if run.prompt_end is not None:
-        state, steps = _first_token(model, run.rules, state, run.cache, run.prompt_end), steps - 1
-    # Even with no step left, so that the time of compiling the loop belongs to the first token and not to the others.
-    state, cache = _advance(
-        model, run.choice, run.burst, run.rules, state, run.cache, np.int32(steps), token_count=run.cache.batch
-    )
-    return dataclasses.replace(run, state=state, cache=cache, prompt_end=None)
+    arguments = run.rules, run.state, run.cache, run.prompt_end, np.bool_(run.starts_there), np.int32(steps)
+    state, cache = _advance(model, run.choice, run.burst, *arguments, token_count=run.cache.batch)
+    return dataclasses.replace(run, state=state, cache=cache, starts_there=False)
 
 
 def burst_length(model: Decoder) -> int:
@@ -124,10 +124,20 @@ def burst_length(model: Decoder) -> int:
 @compiler.jit(static_argnames=("choice", "burst"), donate_argnames="cache")
 @sharding.on_mesh
 def _advance(
-    model: Decoder, choice: Choice, burst: int, rules: Rules, state: State, cache: Cache, count: Array
+    model: Decoder,
+    choice: Choice,
+    burst: int,
+    rules: Rules,
+    state: State,
+    cache: Cache,
+    prompt_end: Array | None,
+    starts_there: Array,
+    count: Array,
 ) -> tuple[State, Cache]:
     """Up to `count` steps: in bursts with no branch in them for as long as that works, and the rest one by one."""
     last_step = state.step + jnp.minimum(count, rules.max_new_tokens - state.step)
+    if prompt_end is not None:
+        state = lax.cond(starts_there, lambda: _first_token(model, rules, state, cache, prompt_end), lambda: state)
 
     def has_steps(state: State, needed: int) -> Array:
         return (last_step - state.step >= needed) & state.running.any()
@@ -147,9 +157,6 @@ def _advance(
     return lax.while_loop(lambda carry: has_steps(carry[0], 1), next_token, (state, cache))
 
 
-# A program of its own, so that choosing a token is not compiled for each width of prompt.
-@jax.jit
-@sharding.on_mesh
 def _first_token(model: Decoder, rules: Rules, state: State, cache: Cache, prompt_end: Array) -> State:
     logits = jnp.repeat(model.unembed(prompt_end), cache.batch // len(prompt_end), axis=0)
     return choose_token(rules, state, logits, {}, cache.lengths >= token_limit(model, cache), branch=True)[0]

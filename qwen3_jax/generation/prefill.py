@@ -1,22 +1,21 @@
 """Reading a prompt into a cache."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float32
 
 from qwen3_jax import inputs, sharding
 from qwen3_jax.backends import Choice, choose_backend, compiler
-from qwen3_jax.cache import Cache
+from qwen3_jax.cache import Cache, place_like
 from qwen3_jax.generation.capacity import given_cache, writable_cache
-from qwen3_jax.generation.chunks import Progress, read_in_chunks, reads_on_host
+from qwen3_jax.generation.chunks import Progress, read_in_chunks
 from qwen3_jax.generation.step import step_within_limit, token_limit
 from qwen3_jax.inputs import Ints
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model import Decoder, vocab_size
 
-_LastAndCache = tuple[Any, Cache]
+_LastAndCache = tuple[Float32[Array, "batch hidden"], Cache]
 
 
 @interruptible()
@@ -59,31 +58,28 @@ def read_prompt(
     """The residual stream at each row's last token, and the cache, whose old buffers are used up."""
 
     def read(carry: _LastAndCache, chunks: list[Ints], counts: Ints) -> tuple[_LastAndCache, None]:
-        newest, cache = _read_chunk(model, choice, chunks[0], counts, carry[1], token_count=chunks[0].size)
-        return (newest if carry[0] is None else _where_read(counts, newest, carry[0]), cache), None
+        return _read_chunk(model, choice, chunks[0], counts, *carry, token_count=chunks[0].size), None
 
-    # A scan's carry cannot start as None, and outside a trace it takes time to put zeros on the device.
-    last = (
-        None
-        if reads_on_host(cache, [tokens], counts)
-        else jnp.zeros((len(tokens), model.config.hidden_size), "float32")
-    )
+    last = no_residual(model, cache)
     held = inputs.on_host(cache.lengths)
     (last, cache), _ = read_in_chunks(read, (last, cache), [tokens], counts, chunk_size=chunk_size, progress=progress)
     inputs.remember(cache.lengths, (held + counts).clip(max=token_limit(model, cache)))
     return last, cache
 
 
+def no_residual(model: Decoder, cache: Cache) -> Float32[Array, "batch hidden"]:
+    """Zeros in the place of what `read_prompt` gives."""
+    return place_like(np.zeros((cache.batch, model.config.hidden_size), np.float32), cache.lengths)
+
+
 @compiler.jit(static_argnames="choice", donate_argnames="cache")
 @sharding.on_mesh
-def _read_chunk(model: Decoder, choice: Choice, tokens: Array, counts: Array, cache: Cache) -> _LastAndCache:
+def _read_chunk(
+    model: Decoder, choice: Choice, tokens: Array, counts: Array, last: Array, cache: Cache
+) -> _LastAndCache:
     x, cache = step_within_limit(model, choice, tokens, counts, cache, head=False)
-    return jnp.take_along_axis(x, (counts - 1).clip(0)[:, None, None], axis=1)[:, 0], cache
-
-
-@jax.jit
-def _where_read(counts: Array, newest: Array, last: Array) -> Array:
-    return jnp.where(counts[:, None] > 0, newest, last)
+    newest = jnp.take_along_axis(x, (counts - 1).clip(0)[:, None, None], axis=1)[:, 0]
+    return jnp.where(counts[:, None] > 0, newest, last), cache
 
 
 _unembed = jax.jit(Decoder.unembed)
