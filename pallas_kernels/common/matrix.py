@@ -99,13 +99,14 @@ class Matrix:
 
     def cut(self, array: Array, rows: Part | None = None, columns: Part | None = None) -> Shaped[Array, "rows columns"]:
         """A single matrix's share of one of the arrays, as it is stored, or a part of that."""
+        if not (self.index or rows or columns):  # A gradient would keep even a slice of everything as a copy.
+            return array
         firsts, sizes = zip(rows or (0, array.shape[-2]), columns or (0, array.shape[-1]), strict=True)
         starts = [jnp.int32(start) for start in (*self.index, *firsts)]
         if array.dtype == jnp.float8_e4m3fn and jax.default_backend() == "cpu":
             # A CPU would widen all of an FP8 stack to cut it, and would copy all of one whose bytes several cuts share.
-            return self.cut(lax.optimization_barrier((array, starts))[0].view(jnp.int8), rows, columns).view(
-                array.dtype
-            )
+            own, _ = lax.optimization_barrier((array, starts))
+            return self.cut(own.view(jnp.int8), rows, columns).view(array.dtype)
         part = lax.dynamic_slice(array, starts, [1] * len(self.index) + [*sizes], allow_negative_indices=False)
         return part.reshape(sizes)
 

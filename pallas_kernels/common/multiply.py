@@ -20,7 +20,7 @@ Products = Float32[Array, "tokens out"]
 Form = Callable[[Tokens, Matrix], Products]
 
 GPU_FEW_TOKENS = 4
-_CPU_FEW_TOKENS = 32
+CPU_FEW_TOKENS = 32
 
 _LARGE = 2**20
 """Numbers in a matrix from which sharing one token's product among a CPU's cores is worth the longer compilation."""
@@ -60,7 +60,7 @@ def _form_for(tokens: int, matrix: Matrix) -> Form | None:
     if jax.default_backend() == "gpu":
         return _row_sums if (matrix.index or matrix.quantized) and tokens <= GPU_FEW_TOKENS else None
     # The compiler would gather a sharded matrix to cut tiles from it.
-    if jax.default_backend() != "cpu" or tokens > _CPU_FEW_TOKENS or not jax.sharding.get_abstract_mesh().empty:
+    if jax.default_backend() != "cpu" or tokens > CPU_FEW_TOKENS or not jax.sharding.get_abstract_mesh().empty:
         return None
     if matrix.quantized:
         has_strips = matrix.group_size % matrix.packing == 0 and matrix.groups <= _MOST_GROUPS
