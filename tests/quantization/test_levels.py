@@ -145,7 +145,7 @@ def test_only_the_attention_kernels_run(monkeypatch):
         False,
         "fused kernels do not read quantized weights",
     )
-    assert choice.kernels(model, types.SimpleNamespace(dtype=jnp.bfloat16)) == ("pallas", "pallas", "xla")
+    assert choice.module_kernels(model, types.SimpleNamespace(dtype=jnp.bfloat16)) == ("pallas", "pallas", "xla")
     assert not choose_backend("pallas", model, 1).fused
     with pytest.raises(qj.Qwen3Error, match="'megakernel' cannot run: fused kernels do not read quantized"):
         choose_backend("megakernel", model, 1)
