@@ -53,7 +53,8 @@ def apply_experts(
     """`run_experts` in the type of `x`, for one layer's matrices and ids that are known to be experts'."""
     if not operands.wants_kernel(implementation):
         return reference.run_experts(x, chosen, gate, up, down)
-    operands.require(why_unsupported(up.shape[2], up.shape[1], up.dtype))
+    for matrix in (gate, up, down):
+        operands.require(why_unsupported(up.shape[2], up.shape[1], matrix.dtype))
     from pallas_kernels.expert_matmul import hopper
 
     return hopper.run_experts(x, chosen, gate, up, down)

@@ -45,7 +45,7 @@ def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | N
     config = model.config
     if model.edits or records:
         return "fused kernels do not provide reading or editing activations"
-    if is_quantized(model):
+    if model.quantized:
         return "fused kernels do not read quantized weights"
     if config.sliding_window is not None:
         return "fused kernels do not provide the config's sliding_window"

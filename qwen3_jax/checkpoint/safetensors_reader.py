@@ -18,7 +18,7 @@ from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.checkpoint import foreign, names, shards
 from qwen3_jax.checkpoint.quantized import stacks
 from qwen3_jax.checkpoint.quantized.finding import with_packed_matrices
-from qwen3_jax.checkpoint.quantized.packed import PackedMatrix, Weights
+from qwen3_jax.checkpoint.quantized.packed import PackedMatrix, StoredWeight
 from qwen3_jax.checkpoint.reader import MISMATCH_ADVICE, THREADS, Read, Region, cast_into
 from qwen3_jax.checkpoint.tensor_file import FLOAT_CODES, FP8, StoredTensor, list_tensors
 from qwen3_jax.config import MAX_EXPERTS, ModelConfig, Packing
@@ -73,7 +73,7 @@ class SafetensorsReader:
                 tensor_row = start - piece.param_start + piece.tensor_start
                 yield functools.partial(_read_run, tensor, tensor_row, columns, jax.tree.map(run, out))
 
-    def _parts(self) -> dict[str, list[Weights]]:
+    def _parts(self) -> dict[str, list[StoredWeight]]:
         """For each parameter, the tensors that it is made of."""
         return {
             path: [self._tensors[name] for name in dict.fromkeys(piece.tensor for piece in pieces)]
@@ -139,18 +139,18 @@ class SafetensorsReader:
         return f"{MISMATCH_ADVICE}, and that no shard is missing"
 
 
-def _plain(parts: list[Weights], shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+def _plain(parts: list[StoredWeight], shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
     found = {part.dtype for part in parts}
     dtype = found.pop() if len(found) == 1 and np.dtype(np.float64) not in found else np.dtype(np.float32)
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def _run_rows(tensor: Weights) -> int:
+def _run_rows(tensor: StoredWeight) -> int:
     transposed = isinstance(tensor, PackedMatrix) and tensor.transposed
     return max(1, (_TRANSPOSED_RUN_ELEMENTS if transposed else _RUN_ELEMENTS) // math.prod(tensor.shape[1:]))
 
 
-def _read_run(tensor: Weights, start: int, columns: list[slice], out: np.ndarray | Matrix) -> int:
+def _read_run(tensor: StoredWeight, start: int, columns: list[slice], out: np.ndarray | Matrix) -> int:
     if isinstance(out, Matrix):
         assert isinstance(tensor, PackedMatrix)
         return stacks.read_into(out, tensor, start)
@@ -199,7 +199,7 @@ def _by_expert(tensor: StoredTensor) -> list[StoredTensor]:
     ]
 
 
-def _same_values(first: Weights, second: Weights) -> bool:
+def _same_values(first: StoredWeight, second: StoredWeight) -> bool:
     if first.shape != second.shape or len(first.shape) != 2:
         return False
     step = max(1, _RUN_ELEMENTS // max(1, first.shape[1]))

@@ -31,6 +31,9 @@ from qwen3_jax.model.stack import scan_layers
 class Decoder(nnx.Module):
     """A decoder-only transformer, and a pytree of its parameters: pass it to `jax.jit` or `jax.grad` as an argument."""
 
+    quantized = False
+    """Whether any matrix is. Kept, since each call of `decode_step` asks, and to look takes a fifth of a short step."""
+
     def __call__(
         self,
         tokens: ArrayLike,
@@ -71,7 +74,7 @@ class Decoder(nnx.Module):
         run = jax.checkpoint(step, prevent_cse=False) if remat else step
         few_for_each_matrix = x.shape[0] * x.shape[1] <= CPU_FEW_TOKENS or self.config.experts is not None
         # Levels are widened straight from their stack, so a slice of them would only be one more copy.
-        in_place = (cache is not None and few_for_each_matrix) or is_quantized(self.layers)
+        in_place = (cache is not None and few_for_each_matrix) or self.quantized
         (x, cache), recorded = scan_layers(self.config, self.layers, run, (x, cache), in_place=in_place)
         return x, cache, recorded
 
@@ -88,6 +91,7 @@ class Decoder(nnx.Module):
         check_params(config, params)
         params = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, params)
         self.config = config
+        self.quantized = is_quantized(params)
         self.mesh = sharding.mesh_of(Matrix.of(params["embedding"]).values) if mesh is None else mesh
         sharding.check_mesh(self.mesh, config)
         self.embedding = nnx.Param(params["embedding"])

@@ -56,6 +56,15 @@ def test_matches_plain_float32(case):
     assert relative_error(logits(model, lengths, backend, **cache_options), want) < tolerance
 
 
+@pytest.mark.parametrize(
+    ("levels", "backend", "lengths"), [("int4", "xla", [150]), ("int8", "pallas", [150]), ("fp8", "auto", [188, 1, 70])]
+)
+def test_levels_match_their_weights_in_plain_float32(levels, backend, lengths):
+    model = qj.random_model(CONFIG, dtype="float32", quantize=levels)
+    want = logits(qj.dequantize(model), lengths, "xla", capacity=256)
+    assert relative_error(logits(model, lengths, backend, capacity=256), want) < 1e-5
+
+
 @pytest.fixture(scope="module")
 def model():
     return qj.random_model(CONFIG, dtype="float32")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from qwen3_jax.checkpoint import names
 from qwen3_jax.checkpoint.quantized.formats import layout_of
-from qwen3_jax.checkpoint.quantized.packed import PackedMatrix, Weights
+from qwen3_jax.checkpoint.quantized.packed import PackedMatrix, StoredWeight
 from qwen3_jax.checkpoint.reader import MISMATCH_ADVICE
 from qwen3_jax.checkpoint.tensor_file import FLOAT_CODES, StoredTensor
 from qwen3_jax.config import ModelConfig, Packing
@@ -15,9 +15,9 @@ from qwen3_jax.errors import Qwen3Error
 
 def with_packed_matrices(
     tensors: Mapping[str, StoredTensor], config: ModelConfig, packings: tuple[Packing, ...]
-) -> dict[str, Weights]:
+) -> dict[str, StoredWeight]:
     """A checkpoint's tensors by name, with those of each quantized matrix as one, under the name of its weight."""
-    found: dict[str, Weights] = dict(tensors)
+    found: dict[str, StoredWeight] = dict(tensors)
     if not packings:
         return found
     # A tied model may store a head all the same.

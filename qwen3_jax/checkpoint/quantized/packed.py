@@ -169,4 +169,4 @@ class PackedMatrix:
         return self.tensors.get(self._layout.levels.suffix) or next(iter(self.tensors.values()))
 
 
-Weights = StoredTensor | PackedMatrix
+StoredWeight = StoredTensor | PackedMatrix

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.common.matrix import Matrix
-from qwen3_jax.checkpoint.quantized.packed import PackedMatrix, Weights
+from qwen3_jax.checkpoint.quantized.packed import PackedMatrix, StoredWeight
 from qwen3_jax.checkpoint.reader import cast_into
 from qwen3_jax.checkpoint.tensor_file import FP8
 from qwen3_jax.quantization.scheme import ROUTERS
@@ -20,7 +20,7 @@ _BY_WIDTH = [np.dtype(np.uint8), np.dtype(np.int8), FP8]
 
 
 def quantized_stacks(
-    parts_by_path: Mapping[str, Sequence[Weights]], shapes: Mapping[str, tuple[int, ...]]
+    parts_by_path: Mapping[str, Sequence[StoredWeight]], shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, Matrix]:
     """The parameters that stay quantized, as abstract ones. A router never does: kernels read it as plain numbers."""
     stacks, obstacles = {}, {}
@@ -38,7 +38,7 @@ def quantized_stacks(
     return stacks
 
 
-def _obstacle(parts: Sequence[Weights]) -> str | None:
+def _obstacle(parts: Sequence[StoredWeight]) -> str | None:
     """Why no one `Matrix` holds all these exactly, if none does."""
     for part in parts:
         if not isinstance(part, PackedMatrix):
