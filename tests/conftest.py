@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import importlib.util
 import os
+import signal
 
 import jax
 import numpy as np
@@ -38,6 +39,8 @@ def compiles_quickly(config):
 
 
 def pytest_configure(config):
+    # A shell starts a background job with Ctrl-C ignored, and several tests send one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if compiles_quickly(config) and QUICK_CODEGEN not in (flags := os.environ.get("XLA_FLAGS", "")):
         os.environ["XLA_FLAGS"] = f"{flags} {QUICK_CODEGEN}".strip()
     if ONLY_CPU:  # Tracing makes many objects, and searching them for cycles takes a tenth of the time.
