@@ -61,7 +61,8 @@ def as_pytree(name: str, function: Callable[..., Array], parameters: tuple[str, 
     except TypeError:
         raise Qwen3Error(f"{name} must take ({', '.join(parameters)}), got {inspect.signature(function)}") from None
     for bound in jax.tree.leaves(function) if isinstance(function, jax.tree_util.Partial) else ():
-        if not isinstance(bound, ArrayLike):
+        # On jax 0.10 a tracer is no instance of the union.
+        if not isinstance(bound, (jax.core.Tracer, ArrayLike)):
             raise Qwen3Error(
                 f"{name} binds {bound!r:.80}, but a Partial's values are traced. Bind only arrays and numbers"
             )

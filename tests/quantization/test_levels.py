@@ -68,6 +68,7 @@ def test_experts_and_linear_layers_decode_as_their_plain_weights_do():
     assert_close(first_step(model), first_step(widened(model)))
 
 
+@pytest.mark.sample
 def test_edits_activations_and_gradients(model):
     @jax.jit
     @jax.value_and_grad
