@@ -13,11 +13,10 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 
 import qwen3_jax as qj
 from pallas_kernels.common.matrix import Matrix
-from qwen3_jax.model.params import by_path, in_dtype, tree_bytes
+from qwen3_jax.model.params import by_path, in_dtype, nested, tree_bytes
 
 CONTEXT = 512
 GROUP_SIZE = 64
@@ -62,7 +61,7 @@ def with_mlx_levels(original: qj.Decoder, ours: qj.Decoder) -> qj.Decoder:
             # In float32, where it is most exact; its scales and offsets then take the 16 bits that it stores.
             levels, *by_group = mx.quantize(mx.array(np.asarray(weights[path])), group_size=GROUP_SIZE, bits=4)
             params[path] = Matrix(np.array(levels).view(np.uint8), *(np.array(part, np.float16) for part in by_group))
-    return qj.Decoder(original.config, traverse_util.unflatten_dict(params, sep="/"))
+    return qj.Decoder(original.config, nested(params))
 
 
 @jax.jit

@@ -8,14 +8,14 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from qwen3_jax import sharding
-from qwen3_jax.checkpoint import names, placement
+from qwen3_jax.checkpoint import placement
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.source import Source
 from qwen3_jax.config import RopeScaling
 from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.footprint import require_memory_for
-from qwen3_jax.model.params import in_dtype
+from qwen3_jax.model.params import in_dtype, nested
 from qwen3_jax.progress import progress_bar
 from qwen3_jax.quantization.scheme import Scheme, optional_scheme, quantized_as
 
@@ -54,4 +54,4 @@ def read_model(
     wanted = sharding.placed(mesh, params)
     with progress_bar("Loading weights", placement.bytes_to_read(wanted), enabled=progress) as bar:
         params = placement.read_to_devices(reader, wanted, bar.update)
-    return Decoder(reader.config, names.nest(params), mesh)
+    return Decoder(reader.config, nested(params), mesh)

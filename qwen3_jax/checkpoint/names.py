@@ -3,9 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-from flax import traverse_util
+from typing import NamedTuple
 
 from qwen3_jax.config import DeltaNetConfig, ModelConfig
 from qwen3_jax.config.architectures import ARCHITECTURES
@@ -65,15 +63,6 @@ class _Run(NamedTuple):
     tensor_rows: int
     start: int
     rows: int
-
-
-def flatten(params: dict[str, Any]) -> dict[str, Any]:
-    """Nested dicts to one dict by paths such as "layers/mlp/up/weight"."""
-    return traverse_util.flatten_dict(params, sep="/")
-
-
-def nest(params: dict[str, Any]) -> dict[str, Any]:
-    return traverse_util.unflatten_dict(params, sep="/")
 
 
 def plain_name(stored: str) -> str:

@@ -9,10 +9,11 @@ from typing import Any
 from orbax.checkpoint import v1 as ocp
 
 from pallas_kernels.common.matrix import Matrix
-from qwen3_jax.checkpoint import layout, names
+from qwen3_jax.checkpoint import layout
 from qwen3_jax.checkpoint.lazy_params import LazyParams
 from qwen3_jax.checkpoint.reader import Advance
 from qwen3_jax.interrupts import uninterrupted
+from qwen3_jax.model.params import nested
 
 # A chunk is the least that a reader can fetch, so small ones let a device read little more than its own part.
 _CHUNK_BYTES = 4 << 20
@@ -29,7 +30,7 @@ def write_orbax(weights: LazyParams, folder: Path, advance: Advance) -> None:
     with _context(), _failure_as_one_error():
         for name, size in weights.sizes.items():
             with uninterrupted():
-                ocp.partial.save(path, names.nest({name: _as_dicts(weights.fetch(name, None))}))
+                ocp.partial.save(path, nested({name: _as_dicts(weights.fetch(name, None))}))
             advance(size)
         with uninterrupted():
             ocp.partial.finalize(path)

@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.matrix import Matrix
-from qwen3_jax.checkpoint import atomic, layout, names, orbax_paths
+from qwen3_jax.checkpoint import atomic, layout, orbax_paths
 from qwen3_jax.checkpoint.destination import check_destination, check_room, resolve_destination
 from qwen3_jax.checkpoint.folder import open_checkpoint
 from qwen3_jax.checkpoint.hosts import on_first_process
@@ -29,7 +29,7 @@ from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
 from qwen3_jax.interrupts import uninterrupted
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.params import abstract, check_params, in_dtype
+from qwen3_jax.model.params import abstract, by_path, check_params, in_dtype
 from qwen3_jax.progress import progress_bar
 from qwen3_jax.quantization.scheme import commonest_levels, optional_scheme
 
@@ -106,7 +106,7 @@ def save(
     if model.edits:
         raise Qwen3Error(f"edits ({', '.join(model.edits)}) are functions, which cannot be saved; save the plain model")
     check_params(model.config, model.params)
-    params = names.flatten(dict(model.params))
+    params = by_path(model.params)
     arrays = jax.tree.leaves(params)
     if any(isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct) for array in arrays):
         raise Qwen3Error("the model has shapes but no values; call save outside jit, grad and eval_shape")

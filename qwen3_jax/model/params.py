@@ -102,13 +102,18 @@ def by_path(params: Params) -> dict[str, Any]:
     return traverse_util.flatten_dict(dict(params), sep="/")
 
 
+def nested(params: Mapping[str, Any]) -> dict[str, Any]:
+    """The way back from `by_path`."""
+    return traverse_util.unflatten_dict(params, sep="/")
+
+
 def shapes_by_path(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return by_path(param_shapes(config))
 
 
 def abstract_params(config: ModelConfig, dtype: DTypeLike) -> Params:
     """Shapes and a type, with no values."""
-    return traverse_util.unflatten_dict(abstract_by_path(config, dtype), sep="/")
+    return nested(abstract_by_path(config, dtype))
 
 
 def abstract_by_path(config: ModelConfig, dtype: DTypeLike) -> dict[str, Abstract]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from flax import nnx, traverse_util
+from flax import nnx
 from jax.sharding import AxisType, Mesh
 
 from pallas_kernels.common.matrix import Matrix
@@ -12,7 +12,7 @@ from qwen3_jax import sharding
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model.decoder import Decoder, vocab_size
 from qwen3_jax.model.footprint import require_memory_for
-from qwen3_jax.model.params import Abstract, by_path
+from qwen3_jax.model.params import Abstract, by_path, nested
 from qwen3_jax.quantization.blocks import in_blocks, quantized_stack, rows_of
 from qwen3_jax.quantization.scheme import Scheme
 
@@ -46,7 +46,7 @@ def _with_new(model: Decoder, forms: dict[str, Any], make: Callable[..., Any]) -
     params = _by_path(model)
     for path, form in forms.items():
         params[path] = _made(model.mesh, path, params[path], form, make)
-    changed = Decoder(model.config, traverse_util.unflatten_dict(params, sep="/"), model.mesh)
+    changed = Decoder(model.config, nested(params), model.mesh)
     changed.edits = nnx.data(model.edits)
     return changed
 

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from jax import lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -22,7 +21,7 @@ from qwen3_jax.inputs import whole_number
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model.decoder import Decoder
 from qwen3_jax.model.footprint import require_memory_for
-from qwen3_jax.model.params import Params, abstract_by_path
+from qwen3_jax.model.params import Params, abstract_by_path, nested
 from qwen3_jax.quantization.blocks import Index, quantized_stack
 from qwen3_jax.quantization.scheme import Scheme, optional_scheme, quantized_as
 
@@ -53,7 +52,7 @@ def random_model(
     out_shardings = None
     if mesh is not None:
         places = {path: sharding.param_sharding(mesh, path, form.shape) for path, form in forms.items()}
-        out_shardings = traverse_util.unflatten_dict(places, sep="/")
+        out_shardings = nested(places)
     make = jax.jit(_random_params, static_argnums=(1, 2, 3, 4), out_shardings=out_shardings)
     return Decoder(config, make(salts, config, dtype, scheme, mesh), mesh)
 
@@ -70,7 +69,7 @@ def _random_params(
             params[path] = matrix.split(sharding.placed(mesh, {path: form})[path].groups)
         else:
             params[path] = _shaped(config, path, _uniform(salt, form.shape)).astype(dtype)
-    return traverse_util.unflatten_dict(params, sep="/")
+    return nested(params)
 
 
 def _random_rows(

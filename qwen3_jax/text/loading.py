@@ -10,13 +10,13 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from qwen3_jax.backends import choose_backend
-from qwen3_jax.checkpoint import layout, names
+from qwen3_jax.checkpoint import layout
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.load import read_model
 from qwen3_jax.config import ModelConfig, RopeScaling
 from qwen3_jax.dtypes import resolve_dtype, resolve_kv_dtype
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.params import abstract_by_path
+from qwen3_jax.model.params import abstract_by_path, nested
 from qwen3_jax.quantization.scheme import optional_scheme, quantized_as
 from qwen3_jax.sharding import check_mesh
 from qwen3_jax.text.defaults import GenerationDefaults, read_defaults
@@ -128,7 +128,7 @@ def weightless_runtime(
     check_mesh(mesh, config)
     dtype = resolve_dtype(dtype)
     params = checkpoint.expected_params(dtype) if checkpoint else abstract_by_path(config, dtype)
-    model = Decoder(config, names.nest(quantized_as(optional_scheme(quantize), params)), mesh=mesh)
+    model = Decoder(config, nested(quantized_as(optional_scheme(quantize), params)), mesh=mesh)
     choose_backend(backend, model, 1)
     kv_dtype = None if kv_dtype is None else resolve_kv_dtype(kv_dtype, dtype)
     capacity = 1 if window is None else None

@@ -6,8 +6,7 @@ import numpy as np
 
 import qwen3_jax as qj
 from pallas_kernels.common.matrix import Matrix
-from qwen3_jax.checkpoint import names
-from qwen3_jax.model.params import by_path, shapes_by_path
+from qwen3_jax.model.params import by_path, nested, shapes_by_path
 from qwen3_jax.quantization.scheme import is_matrix
 
 
@@ -44,12 +43,12 @@ def random_levels(config, groups=2):
             params[path] = random_matrix(shape, ("int4", "int8", "int4", "fp8")[len(path) % 4], groups, seed=number)
         else:
             params[path] = rng.uniform(0.5, 1, shape).astype(np.float32)
-    return qj.Decoder(config, names.nest(params))
+    return qj.Decoder(config, nested(params))
 
 
 def widened(model):
     params = {path: plain(param).astype(np.float32) for path, param in by_path(model.params).items()}
-    return qj.Decoder(model.config, names.nest(params))
+    return qj.Decoder(model.config, nested(params))
 
 
 def same_weights(first, second):

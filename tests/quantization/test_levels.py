@@ -12,8 +12,7 @@ import qwen3_jax as qj
 from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.multiply import multiply
 from qwen3_jax.backends import choose_backend, obstacles
-from qwen3_jax.checkpoint import names
-from qwen3_jax.model.params import abstract_by_path, by_path
+from qwen3_jax.model.params import abstract_by_path, by_path, nested
 from qwen3_jax.quantization.scheme import Scheme, quantized_as
 from qwen3_jax.text.chat.fingerprint import model_fingerprint
 from tests.conftest import TINY
@@ -33,7 +32,7 @@ def model():
 
 
 def abstract(config, levels):
-    return qj.Decoder(config, names.nest(quantized_as(Scheme(levels), abstract_by_path(config, jnp.bfloat16))))
+    return qj.Decoder(config, nested(quantized_as(Scheme(levels), abstract_by_path(config, jnp.bfloat16))))
 
 
 @pytest.mark.sample
@@ -134,7 +133,7 @@ def test_the_fingerprint_sees_every_array_but_not_how_groups_are_split():
 def test_a_faulty_matrix_is_refused_by_its_path(model, path, change, message):
     params = by_path(model.params) | {path: change(random_matrix((320, 64), "int4", 2))}
     with pytest.raises(qj.Qwen3Error, match=f"{path} .*{message}"):
-        qj.Decoder(TINY, names.nest(params))
+        qj.Decoder(TINY, nested(params))
 
 
 def test_only_the_attention_kernels_run(monkeypatch):

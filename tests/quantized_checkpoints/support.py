@@ -7,8 +7,8 @@ import numpy as np
 
 import qwen3_jax as qj
 from pallas_kernels.common.matrix import Matrix
-from qwen3_jax.checkpoint import names
 from qwen3_jax.checkpoint.tensor_file import list_tensors
+from qwen3_jax.model.params import by_path
 from tests.quantized_checkpoints.cases import STORED
 
 UP = "model.layers.1.mlp.up_proj"
@@ -30,12 +30,12 @@ def stored_model(name):
 
 
 def matrices(model):
-    return {path: param for path, param in names.flatten(dict(model.params)).items() if isinstance(param, Matrix)}
+    return {path: param for path, param in by_path(model.params).items() if isinstance(param, Matrix)}
 
 
 def weights(model):
     """By path, in NumPy, which compiles nothing."""
-    return {path: _weights(param) for path, param in names.flatten(dict(model.params)).items()}
+    return {path: _weights(param) for path, param in by_path(model.params).items()}
 
 
 def _weights(param):

@@ -9,8 +9,8 @@ import pytest
 
 import qwen3_jax as qj
 from pallas_kernels.common.matrix import Matrix
-from qwen3_jax.checkpoint import names
 from qwen3_jax.config import config_fields
+from qwen3_jax.model.params import by_path, nested
 from tests.checkpoint import support
 from tests.parity import cases
 from tests.quantized_checkpoints.cases import PROMPT, STORED
@@ -23,7 +23,7 @@ HELD_EXACTLY = ["awq", "gptq-4", "gptq-8", "compressed-4-experts", "compressed-f
 
 
 def replaced(model, path, param):
-    return qj.Decoder(model.config, names.nest(names.flatten(dict(model.params)) | {path: param}))
+    return qj.Decoder(model.config, nested(by_path(model.params) | {path: param}))
 
 
 def int8(*shape):
