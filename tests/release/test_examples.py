@@ -25,7 +25,7 @@ STAND_INS = {
     "[6403, 1980, 253, 0, 0]": "[64, 19, 253, 0, 0]",
     "max_new_tokens=100_000": "max_new_tokens=1100",
 }
-MODELS = ["Qwen/Qwen3-0.6B", "Qwen/Qwen3-32B", toy.SMOLLM2, "models/my-qwen", "shared/qwen3-32b"]
+MODELS = ["Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B", "Qwen/Qwen3-32B", toy.SMOLLM2, "models/my-qwen", "shared/qwen3-32b"]
 SETTINGS = ["jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"]
 
 
