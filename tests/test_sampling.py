@@ -6,10 +6,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 from qwen3_jax import Qwen3Error, Sampling
 from qwen3_jax.sampling import penalize, sample
 from qwen3_jax.sampling.filters import kept
+from qwen3_jax.sampling.noise import gumbel, row_keys, token_keys
+from qwen3_jax.sampling.options import by_row
 from qwen3_jax.sampling.top_k import by_blocks
 
 DRAWS, VOCAB = 4000, 150
 draw = jax.jit(sample)
+
+
+def keys():
+    return row_keys(jax.random.key(0), DRAWS)
 
 
 def logits_for(seed, spread=2.0):
@@ -48,7 +54,7 @@ WIDE_TIE = np.where(np.arange(VOCAB) < 100, 0, -1).astype(np.float32) + (np.aran
 )
 def test_draws_follow_the_filtered_distribution(logits, options):
     sampling = Sampling(temperature=0.7, **options)
-    tokens, sound, _ = draw(np.tile(logits, (DRAWS, 1)), sampling, jax.random.key(0))
+    tokens, sound, _ = draw(np.tile(logits, (DRAWS, 1)), sampling, keys())
     counts, expected = np.bincount(tokens, minlength=VOCAB), DRAWS * probabilities(logits, sampling)
     assert sound.all()
     assert not counts[expected == 0].any()
@@ -68,7 +74,23 @@ def test_draws_follow_the_filtered_distribution(logits, options):
 )
 def test_extremes_give_the_likeliest_token(options):
     logits = np.tile(logits_for(0) * 100, (DRAWS, 1))
-    assert (draw(logits, Sampling(**options), jax.random.key(0))[0] == logits[0].argmax()).all()
+    assert (draw(logits, Sampling(**options), keys())[0] == logits[0].argmax()).all()
+
+
+def test_a_row_draws_the_same_token_whatever_the_other_rows_need():
+    kinds = [Sampling(), *(Sampling(temperature=2, **each) for each in ({}, {"top_k": 9}, {"top_p": 0.9}))]
+    logits = np.tile(logits_for(0), (DRAWS, 1))
+    mixed = draw(logits, by_row(kinds * (DRAWS // 4)), keys()).token
+    for index, sampling in enumerate(kinds):
+        assert_array_equal(mixed[index::4], draw(logits, sampling, keys()).token[index::4])
+
+
+def test_the_noise_of_a_row_is_independent_from_id_to_id_and_from_token_to_token():
+    of_one_row = token_keys(np.zeros((DRAWS, 2), np.uint32), np.arange(DRAWS))
+    uniform = np.exp(-np.exp(-np.asarray(gumbel(of_one_row, np.arange(VOCAB)[None]), float)))
+    assert np.abs(np.sort(uniform, axis=None) - np.linspace(0, 1, uniform.size)).max() < 2 / np.sqrt(uniform.size)
+    neighbours = np.concatenate([uniform[1:], uniform[:-1]], axis=1)
+    assert np.abs(np.corrcoef(neighbours.T) - np.eye(2 * VOCAB)).max() < 5 / np.sqrt(DRAWS)
 
 
 def test_nan_anywhere_is_noticed_and_ties_go_to_the_first():
@@ -101,6 +123,7 @@ def test_narrowing_by_blocks_is_exact():
         ("min_p", [-0.1, 1.1]),
         ("repetition_penalty", [0, -1, 1e-60, 1e60]),
         ("presence_penalty", [np.inf, -np.inf]),
+        ("frequency_penalty", [np.inf, -np.inf]),
     ],
 )
 def test_values_out_of_range_are_named(name, values):
@@ -136,4 +159,4 @@ def test_filters_keep_the_same_tokens_as_transformers():
     ids = rng.integers(500, size=(1, 200))
     seen = np.isin(np.arange(500), ids)[None]
     expected = transformers.RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor(ids), torch.tensor(logits))
-    assert_allclose(penalize(logits, Sampling(repetition_penalty=1.3), seen, seen), expected, rtol=1e-6)
+    assert_allclose(penalize(logits, Sampling(repetition_penalty=1.3), seen.astype(np.int32)), expected, rtol=1e-6)

@@ -1,8 +1,8 @@
-"""The decoding loop. `generate` runs it to the end at once; streaming runs the same program a few tokens at a time."""
+"""The decoding loop. `generate` runs it to the end at once; the engine runs it a few steps at a time."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -63,15 +63,15 @@ def start(
     record: str | Sequence[str] = (),
     progress: Progress | None = None,
     buffer_size: int | None = None,
-    allowed: np.ndarray | None = None,
+    rules: Rules | None = None,
     earlier_tokens: np.ndarray | None = None,
     **cache_options: Any,
 ) -> Run:
     """Checks the arguments of `generate` and reads the prompt. Three more serve the text floor.
 
-    `buffer_size` is the width of the output, so that one program serves every `max_new_tokens` up to it. Only ids
-    that are `allowed` are chosen. `earlier_tokens` are those in `cache`, padded with -1, for the repetition penalty.
-    `cache_options` go to `writable_cache`.
+    `buffer_size` is the width of the output, so that one program serves every `max_new_tokens` up to it. `rules`
+    give each row its own, in the place of the arguments that are for all. `earlier_tokens` are those in `cache`, padded
+    with -1, for the repetition penalty. `cache_options` go to `writable_cache`.
     """
     vocab = vocab_size(model)
     tokens, lengths = inputs.prompt(tokens, lengths, vocab)
@@ -81,8 +81,8 @@ def start(
     if logprobs is not None:
         logprobs = inputs.whole_number("logprobs", logprobs, least=0, most=vocab)
     inputs.optional_function("progress", progress)
-    rules = checked_rules(sampling, key, max_new_tokens, eos_token_ids, allowed, logits_fn, vocab)
     choice = choose_backend(backend, model, len(tokens) * n, records=bool(record))
+    rules = rules or checked_rules(len(tokens) * n, sampling, key, max_new_tokens, eos_token_ids, logits_fn, vocab)
     cache = writable_cache(model, cache, tokens, lengths, max_new_tokens, **cache_options)
     require_output_memory(model, cache, n, buffer_size, logprobs, record)
 
@@ -104,7 +104,7 @@ def start(
 
 
 def advance(model: Decoder, run: Run, steps: int) -> Run:
-    """Launches up to `steps` more tokens, from 1 up. This uses up `run.cache`, while `run.output` stays readable."""
+    """Launches up to `steps` more steps, from 1 up. This uses up `run.cache`, while `run.output` stays readable."""
     arguments = run.rules, run.state, run.cache, run.prompt_end, np.bool_(run.starts_there), np.int32(steps)
     state, cache = _advance(model, run.choice, run.burst, *arguments, token_count=run.cache.batch)
     return dataclasses.replace(run, state=state, cache=cache, starts_there=False)
@@ -121,6 +121,13 @@ def burst_length(model: Decoder) -> int:
     return next((length for length in (8, 4, 2) if length * weight_bytes <= _BURST_BYTES), 1)
 
 
+class _Carry(NamedTuple):
+    state: State
+    cache: Cache
+    steps: Array
+    """How many are left of this launch."""
+
+
 @compiler.jit(static_argnames=("choice", "burst"), donate_argnames="cache")
 @sharding.on_mesh
 def _advance(
@@ -135,26 +142,32 @@ def _advance(
     count: Array,
 ) -> tuple[State, Cache]:
     """Up to `count` steps: in bursts with no branch in them for as long as that works, and the rest one by one."""
-    last_step = state.step + jnp.minimum(count, rules.max_new_tokens - state.step)
     if prompt_end is not None:
         state = lax.cond(starts_there, lambda: _first_token(model, rules, state, cache, prompt_end), lambda: state)
+        count -= starts_there
 
-    def has_steps(state: State, needed: int) -> Array:
-        return (last_step - state.step >= needed) & state.running.any()
+    def has_steps(carry: _Carry, needed: int) -> Array:
+        return (carry.steps >= needed) & (
+            carry.state.running & (rules.max_new_tokens - carry.state.made >= needed)
+        ).any()
 
-    def next_token(carry: tuple[State, Cache], branch: bool = True) -> tuple[State, Cache]:
-        return _next_token(model, choice, rules, *carry, branch=branch)
+    def next_token(carry: _Carry, branch: bool = True) -> _Carry:
+        state, cache, moved = _next_token(model, choice, rules, carry.state, carry.cache, branch=branch)
+        return _Carry(state, cache, carry.steps - moved.any())
 
-    def run_burst(carry: tuple[State, Cache, Array]) -> tuple[State, Cache, Array]:
-        state, cache = lax.fori_loop(0, burst, lambda _, inner: next_token(inner, branch=False), carry[:2])
-        return state, cache, state.step == carry[0].step + burst
+    def run_burst(before: _Carry) -> tuple[_Carry, Array]:
+        after = lax.fori_loop(0, burst, lambda _, carry: next_token(carry, branch=False), before)
+        return after, after.steps == before.steps - burst
 
+    carry = _Carry(state, cache, count)
     # A sampled step of a burst may have to be run again, which would put its token into a recurrent state twice.
-    sampled = rules.key is not None
+    sampled = rules.keys is not None
     if (burst > 1 or (jax.default_backend() == "gpu" and sampled)) and not (sampled and cache.recurrent):
-        start = (state, cache, may_need_no_branch(rules.sampling))
-        state, cache, _ = lax.while_loop(lambda carry: carry[2] & has_steps(carry[0], burst), run_burst, start)
-    return lax.while_loop(lambda carry: has_steps(carry[0], 1), next_token, (state, cache))
+        works = (may_need_no_branch(rules.sampling, model.config.vocab_size) | ~state.running).all()
+        carry, _ = lax.while_loop(
+            lambda pair: pair[1] & has_steps(pair[0], burst), lambda pair: run_burst(pair[0]), (carry, works)
+        )
+    return lax.while_loop(lambda carry: has_steps(carry, 1), next_token, carry)[:2]
 
 
 def _first_token(model: Decoder, rules: Rules, state: State, cache: Cache, prompt_end: Array) -> State:
@@ -168,8 +181,8 @@ _step = jax.jit(step, static_argnums=(1, 5))
 
 def _next_token(
     model: Decoder, choice: Choice, rules: Rules, state: State, cache: Cache, *, branch: bool
-) -> tuple[State, Cache]:
-    """One step. If every row has ended, or the choice needs a `branch` that it may not take, nothing is taken from it.
+) -> tuple[State, Cache, Array]:
+    """One step, and which rows it moved: none, if the choice needs a `branch` that it may not take.
 
     Unless the cache has a recurrent state, the step can then be run again: it would fill its slot in the same way.
     """
@@ -178,4 +191,4 @@ def _next_token(
     )
     full = after.lengths >= token_limit(model, cache)
     state, moved = choose_token(rules, state, logits[:, 0], recorded, full, branch=branch)
-    return state, dataclasses.replace(after, lengths=cache.lengths + moved)
+    return state, dataclasses.replace(after, lengths=cache.lengths + moved), moved

@@ -2,49 +2,67 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, ArrayLike, Bool
 
 from qwen3_jax.generation.results import FinishReason
 from qwen3_jax.generation.rules import Rules
-from qwen3_jax.generation.state import IN_OUTPUT, State, appended
+from qwen3_jax.generation.state import State, appended
 from qwen3_jax.model.hooks import Activations, same_shape
 from qwen3_jax.sampling import Logits, penalize, sample
+from qwen3_jax.sampling.noise import token_keys
+from qwen3_jax.sampling.penalties import IN_OUTPUT
 
 
 def choose_token(
-    rules: Rules, state: State, logits: Logits, recorded: Activations, full: Bool[Array, " batch"], *, branch: bool
+    rules: Rules,
+    state: State,
+    logits: Logits,
+    recorded: Activations,
+    full: Bool[Array, " batch"],
+    *,
+    branch: bool,
+    rows: ArrayLike = True,
 ) -> tuple[State, Bool[Array, " batch"]]:
-    """Also says which rows moved on: none, if the choice needs a `branch` that it may not take."""
-    key = None if rules.key is None else jax.random.fold_in(rules.key, state.step)
-    adjusted = _adjusted(logits, rules, state)
-    token, sound, settled = sample(adjusted, rules.sampling, key, rows=state.running, branch=branch)
-    moved = state.running & settled
+    """Moves on those of `rows` that are running, and says which: none, if that needs a `branch` that it may not take.
+
+    Each row counts its own tokens, so they need not keep in step.
+    """
+    keys = None if rules.keys is None else token_keys(rules.keys, state.made)
+    adjusted, wanted = _adjusted(logits, rules, state), state.running & rows
+    token, sound, settled = sample(adjusted, rules.sampling, keys, rows=wanted, branch=branch)
+    moved = wanted & settled
 
     endings = {
         FinishReason.NAN: ~sound,
-        FinishReason.STOP: (token[:, None] == rules.eos_token_ids).any(-1),
-        FinishReason.LENGTH: state.step + 1 >= rules.max_new_tokens,
+        FinishReason.STOP: (token[:, None] == rules.end_tokens).any(-1),
+        FinishReason.LENGTH: state.made + 1 >= rules.max_new_tokens,
         FinishReason.CACHE_FULL: full,
     }
     reasons = state.output.finish_reasons
     for reason, applies in endings.items():
         reasons = jnp.where(moved & (reasons == FinishReason.RUNNING) & applies, np.int32(reason), reasons)
 
-    output = appended(state.output, state.step, moved & sound, token, logits, recorded)
-    is_new = moved[:, None] & (jnp.arange(logits.shape[-1]) == token[:, None])
+    output = appended(state.output, moved & sound, token, logits, recorded)
+    noted = jnp.where(moved, np.int32(IN_OUTPUT), np.int32(0))
     return State(
-        step=state.step + moved.any(),
+        made=state.made + moved,
         token=jnp.where(moved, token, state.token),
-        history=jnp.where(is_new, IN_OUTPUT, state.history),
+        history=state.history.at[jnp.arange(len(token)), token].add(noted, mode="drop", unique_indices=True),
         output=dataclasses.replace(output, finish_reasons=reasons),
     ), moved
 
 
 def _adjusted(logits: Logits, rules: Rules, state: State) -> Logits:
-    logits = penalize(logits, rules.sampling, seen=state.history != 0, generated=state.history == IN_OUTPUT)
+    batch, vocab = logits.shape
+    logits = penalize(logits, rules.sampling, state.history)
+    if biases := rules.biases:
+        values = jnp.where(state.made[:, None] < biases.until, biases.values, 0)
+        logits = logits.at[jnp.arange(batch)[:, None], biases.ids].add(values)
     if rules.logits_fn is not None:
-        logits = same_shape("logits_fn", rules.logits_fn(logits, state.output.tokens, state.step), logits)
-    return logits if rules.allowed is None else jnp.where(rules.allowed, logits, -jnp.inf)
+        logits = same_shape("logits_fn", rules.logits_fn(logits, state.output.tokens, state.made.max()), logits)
+    if rules.allowed is None:
+        return logits
+    bits = rules.allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+    return jnp.where(bits.reshape(len(bits), -1)[:, :vocab] == 1, logits, -jnp.inf)

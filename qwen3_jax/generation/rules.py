@@ -1,56 +1,126 @@
-"""What the decoding loop is told: how to choose tokens and when to end a row."""
+"""What the decoding loop is told of each row: how to choose its tokens, and when it ends."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int32
+from jaxtyping import Array, ArrayLike, Float32, Int32, UInt32
 
 from qwen3_jax import inputs
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.inputs import Ints
 from qwen3_jax.model.hooks import as_pytree
 from qwen3_jax.sampling import Logits, Sampling
+from qwen3_jax.sampling.noise import row_keys
+from qwen3_jax.sampling.options import by_row
 
 LogitsFn = Callable[[Logits, Int32[Array, "batch new"], Int32[Array, ""]], Logits]
 """`logits_fn(logits, tokens, step)` gives the logits to choose from. `tokens[:, :step]` are the new tokens so far."""
 
 _END_TOKENS_STEP = 8
+_BIASES_STEP = 512
+_FOR_GOOD = 2**31 - 1
+
+
+class Biases(NamedTuple):
+    """Each value is added to the logit of its id, `until` its row has made that many tokens."""
+
+    ids: Int32[Array, "batch padded"]
+    values: Float32[Array, "batch padded"]
+    until: Int32[Array, "batch padded"]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """How tokens are chosen and when a row ends. All of it is traced, so other values compile nothing."""
+    """All of it is traced, so other values compile nothing, and the host may change them between two launches."""
 
     sampling: Sampling
-    key: Any
-    max_new_tokens: Int32[ArrayLike, ""]
-    eos_token_ids: Int32[Array, " padded"]
-    allowed: Bool[ArrayLike, " vocab"] | None
-    logits_fn: LogitsFn | None
+    """With a value for each row."""
+    keys: UInt32[Any, "batch 2"] | None
+    """None if every row is greedy."""
+    max_new_tokens: Int32[Any, " batch"]
+    end_tokens: Int32[Any, "batch padded"]
+    biases: Biases | None = None
+    allowed: UInt32[Any, "#batch words"] | None = None
+    """The ids that may be chosen, as `as_bits` gives them."""
+    logits_fn: LogitsFn | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RowRules:
+    """One row's part of `Rules`, on the host."""
+
+    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    key: tuple[int, int] = (0, 0)
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    end_tokens: frozenset[int] = frozenset()
+    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def biases(self) -> list[tuple[int, float, int]]:
+        early_ends = [(token, -np.inf, self.min_new_tokens) for token in self.end_tokens] if self.min_new_tokens else []
+        return early_ends + [(token, value, _FOR_GOOD) for token, value in self.logit_bias.items()]
+
+
+def rules_of_rows(rows: Sequence[RowRules], allowed: Any = None, logits_fn: LogitsFn | None = None) -> Rules:
+    sampled = any(row.sampling.temperature > 0 for row in rows)
+    biases = None
+    if any(entries := [row.biases for row in rows]):
+        ids, values, until = np.moveaxis(_table(entries, _BIASES_STEP, (0, 0.0, 0)), 2, 0)
+        biases = Biases(ids.astype(np.int32), values.astype(np.float32), until.astype(np.int32))
+    return Rules(
+        by_row([row.sampling for row in rows]),
+        np.array([row.key for row in rows], np.uint32) if sampled else None,
+        np.array([row.max_new_tokens for row in rows], np.int32),
+        _table([list(row.end_tokens) for row in rows], _END_TOKENS_STEP, -1).astype(np.int32),
+        biases,
+        allowed,
+        _checked_logits_fn(logits_fn),
+    )
 
 
 def checked_rules(
+    batch: int,
     sampling: Sampling | None,
     key: ArrayLike | None,
     max_new_tokens: int,
     eos_token_ids: object,
-    allowed: np.ndarray | None,
     logits_fn: LogitsFn | None,
     vocab_size: int,
 ) -> Rules:
-    return Rules(
-        _checked_sampling(sampling, key),
-        key,
-        np.int32(max_new_tokens),
-        _padded_end_tokens(eos_token_ids, vocab_size),
-        allowed,
-        None if logits_fn is None else as_pytree("logits_fn", logits_fn, ("logits", "tokens", "step")),
-    )
+    """The same for every row, but for the keys."""
+
+    def for_each_row(value: Any) -> Any:
+        return (jnp if isinstance(value, jax.Array) else np).broadcast_to(value, (batch, *value.shape))
+
+    shared = _checked_sampling(sampling, key), np.int32(max_new_tokens), _padded_end_tokens(eos_token_ids, vocab_size)
+    logits_fn = _checked_logits_fn(logits_fn)
+    by_rows, limits, end_tokens = jax.tree.map(for_each_row, shared)
+    return Rules(by_rows, None if key is None else row_keys(key, batch), limits, end_tokens, logits_fn=logits_fn)
+
+
+def as_bits(allowed: np.ndarray) -> UInt32[np.ndarray, "*batch words"]:
+    """Id `i` of a boolean mask becomes bit `i % 32` of word `i // 32`."""
+    padding = [(0, 0)] * (allowed.ndim - 1) + [(0, -allowed.shape[-1] % 32)]
+    return np.packbits(np.pad(allowed, padding), axis=-1, bitorder="little").view("<u4")
+
+
+def _table(rows: Sequence[list], step: int, filler: Any) -> np.ndarray:
+    """The width is a multiple of `step`, so that most calls share a program."""
+    table = np.full((len(rows), (max(map(len, rows)) // step + 1) * step, *np.shape(filler)), filler)
+    for index, row in enumerate(rows):
+        if row:
+            table[index, : len(row)] = row
+    return table
+
+
+def _checked_logits_fn(logits_fn: LogitsFn | None) -> LogitsFn | None:
+    return None if logits_fn is None else as_pytree("logits_fn", logits_fn, ("logits", "tokens", "step"))
 
 
 def _checked_sampling(sampling: Sampling | None, key: object) -> Sampling:

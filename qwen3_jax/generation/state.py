@@ -6,8 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float32, Int8, Int32
+from jaxtyping import Array, ArrayLike, Bool, Float32, Int32
 
 from qwen3_jax import inputs, sharding
 from qwen3_jax.cache import Cache
@@ -18,18 +17,19 @@ from qwen3_jax.memory import require_memory
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.hooks import Activations
 from qwen3_jax.sampling import Logits
-
-IN_PROMPT, IN_OUTPUT = 1, 2
+from qwen3_jax.sampling.penalties import IN_PROMPT, History
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class State:
-    step: Int32[Array, ""]
+    """All of it belongs to rows, so between two launches the host may put others in their places."""
+
+    made: Int32[Array, " batch"]
+    """How many new tokens each row has. `output` may hold only the latest of them."""
     token: Int32[Array, " batch"]
     """Each row's newest token, which is not in the cache yet. At first, the last token of the prompt."""
-    history: Int8[Array, "batch vocab"]
-    """Where each id last appeared, for the penalties."""
+    history: History
     output: Output
 
     @property
@@ -38,14 +38,15 @@ class State:
 
 
 def appended(
-    output: Output, step: Array, rows: Bool[Array, " batch"], token: Array, logits: Logits, recorded: Activations
+    output: Output, rows: Bool[Array, " batch"], token: Array, logits: Logits, recorded: Activations
 ) -> Output:
-    """`output` with entry `step` filled in for `rows`."""
+    """`output` with one more entry for each of `rows`."""
+    batch, width = output.tokens.shape
+    places = jnp.arange(batch), jnp.where(rows, output.lengths, width)
 
     def put(buffer: Array, entry: Array, batch_axis: int = 0) -> Array:
-        old = lax.dynamic_index_in_dim(buffer, step, batch_axis + 1, keepdims=False, allow_negative_indices=False)
-        entry = jnp.where(rows.reshape(-1, *[1] * (entry.ndim - batch_axis - 1)), entry, old)
-        return lax.dynamic_update_index_in_dim(buffer, entry, step, batch_axis + 1, allow_negative_indices=False)
+        index = (slice(None),) * batch_axis + places
+        return buffer.at[index].set(entry, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
     noted = {"tokens": token}
     if output.top_tokens is not None:
@@ -87,8 +88,8 @@ def first_state(
         top_logprobs=None if alternatives is None else jnp.zeros((batch, width, alternatives), jnp.float32),
         activations={site: activations(site) for site in record},
     )
-    history = in_prompt.astype(jnp.int8) * IN_PROMPT
-    return State(jnp.int32(0), jnp.repeat(last, samples), jnp.repeat(history, samples, axis=0), output)
+    history = in_prompt.astype(jnp.int32) * IN_PROMPT
+    return State(jnp.zeros(batch, jnp.int32), jnp.repeat(last, samples), jnp.repeat(history, samples, axis=0), output)
 
 
 def _recorded_shape(model: Decoder, cache: Cache, site: str) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -26,6 +26,7 @@ _RANGES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         lambda value: float(_FLOAT32.tiny) <= value <= float(_FLOAT32.max),
     ),
     "presence_penalty": ("a finite number (0 is off)", lambda value: abs(value) <= float(_FLOAT32.max)),
+    "frequency_penalty": ("a finite number (0 is off)", lambda value: abs(value) <= float(_FLOAT32.max)),
 }
 
 
@@ -49,6 +50,8 @@ class Sampling:
     """Divides the logit of each token in the prompt or the output by this, or multiplies it if it is negative."""
     presence_penalty: float = 0.0
     """Is subtracted from the logit of each token in the output."""
+    frequency_penalty: float = 0.0
+    """Is subtracted from it once for each time that the token is there."""
 
     def __post_init__(self) -> None:
         for name, (wanted, allowed) in _RANGES.items():
@@ -71,3 +74,13 @@ class Sampling:
         sampling = object.__new__(cls)
         vars(sampling).update(zip(_RANGES, leaves, strict=True))
         return sampling
+
+
+def by_row(rows: Sequence[Sampling]) -> Sampling:
+    """One whose values are arrays, with an entry for each of these."""
+    return Sampling.tree_unflatten(None, [np.array([getattr(row, name) for row in rows]) for name in _RANGES])
+
+
+def as_columns(sampling: Sampling) -> Sampling:
+    """With values that broadcast against `[batch, vocab]`."""
+    return jax.tree.map(lambda value: jnp.reshape(value, (-1, 1)), sampling)

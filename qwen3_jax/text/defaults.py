@@ -30,7 +30,6 @@ _NOT_IMPLEMENTED: dict[str, object] = {
     "top_h": None,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
-    "frequency_penalty": 0,
     "encoder_repetition_penalty": 1,
     "exponential_decay_length_penalty": None,
     "no_repeat_ngram_size": 0,
@@ -64,6 +63,7 @@ class _GenerationKeys(pydantic.BaseModel, extra="allow"):
     min_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     stop_strings: _Stop | list[_Stop] | None = None
 
     def given(self) -> dict[str, Any]:

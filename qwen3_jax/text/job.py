@@ -1,5 +1,6 @@
 """One request, run on the device a few tokens at a time and read back as text."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from qwen3_jax import inputs
 from qwen3_jax.cache import Cache, was_donated
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, loop, prefill
+from qwen3_jax.generation.rules import as_bits
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.text.batching import padded, prefill_progress
 from qwen3_jax.text.chat.cached_prefix import CachedPrefix
@@ -207,7 +209,6 @@ class Job:
                 sampling=request.sampling,
                 key=request.key,
                 eos_token_ids=request.eos_token_ids,
-                allowed=_known_tokens(self._tokenizer.vocab_size, runtime.model.config.vocab_size),
                 backend=runtime.backend,
                 n=request.n,
                 logprobs=request.logprobs,
@@ -216,6 +217,8 @@ class Job:
                 donate=True,
                 **cache_options,
             )
+        allowed = as_bits(_known_tokens(self._tokenizer.vocab_size, runtime.model.config.vocab_size))[None]
+        self._run = dataclasses.replace(self._run, rules=dataclasses.replace(self._run.rules, allowed=allowed))
         self._first_cache = None
         if inputs.traced(self._run.output.tokens):
             raise Qwen3Error("Text cannot be generated inside jax.jit. There, call qj.generate(llm.model, tokens).")

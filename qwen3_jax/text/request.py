@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     min_p: float | None
     repetition_penalty: float | None
     presence_penalty: float | None
+    frequency_penalty: float | None
     stop: str | Sequence[str] | None
     seed: int | None
     enable_thinking: bool | None

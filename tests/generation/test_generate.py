@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import qwen3_jax as qj
 from qwen3_jax import FinishReason
 from qwen3_jax.generation import loop
+from qwen3_jax.generation.rules import RowRules, as_bits, rules_of_rows
 
 PROMPTS = np.random.default_rng(0).integers(320, size=(2, 12))
 LENGTHS = np.array([12, 5])
@@ -26,6 +27,12 @@ def joined(result):
     rows, places = np.arange(2)[:, None], LENGTHS[:, None] + np.arange(NEW)
     tokens[rows, places] = result.tokens
     return tokens, (rows, places - 1)
+
+
+def allowing(run, counts):
+    """Each row may choose only from that many of the first ids."""
+    allowed = as_bits(np.arange(320) < np.array(counts)[:, None])
+    return dataclasses.replace(run, rules=dataclasses.replace(run.rules, allowed=jnp.asarray(allowed)))
 
 
 @pytest.fixture(scope="module")
@@ -47,11 +54,8 @@ def start_in_a_window(short_model):
 
     def start(tied_step=-1, **options):
         fixed = {"max_new_tokens": NEW, "key": jax.random.key(1), "window": 8, "keep_first": 2, "logprobs": 0}
-        options = {
-            "allowed": np.ones(320, bool),
-            "logits_fn": jax.tree_util.Partial(tie_at, np.int32(tied_step)),
-        } | options
-        return loop.start(short_model, PROMPTS, LENGTHS, **fixed, **options)
+        logits_fn = jax.tree_util.Partial(tie_at, np.int32(tied_step))
+        return allowing(loop.start(short_model, PROMPTS, LENGTHS, logits_fn=logits_fn, **fixed, **options), [320, 320])
 
     return start
 
@@ -88,7 +92,7 @@ def test_rows_end_on_their_own_and_can_go_on(tiny_model, greedy):
 
 def test_the_loop_stops_once_every_row_has_ended(tiny_model, greedy):
     run = loop.start(tiny_model, PROMPTS, LENGTHS, max_new_tokens=NEW, eos_token_ids=greedy.tokens[:, 0])
-    assert loop.advance(tiny_model, run, NEW).state.step == 1
+    assert_array_equal(loop.advance(tiny_model, run, NEW).state.made, [1, 1])
 
 
 def test_streaming_gives_the_same_tokens(tiny_model):
@@ -108,7 +112,7 @@ def test_bursts_change_nothing(start_in_a_window, short_model):
         for burst in (1, 4):
             run = start_in_a_window(tied_step, sampling=sampling, eos_token_ids=ends)
             run = loop.advance(short_model, dataclasses.replace(run, burst=burst), 9)
-            assert run.state.step <= 9
+            assert run.state.made.max() <= 9
             runs.append(loop.advance(short_model, run, 100))
         one_by_one, in_bursts = ((run.state, run.cache) for run in runs)
         jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), one_by_one, in_bursts)
@@ -125,7 +129,9 @@ def test_other_values_weights_and_prompts_compile_nothing(tiny_model, make_model
 
 
 def test_penalties_see_the_prompt_and_the_output(tiny_model):
-    result = generate(tiny_model, sampling=qj.Sampling(repetition_penalty=1.3, presence_penalty=-1.0))
+    result = generate(
+        tiny_model, sampling=qj.Sampling(repetition_penalty=1.3, presence_penalty=-1.0, frequency_penalty=0.3)
+    )
     tokens, _ = joined(result)
     all_logits = np.asarray(tiny_model(tokens))
     for row, step in np.ndindex(2, NEW):
@@ -133,13 +139,34 @@ def test_penalties_see_the_prompt_and_the_output(tiny_model):
         logits, seen = all_logits[row, end - 1].copy(), tokens[row, :end]
         logits[seen] = np.where(logits[seen] < 0, logits[seen] * 1.3, logits[seen] / 1.3)
         logits[tokens[row, LENGTHS[row] : end]] += 1.0
+        logits -= 0.3 * np.bincount(tokens[row, LENGTHS[row] : end], minlength=320)
         assert logits.argmax() == tokens[row, end]
 
 
 def test_barred_ids_are_never_chosen_and_earlier_tokens_are_penalized(start_in_a_window, short_model):
-    run = start_in_a_window(allowed=np.arange(320) < 3, earlier_tokens=np.array([[0, 1], [2, -1]]))
+    run = start_in_a_window(earlier_tokens=np.array([[0, 1], [2, -1]]))
     assert_array_equal(run.state.history[:, :3], [[1, 1, 0], [0, 0, 1]])
-    assert loop.advance(short_model, run, NEW).output.tokens.max() < 3
+    run = loop.advance(short_model, allowing(run, [3, 40]), 6)
+    tokens = np.asarray(loop.advance(short_model, allowing(run, [40, 3]), 6).output.tokens)
+    assert max(*tokens[0, :6], *tokens[1, 6:]) < 3 <= min(tokens[1, :6].max(), tokens[0, 6:].max())
+    assert tokens.max() < 40
+
+
+def test_each_row_follows_its_own_rules_wherever_it_stands(tiny_model, greedy):
+    def run(rows, order):
+        rules = rules_of_rows([rows[index] for index in order])
+        started = loop.start(tiny_model, PROMPTS[order], LENGTHS[order], max_new_tokens=NEW, rules=rules)
+        output = loop.advance(tiny_model, started, NEW).output
+        return [row[:length].tolist() for row, length in zip(output.tokens, output.lengths, strict=True)]
+
+    rows = [
+        RowRules(max_new_tokens=NEW, min_new_tokens=3, end_tokens=frozenset([7]), logit_bias={7: 50.0}),
+        RowRules(max_new_tokens=9, sampling=WARM, key=(1, 2)),
+    ]
+    first, second = run(rows, [0, 1])
+    assert first == [*greedy.tokens[0, :3].tolist(), 7]
+    assert len(second) == 9 and second != greedy.tokens[1, :9].tolist()
+    assert run(rows, [1, 0]) == [second, first]
 
 
 def test_samples_share_a_prefill(tiny_model, greedy):
