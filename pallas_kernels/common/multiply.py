@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float, Float32
 
 from pallas_kernels.common.matrix import Matrix, Part, unpack
@@ -52,8 +53,25 @@ def multiply(x: Float[Array, "*tokens in"], matrix: Matrix) -> Float32[Array, "*
 def product(formula: str, left: Array, right: Array, dtype: jnp.dtype) -> Array:
     """Operands in `dtype`, sums in float32. The precision keeps float32 operands out of TF32."""
     left, right = left.astype(dtype), right.astype(dtype)
-    precision = "highest" if dtype == jnp.float32 else None
+    return (_bfloat16_product if dtype == jnp.bfloat16 else _product)(formula, left, right)
+
+
+def _product(formula: str, left: Array, right: Array) -> Array:
+    precision = "highest" if left.dtype == jnp.float32 else None
     return jnp.einsum(formula, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
+_bfloat16_product = jax.custom_jvp(_product, nondiff_argnums=[0])
+
+
+@functools.partial(_bfloat16_product.defjvp, symbolic_zeros=True)
+def _rounded_derivative(formula: str, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """Without the rounding, a gradient would multiply by a float32 cotangent, at half the speed."""
+    (left, right), (d_left, d_right) = primals, tangents
+    pairs = [pair for pair in [(d_left, right), (left, d_right)] if SymbolicZero not in map(type, pair)]
+    return _bfloat16_product(formula, left, right), _total(jnp.einsum(formula, *pair) for pair in pairs).astype(
+        jnp.float32
+    )
 
 
 def _form_for(tokens: int, matrix: Matrix) -> Form | None:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from pallas_kernels.common.matrix import Matrix
-from qwen3_jax.checkpoint import foreign, names, shards
+from qwen3_jax.checkpoint import foreign, shards
 from qwen3_jax.checkpoint.quantized import stacks
 from qwen3_jax.checkpoint.quantized.finding import with_packed_matrices
 from qwen3_jax.checkpoint.quantized.packed import PackedMatrix, StoredWeight
@@ -23,6 +23,7 @@ from qwen3_jax.checkpoint.reader import MISMATCH_ADVICE, THREADS, Read, Region, 
 from qwen3_jax.checkpoint.tensor_file import FLOAT_CODES, FP8, StoredTensor, list_tensors
 from qwen3_jax.config import MAX_EXPERTS, ModelConfig, Packing
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.model import names
 from qwen3_jax.model.params import Abstract, shapes_by_path
 
 # Small enough that a type conversion finds its rows still in the processor's cache.

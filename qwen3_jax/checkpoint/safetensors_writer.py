@@ -11,13 +11,14 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from pallas_kernels.common.matrix import Matrix
-from qwen3_jax.checkpoint import layout, names
+from qwen3_jax.checkpoint import layout
 from qwen3_jax.checkpoint.lazy_params import LazyParams
 from qwen3_jax.checkpoint.quantized.export import as_tensors, warn_of_experts
 from qwen3_jax.checkpoint.reader import Advance
 from qwen3_jax.config import ModelConfig, Packing, quantization_fields
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
+from qwen3_jax.model import names
 from qwen3_jax.model.params import shapes_by_path, tree_bytes
 
 # The library writes a file from tensors that are all in memory, so this is also the memory that writing takes.

@@ -1,8 +1,9 @@
 """Log-probabilities of given tokens."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float32, Int32
 
@@ -17,11 +18,10 @@ from qwen3_jax.generation.step import step_within_limit
 from qwen3_jax.inputs import Ints
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model import Decoder, vocab_size
+from qwen3_jax.model.logprobs import over_logits, token_logprob
 from qwen3_jax.sampling.top_k import top_k
 
 Logprobs = tuple[Float32[Array, " rows"], Int32[Array, "rows alternatives"], Float32[Array, "rows alternatives"]]
-
-_LOGIT_ROWS = 256
 
 
 @interruptible()
@@ -63,11 +63,8 @@ def score(
 
 def logprobs_of(tokens: Int32[Array, " rows"], logits: Float32[Array, "rows vocab"], alternatives: int) -> Logprobs:
     """The log-probability of each row's token, then the likeliest tokens and theirs."""
-    log_total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
-    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1, mode="clip") - log_total
-    chosen = jnp.where((tokens >= 0) & (tokens < logits.shape[-1]), chosen[:, 0], jnp.nan)
     top_logits, top_tokens = top_k(logits, alternatives)
-    return chosen, top_tokens, top_logits - log_total
+    return token_logprob(tokens, logits), top_tokens, top_logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
 
 
 @compiler.jit(static_argnames=("choice", "alternatives"), donate_argnames="cache")
@@ -75,20 +72,7 @@ def logprobs_of(tokens: Int32[Array, " rows"], logits: Float32[Array, "rows voca
 def _score_chunk(
     model: Decoder, choice: Choice, alternatives: int, tokens: Array, targets: Array, counts: Array, cache: Cache
 ) -> tuple[Cache, Logprobs]:
-    batch, time = tokens.shape
     x, cache = step_within_limit(model, choice, tokens, counts, cache, head=False)
-    rows = min(_LOGIT_ROWS, batch * time)
-
-    def in_blocks(array: Array) -> Array:
-        flat = array.reshape(batch * time, -1)
-        return jnp.pad(flat, ((0, -len(flat) % rows), (0, 0))).reshape(-1, rows, flat.shape[-1])
-
-    def by_token(blocks: Array) -> Array:
-        array = jnp.concatenate(blocks)[: batch * time].reshape(batch, time, *blocks.shape[2:])
-        real = jnp.arange(time) < counts[:, None]
-        return jnp.where(real if array.ndim == 2 else real[..., None], array, 0)
-
-    def score_block(block: tuple[Array, Array]) -> Logprobs:
-        return logprobs_of(block[0][:, 0], model.unembed(block[1]), alternatives)
-
-    return cache, jax.tree.map(by_token, lax.map(score_block, (in_blocks(targets), in_blocks(x))))
+    real = jnp.arange(tokens.shape[1]) < counts[:, None]
+    found = over_logits(model.unembed, functools.partial(logprobs_of, alternatives=alternatives), x, targets)
+    return cache, jax.tree.map(lambda array: jnp.where(real if array.ndim == 2 else real[..., None], array, 0), found)

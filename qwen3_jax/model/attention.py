@@ -13,11 +13,11 @@ from qwen3_jax.cache import Cache
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.model.cached_attention import cached_attention
 from qwen3_jax.model.context import Context, Place
-from qwen3_jax.model.dense_attention import attention_within
 from qwen3_jax.model.hooks import Hooks
 from qwen3_jax.model.linear import Linear
 from qwen3_jax.model.norm import Norm
 from qwen3_jax.model.params import Params
+from qwen3_jax.model.sequence_attention import attention_within
 from qwen3_jax.model.sharded_attention import on_each_device
 
 

@@ -51,7 +51,7 @@ class Context:
     sharded: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @classmethod
-    def of_sequences(cls, config: ModelConfig, positions: Array, real: Array, segment_ids: Array) -> Self:
+    def of_sequences(cls, config: ModelConfig, positions: Array, real: Array, segment_ids: Array | None) -> Self:
         """Whole sequences, with no cache."""
         lengths = real.sum(1, dtype=jnp.int32)
         return cls(positions, real, Position(0 * lengths, lengths, *angles_at(positions, config)), segment_ids)

@@ -22,6 +22,7 @@ from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model.context import Context, Place
 from qwen3_jax.model.hooks import Activations, Edit, Hooks, as_pytree, checked_sites
 from qwen3_jax.model.layer import Layer, Residual
+from qwen3_jax.model.logprobs import over_logits, token_logprob
 from qwen3_jax.model.norm import Norm
 from qwen3_jax.model.params import Params, check_params, is_quantized
 from qwen3_jax.model.sequences import Sequences, checked_sequences
@@ -129,6 +130,23 @@ class Decoder(nnx.Module):
         sequences = checked_sequences(x, self.config, lengths, positions, segment_ids)
         return _run_whole(self, x, sequences, record=(), remat=remat)[0]
 
+    def logprobs(
+        self,
+        tokens: ArrayLike,
+        lengths: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        remat: bool = False,
+    ) -> Float32[Array, "batch time-1"]:
+        """Entry `t` is the log-probability of token `t + 1`; 0 for padding and for the first token of a segment.
+
+        Neither this nor its gradient holds the logits of all tokens. The other arguments are those of `hidden`.
+        """
+        tokens, lengths = inputs.prompt(tokens, lengths, self.config.vocab_size)
+        if tokens.shape[1] < 2:
+            raise Qwen3Error("tokens must be at least 2 wide, as the first token is only context and gets no score")
+        x = self.embed(tokens)
+        return _logprobs(self, x, tokens, checked_sequences(x, self.config, lengths, None, segment_ids), remat=remat)
+
     def activations(
         self,
         tokens: ArrayLike,
@@ -207,3 +225,15 @@ def _run_whole(
         x, Context.of_sequences(model.config, *sequences), None, record=record, remat=remat
     )
     return x, recorded
+
+
+@interruptible()
+@jax.jit(static_argnames="remat")
+@sharding.on_mesh
+def _logprobs(
+    model: Decoder, x: Residual, tokens: Array, sequences: Sequences, *, remat: bool
+) -> Float32[Array, "batch time-1"]:
+    x, _ = _run_whole(model, x, sequences, record=(), remat=remat)
+    # The last token stays in, with a target that is dropped, so that round sizes stay round.
+    found = over_logits(model.unembed, token_logprob, x, jnp.roll(tokens, -1, axis=1))
+    return jnp.where(sequences.predicted, found[:, :-1], 0)

@@ -13,7 +13,13 @@ from qwen3_jax.errors import Qwen3Error
 class Sequences(NamedTuple):
     positions: Int32[Array, "batch time"]
     real: Bool[Array, "batch time"]
-    segment_ids: Int32[Array, "batch time"]
+    segment_ids: Int32[Array, "batch time"] | None
+
+    @property
+    def predicted(self) -> Bool[Array, "batch time-1"]:
+        """For each token after the first, whether it is real, and follows one of its own segment."""
+        ids = self.segment_ids
+        return self.real[:, 1:] if ids is None else self.real[:, 1:] & (ids[:, 1:] == ids[:, :-1])
 
 
 def checked_sequences(
@@ -35,7 +41,7 @@ def checked_sequences(
         raise Qwen3Error(f"the input spans {needed} positions, but the model's context is {config.max_context}")
     if config.delta_net and inputs.known(segments, real):
         _check_unbroken(segments, real)
-    return Sequences(positions, real, segments)
+    return Sequences(positions, real, None if segment_ids is None else segments)
 
 
 def _check_unbroken(segments: np.ndarray, real: np.ndarray) -> None:

@@ -4,13 +4,13 @@ import dataclasses
 import warnings
 from collections.abc import Mapping
 
-from qwen3_jax.checkpoint import names
 from qwen3_jax.checkpoint.quantized.formats import layout_of
 from qwen3_jax.checkpoint.quantized.packed import PackedMatrix, StoredWeight
 from qwen3_jax.checkpoint.reader import MISMATCH_ADVICE
 from qwen3_jax.checkpoint.tensor_file import FLOAT_CODES, StoredTensor
 from qwen3_jax.config import ModelConfig, Packing
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.model import names
 
 
 def with_packed_matrices(
