@@ -113,6 +113,16 @@ def put(mesh: Mesh, path: str, param: Any) -> Any:
     return jax.tree.map(lambda array, like: jax.device_put(array, like.sharding), param, target)
 
 
+def remade(mesh: Mesh | None, path: str, make: Callable[..., Any], old: Any, *arrays: Any, **options: Any) -> Any:
+    """`make(old, *arrays, **options)`: a parameter in the place of an old one, as `placed` has it."""
+    if mesh is None:
+        return make(old, *arrays, **options)
+    # With Auto axes the compiler shards the work, whatever the axes of the model's mesh are.
+    automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+    arrays = jax.device_put(arrays, NamedSharding(automatic, P()))
+    return put(mesh, path, make(put(automatic, path, old), *arrays, **options))
+
+
 def bytes_on_a_device(mesh: Mesh | None, params: Mapping[str, Any]) -> int:
     arrays = jax.tree.leaves(placed(mesh, params))
     return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)

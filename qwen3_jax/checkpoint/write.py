@@ -105,6 +105,8 @@ def save(
         raise Qwen3Error(f"save takes a Decoder or an LLM, got {type(model_or_llm).__name__}")
     if model.edits:
         raise Qwen3Error(f"edits ({', '.join(model.edits)}) are functions, which cannot be saved; save the plain model")
+    if model.updates:
+        raise Qwen3Error("the model has an adapter. Save merge_lora(base, lora), or only the adapter with save_lora")
     check_params(model.config, model.params)
     params = by_path(model.params)
     arrays = jax.tree.leaves(params)

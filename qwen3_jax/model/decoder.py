@@ -22,9 +22,11 @@ from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model.context import Context, Place
 from qwen3_jax.model.hooks import Activations, Edit, Hooks, as_pytree, checked_sites
 from qwen3_jax.model.layer import Layer, Residual
+from qwen3_jax.model.linear import LowRank
 from qwen3_jax.model.logprobs import over_logits, token_logprob
+from qwen3_jax.model.lora import Lora, check_lora, low_rank_updates, with_replaced_tensors
 from qwen3_jax.model.norm import Norm
-from qwen3_jax.model.params import Params, check_params, is_quantized
+from qwen3_jax.model.params import Params, by_path, check_params, is_quantized, nested
 from qwen3_jax.model.sequences import Sequences, checked_sequences
 from qwen3_jax.model.stack import scan_layers
 
@@ -76,7 +78,7 @@ class Decoder(nnx.Module):
         few_for_each_matrix = x.shape[0] * x.shape[1] <= CPU_FEW_TOKENS or self.config.experts is not None
         # Levels are widened straight from their stack, so a slice of them would only be one more copy.
         in_place = (cache is not None and few_for_each_matrix) or self.quantized
-        (x, cache), recorded = scan_layers(self.config, self.layers, run, (x, cache), in_place=in_place)
+        (x, cache), recorded = scan_layers(self.config, self._adapted_layers(), run, (x, cache), in_place=in_place)
         return x, cache, recorded
 
     @sharding.on_mesh
@@ -101,10 +103,15 @@ class Decoder(nnx.Module):
         self.head = None if config.tied_head else nnx.Param(params["head"])
         self.head_bias = nnx.Param(params["head_bias"]) if config.head_bias else None
         self.edits: dict[str, tuple[Edit, ...]] = nnx.data({})
+        self.updates: dict[str, LowRank] = nnx.data({})
+        """What an adapter adds to weights, by their paths."""
 
     @property
     def params(self) -> Params:
-        """The parameters as nested plain dicts; `Decoder(model.config, params)` is the way back."""
+        """The parameters as nested plain dicts; `Decoder(model.config, params)` is the way back.
+
+        Edits and an adapter's factors are not among them.
+        """
         return nnx.to_pure_dict(nnx.state(self, nnx.Param))
 
     @property
@@ -172,11 +179,28 @@ class Decoder(nnx.Module):
 
         The names are those of `activations`. Edits that this model already has come first.
         """
-        edited = Decoder(self.config, self.params, self.mesh)
+        edited = self.with_params(self.params)
         parameters = ("value", "layer", "positions")
         added = {site: (as_pytree(site, edits[site], parameters),) for site in checked_sites(edits)}
         edited.edits = nnx.data({site: self.edits.get(site, ()) + added.get(site, ()) for site in self.edits | added})
         return edited
+
+    @interruptible()
+    def with_lora(self, lora: Lora) -> "Decoder":
+        """A model that shares these weights and applies the adapter beside them. It is differentiable in `lora`."""
+        check_lora(lora, self.config)
+        if self.updates:
+            raise Qwen3Error("this model already has an adapter. Call with_lora on its base, or merge the first one")
+        config, params = with_replaced_tensors(lora, self.config, self.params, self.mesh)
+        adapted = self.with_params(params, config)
+        adapted.updates = nnx.data(low_rank_updates(lora.factors, lora.rslora, self.config))
+        return adapted
+
+    def with_params(self, params: Params, config: ModelConfig | None = None) -> "Decoder":
+        """A model of these parameters that keeps the mesh, the edits and any adapter."""
+        other = Decoder(config or self.config, params, self.mesh)
+        other.edits, other.updates = nnx.data(self.edits), nnx.data(self.updates)
+        return other
 
     def init_cache(
         self,
@@ -206,6 +230,12 @@ class Decoder(nnx.Module):
         if cache.kv.quantized and bias is not None:
             int8_keys.warn_of_large_key_bias(self.config, bias.get_value())
         return cache
+
+    def _adapted_layers(self) -> Layer:
+        if not self.updates:
+            return self.layers
+        updates = {path.removesuffix("weight") + "update": update for path, update in self.updates.items()}
+        return Layer(self.config, nested(by_path(self.params) | updates)["layers"])
 
 
 def vocab_size(model: Decoder) -> int:

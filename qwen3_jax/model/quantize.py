@@ -4,15 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from flax import nnx
-from jax.sharding import AxisType, Mesh
 
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax import sharding
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model.decoder import Decoder, vocab_size
 from qwen3_jax.model.footprint import require_memory_for
-from qwen3_jax.model.params import Abstract, by_path, nested
+from qwen3_jax.model.params import by_path, nested
 from qwen3_jax.quantization.blocks import in_blocks, quantized_stack, rows_of
 from qwen3_jax.quantization.scheme import Scheme
 
@@ -42,22 +40,11 @@ def _by_path(model: Decoder) -> dict[str, Any]:
 
 
 def _with_new(model: Decoder, forms: dict[str, Any], make: Callable[..., Any]) -> Decoder:
-    """The model, edits and all, in which the parameter at each of these paths is `make(old, form, sharded)`."""
-    params = _by_path(model)
+    """The model in which the parameter at each of these paths is `make(old, form, sharded)`."""
+    params, mesh = _by_path(model), model.mesh
     for path, form in forms.items():
-        params[path] = _made(model.mesh, path, params[path], form, make)
-    changed = Decoder(model.config, nested(params), model.mesh)
-    changed.edits = nnx.data(model.edits)
-    return changed
-
-
-def _made(mesh: Mesh | None, path: str, old: Any, form: Abstract, make: Callable[..., Any]) -> Any:
-    if mesh is None:
-        return make(old, form, False)
-    # With Auto axes the compiler shards the work, whatever the axes of the model's mesh are.
-    automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    old = sharding.put(automatic, path, old)
-    return sharding.put(mesh, path, make(old, form, True))
+        params[path] = sharding.remade(mesh, path, make, params[path], form=form, sharded=mesh is not None)
+    return model.with_params(nested(params))
 
 
 @jax.jit(static_argnums=(1, 2))

@@ -1,0 +1,131 @@
+"""Making a LoRA adapter for a model, and merging one into its weights."""
+
+import math
+import numbers
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, PRNGKeyArray
+
+from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.multiply import product
+from qwen3_jax import sharding
+from qwen3_jax.config import ModelConfig
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.inputs import whole_number
+from qwen3_jax.interrupts import interruptible
+from qwen3_jax.model.decoder import Decoder, vocab_size
+from qwen3_jax.model.footprint import require_memory_for
+from qwen3_jax.model.linear import LowRank
+from qwen3_jax.model.lora import Lora, LoraFactors, LoraModule, adaptable_modules
+from qwen3_jax.model.params import by_path, nested
+
+ALL_LINEAR = "all-linear"
+
+
+@interruptible()
+def init_lora(
+    model: Decoder,
+    rank: int = 8,
+    alpha: float = 16,
+    targets: str | Iterable[str] = ("q_proj", "v_proj"),
+    key: PRNGKeyArray | None = None,
+) -> Lora:
+    """An adapter in float32 that changes nothing yet: as in PEFT, `a` is uniform noise and `b` is zero.
+
+    A target is the end of modules' names in transformers, or a regular expression for it, or "all-linear".
+    With no `key`, the noise is that of `jax.random.key(0)`.
+    """
+    vocab_size(model)
+    rank = whole_number("rank", rank)
+    if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
+        raise Qwen3Error(f"alpha must be a number above 0, got {alpha!r}")
+    if not isinstance(key, jax.Array | np.ndarray | None):
+        raise Qwen3Error(f"key must be a JAX key, such as jax.random.key(0), got {key!r}")
+    modules, layers = adaptable_modules(model.config), dict[str, list[int]]()
+    for module in _targeted(model.config, targets):
+        layers.setdefault(module.name, []).append(module.layer)
+    keys = jax.random.split(jax.random.key(0) if key is None else key, len(layers))
+
+    def start(name: str, own_key: PRNGKeyArray) -> LoraFactors:
+        count, (outputs, inputs) = len(layers[name]), modules[LoraModule(layers[name][0], name)].shape
+        a = jax.random.uniform(own_key, (count, rank, inputs), jnp.float32, -(inputs**-0.5), inputs**-0.5)
+        b = jnp.zeros((count, outputs, rank), jnp.float32)
+        return LoraFactors(a, b, tuple(layers[name]), (rank,) * count, (float(alpha),) * count)
+
+    return beside(model, Lora({name: start(name, own_key) for name, own_key in zip(layers, keys, strict=True)}))
+
+
+@interruptible()
+def merge_lora(model: Decoder, lora: Lora) -> Decoder:
+    """`model.with_lora(lora)` with the adapter added to the weights, so that it runs at full speed and can be saved.
+
+    A quantized matrix that it changes becomes a plain one, as rounding it again would lose much of the change.
+    """
+    vocab_size(model)
+    adapted = model.with_lora(lora)
+    params = by_path(adapted.params)
+    merged = {path: jax.ShapeDtypeStruct(params[path].shape, model.dtype) for path in adapted.updates}
+    require_memory_for(params | merged, model.mesh)
+    merge_into(params, adapted.updates, model.mesh)
+    return model.with_params(nested(params), adapted.config)
+
+
+def merge_into(params: dict[str, Any], updates: dict[str, LowRank], mesh: Mesh | None) -> None:
+    """Replaces parameters one by one, so that each old one is freed at once unless something else holds it."""
+    dtype = params["final_norm/gain"].dtype
+    for path, update in updates.items():
+        params[path] = jax.block_until_ready(sharding.remade(mesh, path, _merged, params[path], update, dtype=dtype))
+
+
+def beside(model: Decoder, lora: Lora) -> Lora:
+    """The adapter where a training step would leave it, so that the second step compiles nothing."""
+    gain = model.final_norm.gain.get_value()
+    is_placed = isinstance(gain, jax.Array) and not isinstance(gain, jax.core.Tracer) and gain.committed
+    if model.mesh is not None:
+        return jax.device_put(lora, jax.NamedSharding(model.mesh, jax.P()))
+    return jax.device_put(lora, gain.sharding if is_placed else None)
+
+
+def _targeted(config: ModelConfig, targets: str | Iterable[str]) -> list[LoraModule]:
+    modules, found = adaptable_modules(config), set()
+    listed = [targets] if isinstance(targets, str) or not isinstance(targets, Iterable) else list(targets)
+    if not listed or not all(isinstance(target, str) for target in listed):
+        raise Qwen3Error(f"targets must be names of modules, such as ('q_proj', 'v_proj'), got {targets!r:.80}")
+    for target in listed:
+        if target == ALL_LINEAR:  # A router is no linear module in transformers.
+            named = {module for module in modules if module.name != "mlp.gate"}
+        else:
+            named = {module for module in modules if ends_with(target, str(module), "targets")}
+        if not named:
+            known = ", ".join(sorted({module.name for module in modules}))
+            raise Qwen3Error(f"the target {target!r} is no module that LoRA can adapt here. Those are {known}")
+        found |= named
+    return sorted(found)
+
+
+def ends_with(pattern: str, name: str, argument: str) -> bool:
+    """Whether a regular expression matches a module's name, or its last few parts."""
+    return matches(rf"(.*\.)?({pattern})", name, argument)
+
+
+def matches(pattern: str, name: str, argument: str) -> bool:
+    try:
+        return re.fullmatch(pattern, name) is not None
+    except re.error as error:
+        raise Qwen3Error(f"{argument} has a faulty regular expression: {error.msg}") from None
+
+
+@jax.jit(static_argnames="dtype")
+def _merged(weight: Array | Matrix, update: LowRank, dtype: np.dtype) -> Array:
+    def of_layer(layer: tuple[Matrix, LowRank]) -> Array:
+        matrix, (a, b) = layer
+        return (matrix.weights() + product("or,ri->oi", b, a, a.dtype)).astype(dtype)
+
+    return lax.map(of_layer, (Matrix.of(weight), update))
