@@ -5,7 +5,7 @@ from qwen3_jax.checkpoint import convert, load_model, save
 from qwen3_jax.config import DeltaNetConfig, ExpertsConfig, ModelConfig, RopeScaling, named_config
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, Generation, TokenScores, decode_step, generate, prefill, score
-from qwen3_jax.model import Decoder, dequantize, quantize, random_model
+from qwen3_jax.model import Decoder, Lora, dequantize, init_lora, merge_lora, quantize, random_model
 from qwen3_jax.sampling import Sampling
 from qwen3_jax.text.chat.chat import Chat
 from qwen3_jax.text.llm import LLM
@@ -23,6 +23,7 @@ __all__ = [
     "ExpertsConfig",
     "FinishReason",
     "Generation",
+    "Lora",
     "ModelConfig",
     "Qwen3Error",
     "Reply",
@@ -38,8 +39,10 @@ __all__ = [
     "decode_step",
     "dequantize",
     "generate",
+    "init_lora",
     "load",
     "load_model",
+    "merge_lora",
     "named_config",
     "prefill",
     "quantize",

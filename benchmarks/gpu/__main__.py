@@ -48,6 +48,12 @@ GROUPS = {
         Job("peer.decode_and_prefill", ("hybrid-0.8b", 4096, False), 4),
     ],
     "linear": [Job("linear.linear_layer", (), 6)],
+    "training": [
+        Job("training_peer.forward_and_gradient", ("0.6b", 4096), 16),
+        Job("training.forward_and_gradient", ("0.6b", 4096), 17),
+        Job("training.lora_step", ("8b", "int4", 4096), 17),
+        Job("training.long_gradient", ("0.6b", 32768), 16),
+    ],
 }
 
 

@@ -64,7 +64,9 @@ def forward_and_gradient(size: str, length: int) -> Measure:
         references = {f: threads.submit(jax.jit(f).lower(exact, tokens).compile) for f in (forward, gradient, packed)}
     errors = {}
     for name, (_, reference, tolerance) in cases.items():
-        errors[name] = float(_worst_error(timed[name].result()(model, tokens), references[reference].result()(exact, tokens)))
+        errors[name] = float(
+            _worst_error(timed[name].result()(model, tokens), references[reference].result()(exact, tokens))
+        )
         assert errors[name] < tolerance, errors
 
     def measure() -> Figures:

@@ -45,6 +45,8 @@ def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | N
     config = model.config
     if model.edits or records:
         return "fused kernels do not provide reading or editing activations"
+    if model.updates:
+        return "fused kernels do not apply an adapter that is not merged"
     if model.quantized:
         return "fused kernels do not read quantized weights"
     if config.sliding_window is not None:

@@ -87,5 +87,7 @@ def _in_blocks(attend: Callable[[Heads, Array], Heads], q: Heads, block: int) ->
     blocks = -(-time // block)
     queries = jnp.pad(q, [(0, 0), (0, -time % block), (0, 0), (0, 0)]).reshape(batch, blocks, block, *rest)
     indices = jnp.minimum(jnp.arange(blocks * block), time - 1).reshape(blocks, block)
-    out = jax.lax.map(jax.checkpoint(lambda part: attend(*part)), (queries.swapaxes(0, 1), indices))
+    # Without the barrier, a gradient would make the masks of all blocks at once, ahead of the scan over the layers.
+    of_block = jax.checkpoint(lambda part: attend(*jax.lax.optimization_barrier(part)))
+    out = jax.lax.map(of_block, (queries.swapaxes(0, 1), indices))
     return out.swapaxes(0, 1).reshape(batch, -1, *rest)[:, :time]

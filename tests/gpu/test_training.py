@@ -9,17 +9,13 @@ import pytest
 
 import qwen3_jax as qj
 from tests.model.transformations import TRANSFORMATIONS
+from tests.pallas_kernels.support import relative_error
 
 pytestmark = pytest.mark.gpu
 
 CONFIG = qj.ModelConfig(
     vocab_size=512, hidden_size=256, mlp_size=512, num_layers=2, num_heads=4, num_kv_heads=2, head_dim=128
 )
-
-
-def error(found, expected):
-    found, expected = (np.asarray(array, np.float32) for array in (found, expected))
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 def widened(model):
@@ -38,7 +34,7 @@ def test_every_transformation(name):
     x = np.random.default_rng(0).standard_normal((2, 75, 256), np.float32)
     compiled = run.lower(model, x).compile()
     assert "__cudnn$fmha" in compiled.as_text()
-    assert error(compiled(model, x), run(widened(model), x)) < 0.05
+    assert relative_error(compiled(model, x), run(widened(model), x)) < 0.05
 
 
 CASES = {
@@ -47,7 +43,7 @@ CASES = {
     "segments in blocks": ({}, 4500, {"segment_ids": np.arange(4500) // 1700}),
     "window": ({"sliding_window": 20, "sliding_layers": (1,)}, 333, {}),
     "heads of 256": ({"head_dim": 256}, 333, {}),
-    "heads of 32, two tokens": ({"head_dim": 32}, 2, {}),
+    "heads of 32, three tokens": ({"head_dim": 32}, 3, {}),
     "float16": ({}, 333, {}),
     "edit": ({}, 333, {}),
     "mesh": ({}, 333, {"segment_ids": np.arange(333) // 50}),
@@ -69,17 +65,19 @@ def test_logprobs_and_their_gradient(name):
 
     run = jax.jit(jax.grad(total, has_aux=True))
     (gradient, logprobs), (exact_gradient, exact) = run(model), run(widened(model))
-    assert error(logprobs, exact) < 0.005
-    assert max(jax.tree.leaves(jax.tree.map(error, gradient.params, exact_gradient.params))) < 0.05
+    assert relative_error(logprobs, exact) < 0.005
+    assert np.max(jax.tree.leaves(jax.tree.map(relative_error, gradient.params, exact_gradient.params))) < 0.05
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_an_adapted_models_tokens_on_each_back_end(quantize):
     base = qj.random_model(CONFIG, dtype="bfloat16", quantize=quantize)
     noise = np.random.default_rng(0)
-    lora = jax.tree.map(lambda x: 0.1 * noise.standard_normal(x.shape, np.float32), qj.init_lora(base, 8, 8, "all-linear"))
+    lora = jax.tree.map(
+        lambda x: 0.1 * noise.standard_normal(x.shape, np.float32), qj.init_lora(base, 8, 8, "all-linear")
+    )
     model, prompt = base.with_lora(lora), tokens_of(16)[:1]
-    with pytest.raises(qj.Qwen3Error, match="cannot run: .*adapter"):
+    with pytest.raises(qj.Qwen3Error, match=r"cannot run: .*adapter"):
         qj.generate(model, prompt, backend="megakernel")
     for backend in ("pallas", "xla"):
         result = qj.generate(model, prompt, max_new_tokens=16, logprobs=0, backend=backend)

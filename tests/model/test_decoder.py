@@ -137,3 +137,29 @@ def test_remat_keeps_less(make_model):
 def test_mistakes(tiny_model, call, message):
     with pytest.raises(qj.Qwen3Error, match=message):
         call(tiny_model)
+
+
+def test_logprobs_and_their_gradient_are_those_of_the_logits(tiny_model):
+    tokens = np.random.default_rng(1).integers(320, size=(3, 101))  # Two blocks of logits, and one token of padding.
+    options = {"lengths": np.array([101, 1, 60]), "segment_ids": np.arange(101) // 40}
+    scored = (np.arange(1, 101) < options["lengths"][:, None]) & (np.arange(1, 101) % 40 > 0)
+
+    def from_logits(model):
+        logprobs = jax.nn.log_softmax(model(tokens, **options)[:, :-1])
+        return jnp.take_along_axis(logprobs, tokens[:, 1:, None], axis=-1)[..., 0] * scored
+
+    def with_gradient(logprobs):
+        return jax.jit(jax.grad(lambda model: (jnp.square(found := logprobs(model)).mean(), found), has_aux=True))
+
+    found = with_gradient(lambda model: model.logprobs(tokens, remat=True, **options))(tiny_model)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=2e-5), found, with_gradient(from_logits)(tiny_model))
+    with pytest.raises(qj.Qwen3Error, match="at least 2 wide"):
+        tiny_model.logprobs([[1]])
+
+
+def test_a_gradient_of_logprobs_holds_neither_all_logits_nor_all_scores(make_model):
+    time = 2**14
+    model = jax.eval_shape(lambda: make_model(vocab_size=time, max_context=time))
+    gradient = jax.jit(jax.grad(lambda model, tokens: model.logprobs(tokens).sum()))
+    compiled = gradient.lower(model, jax.ShapeDtypeStruct((1, time), np.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * time * time
