@@ -18,6 +18,8 @@ from qwen3_jax.model.params import by_path
 def model_fingerprint(model: Decoder) -> str:
     """The same on every device, and for a bfloat16 checkpoint whether or not it was widened to float32."""
     params = by_path(model.params)
+    for path, update in model.updates.items():
+        params |= {f"{path}/{name}": factor for name, factor in update._asdict().items()}
     sums = jax.device_get(_checksums(params))
     lines = [f"{path} {param.shape} {sums[path].tolist()}" for path, param in params.items()]
     return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
