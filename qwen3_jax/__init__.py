@@ -10,7 +10,9 @@ from qwen3_jax.sampling import Sampling
 from qwen3_jax.text.chat.chat import Chat
 from qwen3_jax.text.llm import LLM
 from qwen3_jax.text.loading import load
-from qwen3_jax.text.results import Completion, Reply, Score, Stream, TokenLogprob
+from qwen3_jax.text.request import Request
+from qwen3_jax.text.results import Completion, Reply, Score, TokenLogprob
+from qwen3_jax.text.stream import Stream
 from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "ModelConfig",
     "Qwen3Error",
     "Reply",
+    "Request",
     "RopeScaling",
     "Sampling",
     "Score",

@@ -1,5 +1,6 @@
 """How a model lies on a mesh: heads, MLP width and vocabulary over "model", and batches over "data"."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -147,6 +148,14 @@ def cache_spec(mesh: AnyMesh, batch: int) -> P:
     return P(None, *batch_and_head_axes(mesh, batch))
 
 
+def key_values_specs(mesh: AnyMesh, kv: KeyValues) -> KeyValues:
+    """Any row may use any page of a pool, so a pool is split only by heads."""
+    if kv.page_table is None:
+        return kv.map(lambda _: cache_spec(mesh, kv.batch))
+    table: Any = P()
+    return dataclasses.replace(kv.map(lambda _: cache_spec(mesh, 1)), page_table=table)
+
+
 def cache_ways(mesh: Mesh | None, batch: int) -> int:
     """Into how many parts a cache is split."""
     return math.prod(mesh.shape[axis] for axis in batch_and_head_axes(mesh, batch) if axis) if mesh else 1
@@ -224,7 +233,9 @@ def run_sharded(mesh: AnyMesh | None, function: Callable[..., Any], *args: Any, 
 
 def _result_specs(mesh: AnyMesh, results: Any) -> Any:
     def specs(part: Any) -> Any:
-        if isinstance(part, KeyValues | Recurrent):
+        if isinstance(part, KeyValues):
+            return key_values_specs(mesh, part)
+        if isinstance(part, Recurrent):
             return jax.tree.map(lambda leaf: cache_spec(mesh, leaf.shape[1]), part)
         return P()
 

@@ -23,7 +23,7 @@ CALLS = {
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory):
-    return qj.load(toy.write_checkpoint(tmp_path_factory.mktemp("toy")), dtype="float32")
+    return qj.load(toy.write_checkpoint(tmp_path_factory.mktemp("toy")), dtype="float32", prefix_cache=False)
 
 
 @pytest.fixture
@@ -56,6 +56,7 @@ def test_ctrl_c_while_jax_compares_configs(llm, fail_comparison, name):
     call, cache = CALLS[name], llm.model.init_cache(1, 2048)
     call(llm, cache)
     other = twin(llm)
+    call(other, cache)
     compared = fail_comparison(0, None)
     call(other, cache)
     assert compared

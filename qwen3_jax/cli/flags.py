@@ -35,6 +35,8 @@ class ModelFlags:
     keep_first: Annotated[int, typer.Option(help="With --window, also keep this many of the first.")] = 0
     rope_scaling: Annotated[str | None, typer.Option(help="A JSON object, as in config.json.")] = None
     tensor_parallel: Annotated[int, typer.Option(min=1, help="Shard the model over this many devices.")] = 1
+    cache_memory: Annotated[float, typer.Option(help="The cache may grow to this share of free memory.")] = 0.8
+    prefix_cache: Annotated[bool, typer.Option(help="Let requests share what they begin with.")] = True
     compilation_cache: Annotated[
         bool, typer.Option(callback=configure, help="Keep compiled programs between runs, in ~/.cache/qwen3-jax.")
     ] = True
@@ -50,7 +52,7 @@ class ModelFlags:
         return weightless_runtime(config if scaling is None else config.with_rope_scaling(scaling), **self._settings())
 
     def _settings(self) -> dict[str, Any]:
-        names = ("dtype", "quantize", "kv_dtype", "backend", "window", "keep_first")
+        names = ("dtype", "quantize", "kv_dtype", "backend", "window", "keep_first", "cache_memory", "prefix_cache")
         return {name: getattr(self, name) for name in names} | {"mesh": self._mesh()}
 
     def _mesh(self) -> Mesh | None:
@@ -78,6 +80,7 @@ class SamplingFlags:
     min_p: Annotated[float | None, typer.Option(help="Drop tokens below this share of the best; 0 is off.")] = None
     repetition_penalty: Annotated[float | None, typer.Option(help="1 is off.")] = None
     presence_penalty: Annotated[float | None, typer.Option(help="0 is off.")] = None
+    frequency_penalty: Annotated[float | None, typer.Option(help="0 is off.")] = None
     stop: Annotated[list[str] | None, typer.Option(help="End at this string. May be repeated.")] = None
     seed: Annotated[int | None, typer.Option(help="Fresh on each run by default.")] = None
     enable_thinking: Annotated[

@@ -58,7 +58,7 @@ def read_prompt(
     """The residual stream at each row's last token, and the cache, whose old buffers are used up."""
 
     def read(carry: _LastAndCache, chunks: list[Ints], counts: Ints) -> tuple[_LastAndCache, None]:
-        return _read_chunk(model, choice, chunks[0], counts, *carry, token_count=chunks[0].size), None
+        return read_chunk(model, choice, chunks[0], counts, *carry, token_count=chunks[0].size), None
 
     last = no_residual(model, cache)
     held = inputs.on_host(cache.lengths)
@@ -74,7 +74,7 @@ def no_residual(model: Decoder, cache: Cache) -> Float32[Array, "batch hidden"]:
 
 @compiler.jit(static_argnames="choice", donate_argnames="cache")
 @sharding.on_mesh
-def _read_chunk(
+def read_chunk(
     model: Decoder, choice: Choice, tokens: Array, counts: Array, last: Array, cache: Cache
 ) -> _LastAndCache:
     x, cache = step_within_limit(model, choice, tokens, counts, cache, head=False)

@@ -50,7 +50,7 @@ class Rules:
     logits_fn: LogitsFn | None = None
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class RowRules:
     """One row's part of `Rules`, on the host."""
 

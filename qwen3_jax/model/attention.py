@@ -44,7 +44,8 @@ class Attention(nnx.Module):
         index, reach = place.among_its_kind, self._reach(place.layer)
         if cache and cache.key_balance is not None:
             q, k = q * cache.key_balance[index], k / cache.key_balance[index]
-        mixed, kv = on_each_device(_attend, context, hooks)(q.astype(x.dtype), k, v, cache and cache.kv, index, reach)
+        kv = cache.kv if cache else None
+        mixed, kv = on_each_device(_attend, context, hooks, kv)(q.astype(x.dtype), k, v, kv, index, reach)
         if config.attention_gate:
             mixed *= jax.nn.sigmoid(heads[:, :, :, group + 2 :].reshape(mixed.shape))
         return self.out(mixed.reshape(batch, time, -1).astype(x.dtype)), cache and dataclasses.replace(cache, kv=kv)

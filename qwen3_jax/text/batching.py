@@ -11,7 +11,7 @@ _SMALLEST_CACHE = 2048
 """Slots over the whole batch: room for a prompt of 1,000 tokens and the default limit."""
 _SMALLEST_ROW = 128
 _LARGEST_STEP = 8192
-_LONG_PROMPT = 1024
+LONG_PROMPT = 1024
 
 
 def padded(rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
@@ -35,7 +35,7 @@ def _round_up(size: int, step: int) -> int:
 
 @contextlib.contextmanager
 def prefill_progress(tokens: int, enabled: bool) -> Iterator[Callable[[int, int], None] | None]:
-    if not enabled or tokens <= _LONG_PROMPT:
+    if not enabled or tokens <= LONG_PROMPT:
         yield None
         return
     with progress_bar("Reading the text", tokens, unit="token") as bar:

@@ -20,7 +20,6 @@ _NOT_IMPLEMENTED: dict[str, object] = {
     "max_length": None,
     "max_time": None,
     "min_length": 0,
-    "min_new_tokens": 0,
     "num_beams": 1,
     "num_return_sequences": 1,
     "penalty_alpha": 0,
@@ -48,6 +47,7 @@ _NOT_IMPLEMENTED: dict[str, object] = {
 }
 # Old releases of transformers wrote these into a `config.json` unasked.
 _UNASKED = {"do_sample": False, "temperature": 1, "top_k": 50, "top_p": 1, "repetition_penalty": 1, "max_length": 20}
+_UNASKED |= {"min_new_tokens": 0, "frequency_penalty": 0}
 
 _TokenId = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
 _Stop = Annotated[str, pydantic.Field(min_length=1)]
@@ -56,6 +56,7 @@ _Stop = Annotated[str, pydantic.Field(min_length=1)]
 class _GenerationKeys(pydantic.BaseModel, extra="allow"):
     eos_token_id: _TokenId | list[_TokenId] | None = None
     max_new_tokens: Annotated[int, pydantic.Field(gt=0, le=MOST_NEW_TOKENS)] | None = None
+    min_new_tokens: Annotated[int, pydantic.Field(ge=0, le=MOST_NEW_TOKENS)] | None = None
     do_sample: bool | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -89,6 +90,7 @@ class GenerationDefaults:
 
     sampling: Sampling
     max_new_tokens: int | None = None
+    min_new_tokens: int = 0
     stop: str | list[str] | None = None
     eos_token_ids: tuple[int, ...]
 
@@ -115,6 +117,7 @@ def read_defaults(folder: Path, tokenizer_end: int | None, vocab_size: int = 2**
     return GenerationDefaults(
         sampling=_sampling(keys, path),
         max_new_tokens=keys.get("max_new_tokens"),
+        min_new_tokens=keys.get("min_new_tokens", 0),
         stop=keys.get("stop_strings"),
         eos_token_ids=tuple(dict.fromkeys(ends)),
     )

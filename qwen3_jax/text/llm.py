@@ -1,22 +1,28 @@
 """A model with its tokenizer."""
 
+import asyncio
 import copy
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model import Decoder
 from qwen3_jax.text import display, scoring
+from qwen3_jax.text.call import NanLogitsError
+from qwen3_jax.text.calls import new_call
 from qwen3_jax.text.chat import saved_chat
 from qwen3_jax.text.chat.chat import Chat
+from qwen3_jax.text.chat.replies import as_reply
 from qwen3_jax.text.files import user_path
-from qwen3_jax.text.job import Job
-from qwen3_jax.text.request import Options, Prompt, RequestReader, as_batch
-from qwen3_jax.text.results import Completion, Score, Stream
+from qwen3_jax.text.options import Options
+from qwen3_jax.text.request import CheckedRequest, Prompt, Request, RequestReader, as_batch
+from qwen3_jax.text.results import Completion, Score
 from qwen3_jax.text.runtime import Runtime
+from qwen3_jax.text.stream import Stream
 from qwen3_jax.text.summary import describe
+from qwen3_jax.text.tokenizer.messages import Message
 
 
 class LLM:
@@ -46,44 +52,82 @@ class LLM:
     # A str is also a sequence of str, so the first and last of these overlap.
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, prompt: Prompt, *, n: None = None, **options: Unpack[Options]
+        self, prompt: Prompt | Request, *, n: None = None, **options: Unpack[Options]
     ) -> Completion: ...
     @overload
-    def generate(self, prompt: Prompt, *, n: int, **options: Unpack[Options]) -> list[Completion]: ...
+    def generate(self, prompt: Prompt | Request, *, n: int, **options: Unpack[Options]) -> list[Completion]: ...
     @overload
     def generate(
-        self, prompt: Sequence[Prompt], *, n: int | None = None, **options: Unpack[Options]
+        self, prompt: Sequence[Prompt | Request], *, n: int | None = None, **options: Unpack[Options]
     ) -> list[Completion]: ...
     def generate(self, prompt: Any, *, n: int | None = None, **options: Unpack[Options]) -> Any:
-        """Continues a string, or answers a list of messages. A list of either is a batch, and gives a list.
+        """Continues a string or token ids, or answers a list of messages. A `Request` adds options to one of those.
+
+        A list of any of them, of any length, gives a list in the same order. All threads' requests share batches.
 
         Options, whose defaults come from the checkpoint's `generation_config.json`:
             max_new_tokens: 1,024 if the checkpoint names none, and at most what the context leaves.
-            temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty: as in `Sampling`; 0 is greedy.
-            stop: a string, or several, at which the text ends.
+            min_new_tokens: no end token is chosen before there are this many.
+            temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty: as in
+                `Sampling`; a temperature of 0 is greedy.
+            logit_bias: a dict from token ids to what is added to their logits.
+            stop, stop_token_ids: a string or several, and ids, at which the text ends.
+            ignore_eos: go on past the checkpoint's end tokens.
             seed: fresh on each call if None.
-            enable_thinking, tools: passed to the chat template.
+            enable_thinking, tools, template_variables: passed to the chat template.
+            continue_final_message: go on with the last message, instead of answering it.
             logprobs: k, for each token's log-probability and its k likeliest alternatives.
             logits_fn: a JAX function (logits, tokens, step) -> logits, run in the compiled loop.
-            n: samples for each prompt, from one prefill. Gives one list, a prompt's samples side by side.
+            n: samples for each prompt, which is read once. Gives one list, a prompt's samples side by side.
         """
-        prompts, is_batch = as_batch(prompt)
-        request = self._reader.read(prompts, options, n=1 if n is None else n)
-        results = Job(self._runtime, self.tokenizer, request).finish()
-        return results if is_batch or n is not None else results[0]
+        requests, is_list = self._read(prompt, n, options)
+        results = new_call(self._runtime, self.tokenizer, requests).finish()
+        return results if is_list else results[0]
 
-    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream[Completion]:
+    async def agenerate(self, prompt: Any, *, n: int | None = None, **options: Unpack[Options]) -> Any:
+        """`generate` for a task. Cancelling the task ends its requests."""
+        requests, is_list = await asyncio.to_thread(self._read, prompt, n, options)
+        results = await new_call(self._runtime, self.tokenizer, requests).afinish()
+        return results if is_list else results[0]
+
+    def reply(
+        self,
+        messages: Sequence[Message] | Request | Sequence[Sequence[Message] | Request],
+        *,
+        n: int | None = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        """`generate` for a conversation or a list of them, as a `Reply` with its thinking and tool calls apart."""
+        requests, is_list = self._read(messages, n, options)
+        if any(request.messages is None for request in requests):
+            raise Qwen3Error("reply takes messages, such as [{'role': 'user', 'content': ...}]. Use generate for text.")
+
+        def replies(results: Sequence[Completion | None]) -> list[Any]:
+            pairs = zip(requests, results, strict=True)
+            return [result and as_reply(self.tokenizer, request, result) for request, result in pairs]
+
+        try:
+            results = replies(new_call(self._runtime, self.tokenizer, requests).finish())
+        except NanLogitsError as error:
+            error.results = replies(error.results)
+            raise
+        return results if is_list else results[0]
+
+    def stream(self, prompt: Prompt | Request, **options: Unpack[Options]) -> Stream[Completion]:
         """`generate` for one prompt, as pieces of text that join to its result's `text`."""
         prompts, is_batch = as_batch(prompt)
         if is_batch:
             raise Qwen3Error(f"stream takes one prompt, got a batch of {len(prompts)}. Use generate for a batch.")
-        job = Job(self._runtime, self.tokenizer, self._reader.read(prompts, options))
+        return Stream(new_call(self._runtime, self.tokenizer, self._reader.read(prompts, options), streamed=True))
 
-        def pieces() -> Generator[str, None, Completion]:
-            yield from job.pieces()
-            return job.results()[0]
+    def release(self) -> None:
+        """Gives the memory of the cache's pages back. The next call takes what it needs again."""
+        self._runtime.engine.release()
 
-        return Stream(pieces())
+    def _read(self, prompt: Any, n: int | None, options: Options) -> tuple[list[CheckedRequest], bool]:
+        """Also says whether the caller expects a list."""
+        prompts, is_batch = as_batch(prompt)
+        return self._reader.read(prompts, options, n=1 if n is None else n), is_batch or n is not None
 
     def score(
         self, prompt: Prompt, continuations: Sequence[str], **options: Unpack[scoring.ScoreOptions]

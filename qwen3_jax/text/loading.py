@@ -15,6 +15,7 @@ from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.load import read_model
 from qwen3_jax.config import ModelConfig, RopeScaling
 from qwen3_jax.dtypes import resolve_dtype, resolve_kv_dtype
+from qwen3_jax.engine import Engine
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.params import abstract_by_path, nested
 from qwen3_jax.quantization.scheme import optional_scheme, quantized_as
@@ -38,6 +39,8 @@ def load(
     keep_first: int = 0,
     rope_scaling: RopeScaling | Mapping[str, Any] | None = None,
     mesh: Mesh | None = None,
+    cache_memory: float = 0.8,
+    prefix_cache: bool = True,
     progress: bool = True,
 ) -> LLM:
     """Loads a model and its tokenizer from a hub id, a Hugging Face folder or a converted folder.
@@ -54,7 +57,9 @@ def load(
         rope_scaling: as in `config.json`, such as `{"rope_type": "yarn", "factor": 4.0,
             "original_max_position_embeddings": 32768}`.
         mesh: shard over these devices, with axes `data` and `model`.
-        progress: show bars while loading and while reading a long prompt.
+        cache_memory: the share of the device's free memory up to which the cache may grow.
+        prefix_cache: let requests start from the keys and values that others with the same beginning have left.
+        progress: show bars while loading, reading a long prompt and working through a list.
     """
     return Unloaded(
         source,
@@ -67,6 +72,8 @@ def load(
         keep_first=keep_first,
         rope_scaling=rope_scaling,
         mesh=mesh,
+        cache_memory=cache_memory,
+        prefix_cache=prefix_cache,
         progress=progress,
     ).load()
 
@@ -95,7 +102,9 @@ class Unloaded:
         self._checkpoint.require(*layout.COMPANIONS)
         tokenizer = Tokenizer(self._checkpoint.folder)
         context = None if self.runtime.window else self._checkpoint.config.max_context
-        return RequestReader(tokenizer, self.defaults(tokenizer.eos_token_id), context)
+        return RequestReader(
+            tokenizer, self.defaults(tokenizer.eos_token_id), context, self._checkpoint.config.vocab_size
+        )
 
     def defaults(self, tokenizer_end: int | None = None) -> GenerationDefaults:
         self._checkpoint.require(layout.GENERATION_CONFIG)
@@ -122,6 +131,8 @@ def weightless_runtime(
     window: int | None = None,
     keep_first: int = 0,
     mesh: Mesh | None = None,
+    cache_memory: float = 0.8,
+    prefix_cache: bool = True,
     progress: bool = True,
 ) -> Runtime:
     """Checks these settings against a model that has only shapes, which are quantized if the checkpoint is."""
@@ -134,5 +145,11 @@ def weightless_runtime(
     capacity = 1 if window is None else None
     jax.eval_shape(lambda model: model.init_cache(capacity=capacity, window=window, keep_first=keep_first), model)
     return Runtime(
-        model=model, backend=backend, kv_dtype=kv_dtype, window=window, keep_first=keep_first, progress=progress
+        model=model,
+        backend=backend,
+        kv_dtype=kv_dtype,
+        window=window,
+        keep_first=keep_first,
+        progress=progress,
+        engine=Engine(cache_memory, prefix_cache),
     )

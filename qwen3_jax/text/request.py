@@ -1,66 +1,64 @@
 """Checking a call's prompts and options, which needs no weights."""
 
 import dataclasses
-import difflib
+import hashlib
+import numbers
 import secrets
+import struct
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Unpack
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.inputs import optional_function, whole_number
-from qwen3_jax.sampling import Sampling
-from qwen3_jax.text.defaults import MOST_NEW_TOKENS, SAMPLING_NAMES, GenerationDefaults
+from qwen3_jax.generation.rules import RowRules
+from qwen3_jax.inputs import token_ids, whole_number
+from qwen3_jax.text.defaults import SAMPLING_NAMES, GenerationDefaults
+from qwen3_jax.text.options import Options, checked_options
 from qwen3_jax.text.stop_strings import checked_stop_strings
-from qwen3_jax.text.tokenizer.messages import Message, Tool
+from qwen3_jax.text.tokenizer.messages import Message
 from qwen3_jax.text.tokenizer.tokenizer import Tokenizer, fewest_tokens, special_tokens, turn_end
 
-Prompt = str | Sequence[Message]
+Prompt = str | Sequence[Message] | Sequence[int]
 
 DEFAULT_NEW_TOKENS = 1024
-_WHOLE_NUMBERS = {"max_new_tokens": (1, MOST_NEW_TOKENS), "seed": (0, 2**64 - 1), "logprobs": (0, None)}
+_TEMPLATE_OPTIONS = ("enable_thinking", "tools", "continue_final_message", "template_variables")
 
 
-class Options(TypedDict, total=False):
-    """The keywords of `generate`, `stream` and `send`. None leaves one at its default."""
+class Request:
+    """A prompt with options of its own, which override those of the call that it is passed to."""
 
-    max_new_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    stop: str | Sequence[str] | None
-    seed: int | None
-    enable_thinking: bool | None
-    tools: Sequence[Tool] | None
-    logprobs: int | None
-    logits_fn: Callable[..., jax.Array] | None
+    def __init__(self, prompt: Prompt, **options: Unpack[Options]):
+        self.prompt = prompt
+        """A string, a list of messages, or token ids."""
+        self.options = checked_options(options)
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r:.40}" for name, value in self.options.items())
+        return f"Request({self.prompt!r:.80}{options})"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Request:
-    prompts: list[list[int]]
-    max_new_tokens: int
-    sampling: Sampling
-    key: np.ndarray | None
-    """None when greedy."""
+class CheckedRequest:
+    """One sample of one prompt."""
+
+    prompt: list[int]
+    rules: RowRules
     stops: tuple[str, ...]
-    end_tokens: list[frozenset[int]]
-    """For each prompt."""
-    logprobs: int | None
-    logits_fn: Callable[..., jax.Array] | None
-    n: int
+    options: Mapping[str, Any]
+    """Those that were set, by the call or by the request."""
+    messages: Sequence[Message] | None
 
     @property
-    def eos_token_ids(self) -> list[int]:
-        """Those that end every row, which are all that the device looks for."""
-        return sorted(frozenset.intersection(*self.end_tokens))
+    def logprobs(self) -> int | None:
+        return self.options.get("logprobs")
+
+    @property
+    def logits_fn(self) -> Callable[..., jax.Array] | None:
+        return self.options.get("logits_fn")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,37 +67,49 @@ class RequestReader:
     defaults: GenerationDefaults
     context: int | None
     """None with a window, where a text may be of any length."""
+    vocab_size: int
+    """The model's."""
 
-    def read(self, prompts: Sequence[Prompt], options: Options, n: int = 1) -> Request:
-        given = checked_options(options)
-        changes = {name: given[name] for name in SAMPLING_NAMES if name in given}
-        sampling = dataclasses.replace(self.defaults.sampling, **changes)
-        stops = checked_stop_strings(given.get("stop", self.defaults.stop))
-        names = ["prompt"] if len(prompts) == 1 else [f"prompt[{index}]" for index in range(len(prompts))]
-        encoded = [self.encode_prompt(prompt, name, options) for prompt, name in zip(prompts, names, strict=True)]
-        return Request(
-            prompts=encoded,
-            max_new_tokens=self._token_limit(max(map(len, encoded)), given.get("max_new_tokens")),
-            sampling=sampling,
-            key=_key(given.get("seed")) if sampling.temperature > 0 else None,
-            stops=stops,
-            end_tokens=self._end_tokens(prompts, stops, given.get("tools")),
-            logprobs=given.get("logprobs"),
-            logits_fn=given.get("logits_fn"),
-            n=whole_number("n", n, least=1),
-        )
+    def read(self, prompts: Sequence[Prompt | Request], options: Options, n: int = 1) -> list[CheckedRequest]:
+        """The `n` samples of a prompt lie side by side."""
+        shared, n = checked_options(options), whole_number("n", n, least=1)
+        call_seed = shared["seed"] if "seed" in shared else _fresh_seed()
+        requests = []
+        for index, each in enumerate(prompts):
+            prompt, own = (each.prompt, checked_options(each.options)) if isinstance(each, Request) else (each, {})
+            name = "prompt" if len(prompts) == 1 else f"prompt[{index}]"
+            try:
+                request = self._read_one(prompt, name, shared | own)
+            except Qwen3Error as error:
+                raise error if len(prompts) == 1 or name in str(error) else Qwen3Error(f"{name}: {error}") from None
+            source = (own["seed"], 0) if "seed" in own else (call_seed, index)
+            for sample in range(n):
+                rules = dataclasses.replace(request.rules, key=_key(*source, sample))
+                requests.append(dataclasses.replace(request, rules=rules))
+        return requests
 
-    def encode_prompt(self, prompt: Prompt, name: str, options: Options) -> list[int]:
-        tools, enable_thinking = options.get("tools"), options.get("enable_thinking")
-        if isinstance(prompt, str):
-            if tools is not None or enable_thinking is not None:
-                raise Qwen3Error(
-                    f"enable_thinking and tools act through the chat template, but {name} is a plain string, which is "
-                    "continued as it is. Pass messages: [{'role': 'user', 'content': ...}]."
+    def encode_prompt(self, prompt: Prompt, name: str, options: Mapping[str, Any]) -> list[int]:
+        for_template = {key: options[key] for key in _TEMPLATE_OPTIONS if options.get(key) is not None}
+        if not (isinstance(prompt, str) or _are_ids(prompt)):
+            messages: Any = prompt
+            text = self.tokenizer.render_chat(messages, **for_template)
+            if messages[-1]["role"] == "assistant" and "continue_final_message" not in for_template:
+                warnings.warn(
+                    "The messages end with the assistant's, so the model starts another turn after it. Pass "
+                    "continue_final_message=True to have it go on with that one, or False to keep this.",
+                    stacklevel=5,
                 )
+            return self.encode(text, name, add_special_tokens=False)
+        if for_template:
+            raise Qwen3Error(
+                f"{next(iter(for_template))} acts through the chat template, but {name} is a plain string or token "
+                "ids, which are continued as they are. Pass messages: [{'role': 'user', 'content': ...}]."
+            )
+        if isinstance(prompt, str):
             return self.encode(prompt, name, add_special_tokens=True)
-        text = self.tokenizer.render_chat(prompt, tools=tools, enable_thinking=enable_thinking)
-        return self.encode(text, name, add_special_tokens=False)
+        if (ids := token_ids(name, prompt, self.vocab_size)).ndim != 1 or not ids.size:
+            raise Qwen3Error(f"{name} must be one row of token ids, got shape {ids.shape}.")
+        return ids.tolist()
 
     def encode(self, text: str, name: str, *, add_special_tokens: bool) -> list[int]:
         if self.context and len(text) > self.context and fewest_tokens(self.tokenizer, text) > self.context:
@@ -107,34 +117,58 @@ class RequestReader:
         tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         if not text or not tokens:
             raise Qwen3Error(f"{name} is empty. Give some text.")
+        self._check_ids(name, tokens)
         return tokens
 
     def check_fits(self, tokens: int, what: str) -> None:
         if self.context and tokens > self.context:
             raise self._too_long(what)
 
-    def _end_tokens(
-        self, prompts: Sequence[Prompt], stops: tuple[str, ...], tools: Sequence[Tool] | None
-    ) -> list[frozenset[int]]:
-        # Special tokens never reach the text, so a stop string that spells one has to end the row by its id.
-        special = special_tokens(self.tokenizer) if stops else {}
-        spelled = [special[stop] for stop in stops if stop in special]
-        of_text = of_reply = frozenset([*self.defaults.eos_token_ids, *spelled])
-        # Fine-tunes often keep the end tokens of their base model, which knew no turns.
-        has_replies = not all(isinstance(prompt, str) for prompt in prompts)
-        if has_replies and (end := turn_end(self.tokenizer, tools)) is not None:
-            of_reply = of_text | {end}
-        return [of_text if isinstance(prompt, str) else of_reply for prompt in prompts]
+    def _read_one(self, prompt: Any, name: str, given: dict[str, Any]) -> CheckedRequest:
+        changes = {key: given[key] for key in SAMPLING_NAMES if key in given}
+        sampling = dataclasses.replace(self.defaults.sampling, **changes)
+        stops = checked_stop_strings(given.get("stop", self.defaults.stop))
+        for key in ("logit_bias", "stop_token_ids"):
+            self._check_ids(key, given.get(key, ()))
+        whole_number("logprobs", given.get("logprobs", 0), least=0, most=self.vocab_size)
+        tokens = self.encode_prompt(prompt, name, given)
+        messages = None if isinstance(prompt, str) or _are_ids(prompt) else prompt
+        limit = self._token_limit(len(tokens), given.get("max_new_tokens"))
+        if (least := given.get("min_new_tokens", 0)) > limit:
+            raise Qwen3Error(f"min_new_tokens is {least}, but max_new_tokens is {limit}. Raise that, or ask for fewer.")
+        rules = RowRules(
+            sampling=sampling,
+            max_new_tokens=limit,
+            min_new_tokens=given.get("min_new_tokens", self.defaults.min_new_tokens),
+            end_tokens=self._end_tokens(stops, given, is_reply=messages is not None),
+            logit_bias=given.get("logit_bias", {}),
+        )
+        return CheckedRequest(prompt=tokens, rules=rules, stops=stops, options=given, messages=messages)
 
-    def _token_limit(self, longest: int, asked: int | None) -> int:
+    def _check_ids(self, name: str, ids: Any) -> None:
+        if (largest := max(ids, default=0)) >= self.vocab_size:
+            raise Qwen3Error(f"{name} has the id {largest}, but the model's ids are 0..{self.vocab_size - 1}.")
+
+    def _end_tokens(self, stops: tuple[str, ...], given: Mapping[str, Any], *, is_reply: bool) -> frozenset[int]:
+        # Special tokens never reach the text, so a stop string that spells one has to end the row by its id.
+        special = special_tokens(self.tokenizer)
+        ends = [*given.get("stop_token_ids", ()), *(special[stop] for stop in stops if stop in special)]
+        if not given.get("ignore_eos"):
+            ends += self.defaults.eos_token_ids
+            # Fine-tunes often keep the end tokens of their base model, which knew no turns.
+            if is_reply and (end := turn_end(self.tokenizer, given.get("tools"))) is not None:
+                ends.append(end)
+        return frozenset(ends)
+
+    def _token_limit(self, length: int, asked: int | None) -> int:
         if asked is not None:
             self.check_fits(
-                longest + asked, f"The prompt's {longest} tokens plus max_new_tokens={asked} make {longest + asked}"
+                length + asked, f"The prompt's {length} tokens plus max_new_tokens={asked} make {length + asked}"
             )
             return asked
-        self.check_fits(longest + 1, f"The prompt has {longest} tokens and needs room for one more")
+        self.check_fits(length + 1, f"The prompt has {length} tokens and needs room for one more")
         default = self.defaults.max_new_tokens or DEFAULT_NEW_TOKENS
-        return min(default, self.context - longest) if self.context else default
+        return min(default, self.context - length) if self.context else default
 
     def _too_long(self, what: str) -> Qwen3Error:
         return Qwen3Error(
@@ -143,41 +177,34 @@ class RequestReader:
         )
 
 
-def as_batch(prompt: Prompt | Sequence[Prompt]) -> tuple[list[Any], bool]:
-    """The prompts, and whether they came as a batch. A list of dicts is one conversation."""
-    if isinstance(prompt, str):
+def as_batch(prompt: Any) -> tuple[list[Any], bool]:
+    """The prompts, and whether they came as a batch. A list of dicts is one conversation, and one of ids one text."""
+    if isinstance(prompt, str | Request) or _are_ids(prompt):
         return [prompt], False
     if isinstance(prompt, Sequence) and not prompt:
         raise Qwen3Error("prompt is an empty list. Give some text, messages, or a list of either.")
     if isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping):
         return [prompt], False
-    if isinstance(prompt, Sequence) and all(isinstance(row, Sequence) for row in prompt):
+    if isinstance(prompt, Sequence) and all(isinstance(row, Sequence | Request) or _are_ids(row) for row in prompt):
         return list(prompt), True
     raise Qwen3Error(
-        f"prompt must be a str, a list of messages, or a list of either, got {prompt!r:.80}. "
-        "qj.generate takes token ids."
+        f"prompt must be a str, a list of messages, token ids, a Request, or a list of those, got {prompt!r:.80}."
     )
 
 
-def checked_options(options: Mapping[str, Any], allowed: type = Options) -> dict[str, Any]:
-    """The options that are set."""
-    known = list(allowed.__annotations__)
-    for name in options:
-        if name == "do_sample":
-            raise Qwen3Error("There is no option 'do_sample'. A temperature above 0 samples, and 0 is greedy.")
-        if name not in known:
-            closest = difflib.get_close_matches(name, known, n=1)
-            advice = f"Did you mean {closest[0]}?" if closest else f"The options are {', '.join(known)}."
-            raise Qwen3Error(f"There is no option {name!r}. {advice}")
-    given = {name: value for name, value in options.items() if value is not None}
-    for name, (least, most) in _WHOLE_NUMBERS.items():
-        if name in given:
-            given[name] = whole_number(name, given[name], least=least, most=most)
-    optional_function("logits_fn", given.get("logits_fn"))
-    return given
+def _are_ids(prompt: Any) -> bool:
+    if isinstance(prompt, np.ndarray | jax.Array):
+        return prompt.dtype.kind in "iu"
+    return isinstance(prompt, list | tuple | range) and bool(prompt) and isinstance(prompt[0], numbers.Integral)
 
 
-def _key(seed: int | None) -> np.ndarray:
-    """The bits of `jax.random.key(seed)`, made on the host so that nothing is compiled."""
-    key = np.array(divmod(secrets.randbits(64) if seed is None else seed, 2**32), np.uint32)
-    return multihost_utils.broadcast_one_to_all(key) if seed is None and jax.process_count() > 1 else key
+def _fresh_seed() -> int:
+    """Several hosts must all draw the same tokens."""
+    halves = np.array([secrets.randbits(32), secrets.randbits(32)], np.uint32)
+    high, low = multihost_utils.broadcast_one_to_all(halves) if jax.process_count() > 1 else halves
+    return int(high) << 32 | int(low)
+
+
+def _key(seed: int, prompt: int, sample: int) -> tuple[int, int]:
+    """Made on the host, so that nothing is compiled."""
+    return struct.unpack("<II", hashlib.sha256(struct.pack("<QQQ", seed, prompt, sample)).digest()[:8])

@@ -2,11 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Generator, Sequence
-from typing import Any, Generic, Literal, Self, TypeVar
+from collections.abc import Sequence
+from typing import Any, Literal
 
-from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.interrupts import interruptible
 from qwen3_jax.text import display
 
 
@@ -33,25 +31,25 @@ class Completion:
     """Without the stop string, and without special tokens other than the tags of thinking and tool calls."""
     tokens: list[int] = dataclasses.field(repr=False)
     """The new tokens, with the end token or the one that completed the stop string."""
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "cancelled"]
     prompt_tokens: int
-    cached_tokens: int
+    cached_tokens: int = dataclasses.field(compare=False)
     """How many of the prompt's tokens were in the cache already."""
     backend: str
     first_token_seconds: float = dataclasses.field(repr=False, compare=False)
-    """Prefill and the first step, with any compilation."""
+    """Any wait for a row, prefill and the first step, with any compilation."""
     decode_seconds: float = dataclasses.field(repr=False, compare=False)
     logprobs: list[TokenLogprob] | None = dataclasses.field(default=None, repr=False)
     """One for each token, if asked for."""
 
     @property
     def prefill_tokens_per_second(self) -> float:
-        return (self.prompt_tokens - self.cached_tokens) / self.first_token_seconds
+        return (self.prompt_tokens - self.cached_tokens) / self.first_token_seconds if self.tokens else 0.0
 
     @property
     def decode_tokens_per_second(self) -> float:
         """Over the tokens after the first; 0 if there are none."""
-        return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds else 0.0
+        return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds and self.tokens else 0.0
 
     def __str__(self) -> str:
         return self.text
@@ -106,35 +104,3 @@ def _shaded(tokens: Sequence[TokenLogprob], notes: Sequence[str]) -> str:
         return [display.Candidate(each.text, each.probability) for each in (token, *token.alternatives)]
 
     return display.shaded([candidates(token) for token in tokens], notes)
-
-
-Result = TypeVar("Result", bound=Completion)
-
-
-class Stream(Generic[Result]):
-    """An iterator over pieces of text. Once it has ended, `result` is what the call without streaming returns."""
-
-    def __init__(self, pieces: Generator[str, None, Result]):
-        self._pieces = pieces
-        self._result: Result | None = None
-
-    def __iter__(self) -> Self:
-        return self
-
-    @interruptible()
-    def __next__(self) -> str:
-        try:
-            return next(self._pieces)
-        except StopIteration as end:
-            self._result = self._result or end.value
-            raise StopIteration from None
-
-    @property
-    def result(self) -> Result:
-        if self._result is None:
-            raise Qwen3Error("This stream has no result, since it has not run to its end. Iterate over it first.")
-        return self._result
-
-    def close(self) -> None:
-        """Stops generating."""
-        self._pieces.close()

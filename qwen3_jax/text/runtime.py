@@ -1,10 +1,15 @@
 """A model, and how the user asked for it to be run."""
 
 import dataclasses
+import functools
 from typing import Any, Self
 
+import jax
 import numpy as np
 
+from qwen3_jax import inputs
+from qwen3_jax.engine import Engine, ServedModel, WeightsWatch
+from qwen3_jax.generation.rules import as_bits
 from qwen3_jax.model import Decoder
 from qwen3_jax.text.batching import capacity_for
 
@@ -18,13 +23,35 @@ class Runtime:
     keep_first: int
     progress: bool
     steps_per_second: dict[int, float] = dataclasses.field(default_factory=dict)
-    """As last seen at each batch size. It sizes the next call's first chunks."""
+    """As last seen at each batch size. It sizes the first chunks of the next call that cannot share a batch."""
+    engine: Engine = dataclasses.field(default_factory=Engine)
+    watch: WeightsWatch = dataclasses.field(default_factory=WeightsWatch)
 
     def with_model(self, model: Decoder) -> Self:
-        return dataclasses.replace(self, model=model)
+        """With the same engine, if the model's keys and values fit its pool."""
+        engine = self.engine
+        if _storage(model) != _storage(self.model):
+            engine = Engine(engine.cache_memory, engine.prefix_cache)
+        return dataclasses.replace(self, model=model, engine=engine, watch=WeightsWatch())
+
+    def served(self, tokenizer_size: int) -> ServedModel:
+        """The model as it is now."""
+        allowed = text_ids(tokenizer_size, self.model.config.vocab_size)
+        return ServedModel(*self.watch.current(self.model), self.backend, self.kv_dtype, allowed)
 
     def cache_options(self, tokens: int, batch: int) -> dict[str, Any]:
         """The keywords for a cache that can read this many tokens in each row."""
         if self.window is not None:
             return {"kv_dtype": self.kv_dtype, "window": self.window, "keep_first": self.keep_first}
         return {"kv_dtype": self.kv_dtype, "capacity": capacity_for(tokens, batch, self.model.config.max_context)}
+
+
+@functools.cache
+def text_ids(tokenizer_size: int, model_size: int) -> np.ndarray:
+    """As bits. Embeddings are padded with rows that stand for no text."""
+    return as_bits(np.arange(model_size) < tokenizer_size)
+
+
+def _storage(model: Decoder) -> tuple:
+    gain = model.final_norm.gain.get_value()
+    return model.dtype, model.mesh, gain.devices() if isinstance(gain, jax.Array) and not inputs.traced(gain) else None

@@ -10,7 +10,8 @@ from qwen3_jax import generation
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.text.batching import padded, prefill_progress
 from qwen3_jax.text.logprobs import token_logprobs
-from qwen3_jax.text.request import Prompt, RequestReader, as_batch, checked_options
+from qwen3_jax.text.options import checked_options
+from qwen3_jax.text.request import Prompt, RequestReader, as_batch
 from qwen3_jax.text.results import Score
 from qwen3_jax.text.runtime import Runtime
 from qwen3_jax.text.tokenizer.messages import Tool

@@ -3,19 +3,13 @@ import sys
 
 import pytest
 
-import qwen3_jax as qj
 from qwen3_jax.cli import main
-from tests.text import toy
+from tests.text.common import llm, toy_folder  # noqa: F401
 
 
 @pytest.fixture(scope="session")
-def folder(tmp_path_factory):
-    return toy.write_checkpoint(tmp_path_factory.mktemp("toy"))
-
-
-@pytest.fixture(scope="session")
-def llm(folder):
-    return qj.load(folder, dtype="float32")
+def folder(toy_folder):  # noqa: F811
+    return toy_folder
 
 
 @pytest.fixture

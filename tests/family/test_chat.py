@@ -21,11 +21,11 @@ OPTIONS = {"max_new_tokens": 5, "logprobs": 0}
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
     @functools.cache
-    def load(name):
+    def load(name, prefix_cache=False):
         config = qj.load_model(cases.STORED / name).config
         config = dataclasses.replace(config, vocab_size=toy.VOCAB_SIZE, max_context=512)
         folder = qj.save(qj.random_model(config), tmp_path_factory.mktemp(name) / "model", to="safetensors")
-        return qj.load(toy.write_tokenizer(folder), dtype="float32")
+        return qj.load(toy.write_tokenizer(folder), dtype="float32", prefix_cache=prefix_cache)
 
     return load
 

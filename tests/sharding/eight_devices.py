@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec as P
 import qwen3_jax as qj
 from qwen3_jax.checkpoint import placement, tensor_file
 from qwen3_jax.cli import main
+from qwen3_jax.engine import sizes as engine_sizes
+from qwen3_jax.text.batching import padded
 from tests.checkpoint import support
 from tests.checkpoint.support import same_weights
 from tests.family import shapes
@@ -22,6 +24,7 @@ from tests.text import toy
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 ONE_LINEAR = dataclasses.replace(shapes.HYBRID.delta_net, layers=(0,))
+TWO_LAYER_HYBRID = dataclasses.replace(shapes.HYBRID, num_layers=2, delta_net=ONE_LINEAR)
 
 
 def make_mesh(kind, **sizes):
@@ -78,6 +81,26 @@ def test_generation_with_a_cache_split_by_rows_and_heads(kind, alone, folders):
     assert_close(found.cache.kv.values, expected.cache.kv.values)
     assert largest_share(found.cache.kv) == 1 / 8
     assert largest_share(found.cache.grow(found.cache.capacity + 64).kv) == 1 / 8
+
+
+@pytest.mark.parametrize(("kind", "config"), [(AUTO, CONFIG), (EXPLICIT, TWO_LAYER_HYBRID)], ids=["dense", "hybrid"])
+def test_the_engine_splits_its_pool_by_heads(kind, config, tmp_path, monkeypatch):
+    monkeypatch.setattr(engine_sizes, "_CPU_ROWS", (4,))
+    monkeypatch.setattr(engine_sizes, "_CPU_CHUNKS", ((2, 16),))
+    folder = toy.write_tokenizer(qj.save(qj.random_model(config), tmp_path / "model", to="safetensors"))
+    llm = qj.load(folder, dtype="float32", mesh=make_mesh(kind, data=2, model=2))
+    options = {"max_new_tokens": 3, "logprobs": 0, "presence_penalty": 0.1, "ignore_eos": True}
+    prompts, chat = [[5] * 20, [5] * 20 + [6, 7], [8]], llm.chat(**options)
+    results = [*llm.generate(prompts, **options), chat.send("A"), chat.send("B")]
+    assert results[1].cached_tokens and results[-1].cached_tokens
+    assert largest_share(llm._runtime.engine._rounds._runner._pool.stored) == 1 / 2
+
+    prompts += [llm.tokenizer.encode(llm.tokenizer.render_chat(chat.messages[:end])) for end in (1, 3)]
+    texts, _ = padded([prompt + result.tokens for prompt, result in zip(prompts, results, strict=True)])
+    expected = np.asarray(jax.nn.log_softmax(qj.load_model(folder, "float32")(texts)))
+    for row, result in zip(expected, results, strict=True):
+        chosen = row[result.prompt_tokens - 1 + np.arange(3), result.tokens]
+        assert_close(np.array([token.logprob for token in result.logprobs]), chosen)
 
 
 def test_a_decode_step_sums_activations_and_never_gathers_weights_or_cache(folders):
@@ -149,7 +172,7 @@ def test_the_command_line(alone, folders, tmp_path, capsys):
 
 
 def test_experts_and_linear_layers(tmp_path):
-    alone = qj.random_model(dataclasses.replace(shapes.HYBRID, num_layers=2, delta_net=ONE_LINEAR), dtype="float32")
+    alone = qj.random_model(TWO_LAYER_HYBRID, dtype="float32")
     folder = qj.save(alone, tmp_path / "model", to="safetensors")
     model = qj.load_model(folder, "float32", mesh=make_mesh(EXPLICIT, data=2, model=2))
     assert same_weights(model, alone)

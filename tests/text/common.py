@@ -2,7 +2,25 @@
 
 import pytest
 
+import qwen3_jax as qj
 from qwen3_jax.generation import chunks
+from tests.text import toy
+
+
+@pytest.fixture(scope="session")
+def toy_folder(tmp_path_factory):
+    return toy.write_checkpoint(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture(scope="session")
+def llm(toy_folder):
+    return qj.load(toy_folder, dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def unshared_llm(toy_folder):
+    """Whatever this one finds cached is a chat's own."""
+    return qj.load(toy_folder, dtype="float32", prefix_cache=False)
 
 
 @pytest.fixture

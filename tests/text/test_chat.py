@@ -7,6 +7,7 @@ import safetensors
 import safetensors.numpy
 
 import qwen3_jax as qj
+from qwen3_jax.engine.runner import Runner
 from qwen3_jax.generation import loop
 from tests.text import toy
 from tests.text.common import assert_like_a_fresh_call
@@ -18,15 +19,23 @@ TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
 RING = {"kv_dtype": "int8", "window": 24, "keep_first": 4}
 
 
+@pytest.fixture(scope="module")
+def llm(unshared_llm):
+    return unshared_llm
+
+
 def test_a_turn_prefills_only_what_is_new(llm, monkeypatch):
     chat = llm.chat(max_new_tokens=9)
     chat.send("Hi", logits_fn=toy.saying(llm.tokenizer, "Yes"))
-    start, prefilled = loop.start, []
-    monkeypatch.setattr(loop, "start", lambda *args, **kwargs: prefilled.append(args[1]) or start(*args, **kwargs))
+    read, prefilled = Runner.read, []
+
+    def noting(runner, pieces, *shape):
+        prefilled.extend(token for job, first, end in pieces for token in job.tokens[first:end])
+        read(runner, pieces, *shape)
+
+    monkeypatch.setattr(Runner, "read", noting)
     chat.send("More")
-    assert (
-        llm.tokenizer.decode(prefilled[0][0]) == "<|im_end|>\n<|im_start|>user\nMore<|im_end|>\n<|im_start|>assistant\n"
-    )
+    assert llm.tokenizer.decode(prefilled) == "<|im_end|>\n<|im_start|>user\nMore<|im_end|>\n<|im_start|>assistant"
 
 
 def test_a_prompt_that_is_cached_whole_and_a_penalty_on_cached_tokens(llm):
@@ -64,9 +73,10 @@ def test_thinking_can_be_switched_off_for_a_turn(llm):
     assert off.prompt_tokens == on.prompt_tokens + len(llm.tokenizer.encode("<think></think>"))
 
 
+@pytest.mark.parametrize("private", [False, True])
 @pytest.mark.parametrize("donated", [False, True])
-def test_an_interrupt_leaves_the_chat_usable(llm, monkeypatch, donated):
-    chat = llm.chat(max_new_tokens=20)
+def test_an_interrupt_leaves_the_chat_usable(llm, monkeypatch, donated, private):
+    chat = llm.chat(max_new_tokens=20, logits_fn=toy.saying_anything() if private else None)
     chat.send("Hi")
     advance, calls = loop.advance, []
 
@@ -82,7 +92,7 @@ def test_an_interrupt_leaves_the_chat_usable(llm, monkeypatch, donated):
         patch.setattr(loop, "advance", interrupted)
         chat.send("Never mind")
     assert len(chat.messages) == 2
-    assert (assert_like_a_fresh_call(llm, chat, "Again").cached_tokens == 0) == donated
+    assert (assert_like_a_fresh_call(llm, chat, "Again").cached_tokens == 0) == (donated and private)
 
 
 def test_an_abandoned_stream_and_a_bad_message_change_nothing(llm):

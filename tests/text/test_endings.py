@@ -1,5 +1,6 @@
 """Where a text ends, and what else a checkpoint says of generating."""
 
+import itertools
 import json
 import time
 
@@ -8,7 +9,8 @@ import tokenizers
 from tokenizers import decoders
 
 import qwen3_jax as qj
-from qwen3_jax.text.job import Job
+from qwen3_jax.engine import NewTokens
+from qwen3_jax.text.transcript import Transcript
 from tests.checkpoint.support import change_json
 from tests.text import toy
 
@@ -22,16 +24,16 @@ def load(folder, generation_config=None, **config):
     return qj.load(toy.write_checkpoint(folder, generation_config=generation_config, **config), dtype="float32")
 
 
-def rows_given(llm, prompts, tokens):
-    """The rows of a batch in which the model says `tokens` and stops, with nothing run on the device."""
-    rows = Job(llm._runtime, llm.tokenizer, llm._reader.read(prompts, {})).rows
-    for row in rows:
-        row.extend(tokens, qj.FinishReason.STOP)
-    return rows
-
-
 def text_of(llm, tokens, prompt="a"):
-    return "".join(rows_given(llm, [prompt], tokens)[0].pieces)
+    """If the model said `tokens`, up to the first that ends its row. Nothing runs on the device."""
+    (request,) = llm._reader.read([prompt], {})
+    said = itertools.takewhile(lambda token: token not in request.rules.end_tokens, tokens)
+    whole, by_token = (Transcript(llm.tokenizer, request, streamed=streamed) for streamed in (False, True))
+    new = NewTokens(list(said), qj.FinishReason.LENGTH, "xla")
+    for transcript in (whole, by_token):
+        transcript.extend(new)
+    assert whole.completion() == by_token.completion()
+    return whole.completion().text
 
 
 def test_a_reply_ends_with_its_turn_and_a_plain_text_does_not(tmp_path):
@@ -39,7 +41,7 @@ def test_a_reply_ends_with_its_turn_and_a_plain_text_does_not(tmp_path):
     said = "Yes<|im_end|>user<|endoftext|>"
     reply = llm.generate(HELLO, logits_fn=toy.saying(llm.tokenizer, said))
     assert (reply.text, reply.tokens[-1], reply.finish_reason) == ("Yes", toy.END, "stop")
-    rows = rows_given(llm, [HELLO, "Hi"], llm.tokenizer.encode(said))
+    rows = llm.generate([HELLO, "Hi"], logits_fn=toy.saying(llm.tokenizer, said))
     assert [row.tokens for row in rows] == [reply.tokens, llm.tokenizer.encode(said)]
 
 
@@ -60,7 +62,11 @@ def test_other_ways_to_end_a_turn(tmp_path, turn, text):
 def test_the_checkpoints_token_limit_is_the_default_as_far_as_the_context_goes(tmp_path, recwarn):
     llm = load(tmp_path, {"max_new_tokens": 2000, "max_length": 9})
     calls = [("a", {}), ("a", {"max_new_tokens": 3000}), ("a" * 4000, {})]
-    assert [llm._reader.read([prompt], options).max_new_tokens for prompt, options in calls] == [2000, 3000, 96]
+    assert [llm._reader.read([prompt], options)[0].rules.max_new_tokens for prompt, options in calls] == [
+        2000,
+        3000,
+        96,
+    ]
     assert not [warning for warning in recwarn if "max_length" in str(warning.message)]
 
 

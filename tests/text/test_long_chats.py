@@ -45,7 +45,7 @@ def test_ten_turns_with_qwen3_template_and_thinking(tmp_path):
     source = toy.qwen3_tokenizer_folder()
     toy.write_checkpoint(tmp_path, vocab_size=151_936, generation_config={"eos_token_id": [151645, 151643]})
     shutil.copytree(source, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    llm = qj.load(tmp_path, dtype="float32")
+    llm = qj.load(tmp_path, dtype="float32", prefix_cache=False)
     chat = llm.chat("Be brief.", max_new_tokens=12, logits_fn=toy.saying_anything())
     send = functools.partial(assert_like_a_fresh_call, llm, chat)
     ten_turns(llm, chat, send, logits_fn=toy.saying(llm.tokenizer, "<think>\nHm.\n</think>\n\nCat"))

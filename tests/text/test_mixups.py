@@ -1,6 +1,7 @@
 """Mistakes that come of having a text API and a token API side by side."""
 
 import jax
+import numpy as np
 import pytest
 
 import qwen3_jax as qj
@@ -9,7 +10,7 @@ MIXUPS = {
     "such as llm.model, got LLM": lambda llm, _: qj.generate(llm, [[1]]),
     "must be a Decoder": lambda llm, _: qj.score(llm, [[1, 2]]),
     "got text": lambda llm, _: qj.generate(llm.model, "Hello"),
-    "qj.generate takes token ids": lambda llm, _: llm.generate([1, 2]),
+    "one row of token ids": lambda llm, _: llm.generate(np.ones((2, 2), int)),
     "temperature above 0 samples": lambda llm, _: llm.generate("Hi", do_sample=True),
     "inside jax.jit": lambda llm, _: jax.jit(lambda: llm.generate("H", max_new_tokens=2))(),
     r"must take \(logits, tokens, step\)": lambda llm, _: qj.generate(llm.model, [[1]], logits_fn=lambda x: x),

@@ -21,23 +21,23 @@ class CachedPrefix:
     """For a hybrid model, whose state cannot be trimmed, the points that it can go back to. The newest is last."""
 
     @classmethod
-    def of(cls, cache: Cache | None, tokens: list[int], snapshots: Sequence[Snapshot] = ()) -> "CachedPrefix | None":
-        return None if cache is None else cls(cache, tokens[: _length(cache)], tuple(snapshots[-MAX_SNAPSHOTS:]))
+    def of(cls, cache: Cache, tokens: list[int], snapshots: Sequence[Snapshot] = ()) -> "CachedPrefix":
+        return cls(cache, tokens[: _length(cache)], tuple(snapshots[-MAX_SNAPSHOTS:]))
 
     def copy(self) -> "CachedPrefix":
         return dataclasses.replace(self, cache=self.cache.copy())
 
 
-def reuse(prefix: CachedPrefix | None, runtime: Runtime, prompt: list[int], new_tokens: int) -> CachedPrefix | None:
+def reuse(prefix: CachedPrefix | None, runtime: Runtime, prompt: list[int], new_tokens: int) -> CachedPrefix:
     """The longest start of `prompt` that is known, in a cache with room for the rest."""
     if prefix is None:
-        return None
+        return CachedPrefix(runtime.model.init_cache(1, **runtime.cache_options(len(prompt) + new_tokens, 1)), [])
     cache, kept = prefix.cache, _common_prefix(prefix.tokens, prompt[:-1])  # The last token gives the first logits.
     snapshots = tuple(snapshot for snapshot in prefix.snapshots if _length(snapshot) <= kept)
     if kept < _length(cache):
         wrapped = cache.window is not None and _length(cache) > cache.capacity  # Then a window cannot go back.
         if wrapped or (cache.recurrent and not snapshots):
-            return None
+            return reuse(None, runtime, prompt, new_tokens)
         cache = cache.restore(snapshots[-1]) if cache.recurrent else cache.truncate(kept)
     if cache.window is None and (needed := len(prompt) + new_tokens) > cache.capacity:
         cache = cache.grow(runtime.cache_options(needed, 1)["capacity"])

@@ -1,25 +1,39 @@
 """A conversation that keeps its cache between turns."""
 
+import contextlib
 import copy
+import dataclasses
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, Unpack
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Unpack
 
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.inputs import optional_function
 from qwen3_jax.text import display
+from qwen3_jax.text.call import Call
+from qwen3_jax.text.calls import new_call
 from qwen3_jax.text.chat import saved_chat
 from qwen3_jax.text.chat.cached_prefix import CachedPrefix, reuse
-from qwen3_jax.text.chat.reply_parser import ReplyParser
-from qwen3_jax.text.chat.tags import END_THINK, THINK
+from qwen3_jax.text.chat.replies import ReplyReader
+from qwen3_jax.text.chat.tags import THINK
 from qwen3_jax.text.files import user_path
-from qwen3_jax.text.job import Job
-from qwen3_jax.text.request import Options, Request, RequestReader, checked_options
-from qwen3_jax.text.results import Reply, Stream
+from qwen3_jax.text.options import Options, checked_options
+from qwen3_jax.text.request import RequestReader
+from qwen3_jax.text.results import Completion, Reply
 from qwen3_jax.text.runtime import Runtime
+from qwen3_jax.text.stream import Stream, is_being_read, is_open
 from qwen3_jax.text.tokenizer.messages import Message
 
 Turn = str | Message | Sequence[Message]
+
+
+class _LastTurn(NamedTuple):
+    call: Call
+    """It has the chat's cache."""
+    stream: weakref.ref[Stream[Reply]]
+    thread: threading.Thread
 
 
 class Chat:
@@ -40,7 +54,8 @@ class Chat:
         self.messages = messages
         self.options: dict[str, Any] = checked_options(options)
         self._runtime, self._reader, self._prefix = runtime, reader, prefix
-        self._open_turn: Stream[Reply] | None = None
+        self._last_turn: _LastTurn | None = None
+        self._lock = threading.Lock()
 
     def send(self, message: Turn, **options: Unpack[Options]) -> Reply:
         """Adds a user's text, a message or several (such as tools' results), and then the model's reply."""
@@ -56,53 +71,66 @@ class Chat:
         added = _as_messages(message)
         optional_function("on_thinking", on_thinking)
         merged: Any = self.options | checked_options(options)
-        request = self._reader.read([[*self.messages, *added]], merged)
-        # Models that always think have the opening tag at the end of their prompt.
-        in_thinking = self._reader.tokenizer.decode(request.prompts[0][-8:]).rstrip().endswith(THINK)
-        parser = ReplyParser(in_thinking=in_thinking, tools=merged.get("tools", ()), on_thinking=on_thinking)
-        self._abandon_turn()
-        self._open_turn = Stream(self._turn(added, request, parser))
-        return self._open_turn
+
+        def conclude(completion: Completion) -> tuple[str, Reply]:
+            rest, reply = reader.conclude(completion)
+            if reply.finish_reason != "cancelled":
+                self.messages.extend(added)
+                if merged.get("continue_final_message"):
+                    self.messages[-1] = _continued(self.messages[-1], reader, reply)
+                else:
+                    self.messages.append(_as_message(reply))
+            return rest, reply
+
+        with self._alone():
+            (request,) = self._reader.read([[*self.messages, *added]], merged)
+            reader = ReplyReader(self._reader.tokenizer, request, on_thinking)
+            prefix = reuse(self._prefix, self._runtime, request.prompt, request.rules.max_new_tokens)
+            call = new_call(self._runtime, self._reader.tokenizer, [request], streamed=True, prefix=prefix)
+            stream = Stream(call, reader.push, conclude)
+            self._prefix, self._last_turn = None, _LastTurn(call, weakref.ref(stream), threading.current_thread())
+        return stream
 
     def fork(self) -> "Chat":
         """A chat that goes its own way from here, with a copy of the cache."""
-        self._abandon_turn()
-        prefix = self._prefix and self._prefix.copy()
-        return Chat(self._runtime, self._reader, copy.deepcopy(self.messages), self.options, prefix)
+        with self._alone():
+            prefix = self._prefix and self._prefix.copy()
+            return Chat(self._runtime, self._reader, copy.deepcopy(self.messages), self.options, prefix)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Stores the messages, the options and the cache in one file, for `LLM.open_chat`."""
-        self._abandon_turn()
-        saved = saved_chat.SavedChat(self.messages, checked_options(self.options), self._prefix)
-        saved_chat.write(user_path(path), saved, self._runtime)
+        with self._alone():
+            saved = saved_chat.SavedChat(self.messages, checked_options(self.options), self._prefix)
+            saved_chat.write(user_path(path), saved, self._runtime)
 
-    def _turn(self, added: list[dict[str, Any]], request: Request, parser: ReplyParser) -> Generator[str, None, Reply]:
-        prefix = reuse(self._prefix, self._runtime, request.prompts[0], request.max_new_tokens)
-        job = Job(self._runtime, self._reader.tokenizer, request, prefix, takes_snapshot=True)
-        self._prefix = None  # The job donates the cache.
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Takes the cache back from the last turn. If this thread has left that one unfinished, it is closed."""
+        if not self._lock.acquire(blocking=False):
+            raise _in_use()
         try:
-            yield from filter(None, map(parser.push, job.pieces()))
-            cut_off = job.rows[0].finish_reason == "length" or END_THINK in request.stops
-            if rest := parser.flush(cut_off=cut_off):
-                yield rest
+            if turn := self._last_turn:
+                if (stream := turn.stream()) and is_open(stream):
+                    if is_being_read(stream) or (turn.thread.is_alive() and turn.thread != threading.current_thread()):
+                        raise _in_use()
+                    stream.close()
+                self._prefix, self._last_turn = turn.call.prefix_after(), None
+            yield
         finally:
-            self._prefix = CachedPrefix.of(job.cache, request.prompts[0] + job.rows[0].tokens, job.snapshots)
-
-        fields: dict[str, Any] = vars(job.results()[0]) | {"text": parser.answer}
-        reply = Reply(**fields, thinking=parser.thinking, tool_calls=parser.tool_calls)
-        self.messages.extend([*added, _as_message(reply)])
-        return reply
-
-    def _abandon_turn(self) -> None:
-        """A stream that was left unfinished holds the cache until it is closed."""
-        if self._open_turn:
-            self._open_turn.close()
+            self._lock.release()
 
     def __repr__(self) -> str:
         return f"Chat({len(self.messages)} messages)"
 
     def _repr_html_(self) -> str:
         return display.conversation(self.messages)
+
+
+def _in_use() -> Qwen3Error:
+    return Qwen3Error(
+        "This chat is in the middle of a turn in another thread or task. Wait for that one or close its stream, "
+        "or give each its own chat, from llm.chat() or chat.fork()."
+    )
 
 
 def _as_messages(turn: Turn) -> list[dict[str, Any]]:
@@ -125,3 +153,12 @@ def _as_message(reply: Reply) -> dict[str, Any]:
     if reply.tool_calls:
         message["tool_calls"] = [{"type": "function", "function": call} for call in copy.deepcopy(reply.tool_calls)]
     return message
+
+
+def _continued(message: dict[str, Any], reader: ReplyReader, reply: Reply) -> dict[str, Any]:
+    if reader.begun_thinking:
+        begun = reader.begun.lstrip().removeprefix(THINK).lstrip("\n")
+        whole = dataclasses.replace(reply, thinking=begun + reply.thinking)
+    else:
+        whole = dataclasses.replace(reply, text=reader.begun + reply.text)
+    return message | _as_message(whole) | {"role": message["role"]}

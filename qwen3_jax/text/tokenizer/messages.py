@@ -27,6 +27,16 @@ def checked_tools(tools: Sequence[Tool] | None) -> list[dict[str, Any]] | None:
     return [_plain(dict(tool), f"tools[{index}]") for index, tool in enumerate(tools)]
 
 
+def checked_variables(variables: Mapping[str, Any] | None) -> dict[str, Any]:
+    if variables is None:
+        return {}
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise Qwen3Error(f"template_variables must be a dict from names to values, got {variables!r:.80}.")
+    if taken := sorted(variables.keys() & {"messages", "tools", "add_generation_prompt"}):
+        raise Qwen3Error(f"template_variables cannot set {taken[0]!r}, which the call itself gives the template.")
+    return _plain(dict(variables), "template_variables")
+
+
 def _checked_message(message: Message, name: str) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise Qwen3Error(f"{name} must be a dict with a role and content, got {message!r:.80}.")

@@ -14,7 +14,7 @@ from qwen3_jax.checkpoint import layout
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.text.files import read_text
 from qwen3_jax.text.tokenizer.config import TokenizerConfig
-from qwen3_jax.text.tokenizer.messages import Message, Tool, checked_messages, checked_tools
+from qwen3_jax.text.tokenizer.messages import Message, Tool, checked_messages, checked_tools, checked_variables
 from qwen3_jax.text.tokenizer.sandbox import template_sandbox
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -35,16 +35,19 @@ class ChatTemplate:
         tools: Sequence[Tool] | None,
         enable_thinking: bool | None,
         add_generation_prompt: bool,
+        continue_final_message: bool = False,
+        template_variables: Mapping[str, Any] | None = None,
     ) -> str:
         checked = checked_messages(messages)
-        variables = {"tools": checked_tools(tools), "add_generation_prompt": add_generation_prompt}
+        variables = checked_variables(template_variables)
+        variables |= {"tools": checked_tools(tools), "add_generation_prompt": add_generation_prompt}
         if enable_thinking is not None:
             if not isinstance(enable_thinking, bool):
                 raise Qwen3Error(f"enable_thinking must be True, False or None, got {enable_thinking!r}.")
             variables["enable_thinking"] = enable_thinking
 
         self._check_roles(checked)
-        text = self._run(checked, variables)
+        text = (self._run_unfinished if continue_final_message else self._run)(checked, variables)
         if tools and "tools" not in self._variables:
             raise Qwen3Error(f"The chat template in {self._origin} has no place for tools. Leave out tools=.")
         self._refuse_dropped(checked, variables)
@@ -81,9 +84,17 @@ class ChatTemplate:
                     f"{self._origin}. Put its text in a message of another role."
                 )
 
+    def _run_unfinished(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        """Up to the end of the last message's text, which loses its last spaces if the template trims messages."""
+        marked = {**messages[-1], "content": f"{messages[-1]['content']}{_MARK} "}
+        text, found, after = self._run([*messages[:-1], marked], variables).rpartition(_MARK)
+        if not found:
+            raise Qwen3Error(f"The chat template in {self._origin} drops the last message, so it cannot be continued.")
+        return text if after.startswith(" ") else text.rstrip()
+
     def _run(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         with self._explained():
-            return self._compiled.render(messages=messages, documents=None, **variables, **self._named_tokens)
+            return self._compiled.render({"messages": messages, "documents": None, **self._named_tokens, **variables})
 
     @functools.cached_property
     def _compiled(self) -> jinja2.Template:

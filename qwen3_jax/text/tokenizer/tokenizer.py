@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -29,6 +30,9 @@ class Tokenizer:
         self.vocab_size: int = max(self._tokenizer.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
         """One more than the highest id. A model's embedding may have further, unused rows."""
         self.eos_token_id: int | None = self.token_id(config.named_tokens.get("eos_token", ""))
+        self._special = {token.content: id for id, token in added.items() if token.special}
+        self._token_bytes: dict[int, bytes] = {}
+        self._turn_ends: dict[ChatTemplate, int | None] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Text that spells a special token becomes that token. `add_special_tokens` adds the model's BOS, if any."""
@@ -68,10 +72,20 @@ class Tokenizer:
         tools: Sequence[Tool] | None = None,
         enable_thinking: bool | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        template_variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The text that the model sees for a conversation. Encode it with `add_special_tokens=False`."""
+        """The text that the model sees for a conversation. Encode it with `add_special_tokens=False`.
+
+        With `continue_final_message` it ends within the last message, and no turn is opened after that.
+        """
         return self._template(tools).render(
-            messages, tools=tools, enable_thinking=enable_thinking, add_generation_prompt=add_generation_prompt
+            messages,
+            tools=tools,
+            enable_thinking=enable_thinking,
+            add_generation_prompt=add_generation_prompt and not continue_final_message,
+            continue_final_message=continue_final_message,
+            template_variables=template_variables,
         )
 
     def _template(self, tools: Sequence[Tool] | None) -> ChatTemplate:
@@ -97,21 +111,25 @@ def fewest_tokens(tokenizer: Tokenizer, text: str) -> int:
     return len(text) // tokenizer._longest_token
 
 
-def special_tokens(tokenizer: Tokenizer) -> dict[str, int]:
-    return {token.content: id for id, token in tokenizer._tokenizer.get_added_tokens_decoder().items() if token.special}
+def special_tokens(tokenizer: Tokenizer) -> Mapping[str, int]:
+    return tokenizer._special
 
 
-def last_turn_start(tokenizer: Tokenizer, prompt: list[int]) -> int:
+def last_turn_start(tokenizer: Tokenizer, prompt: list[int], ignored: Collection[str]) -> int:
     """The place of a chat prompt's last special token, which opens the reply; if it has none, of its last token."""
-    special = set(special_tokens(tokenizer).values())
+    special = {token for text, token in special_tokens(tokenizer).items() if text not in ignored}
     return next((place for place in reversed(range(len(prompt))) if prompt[place] in special), len(prompt) - 1)
 
 
 def turn_end(tokenizer: Tokenizer, tools: Sequence[Tool] | None) -> int | None:
     """The token with which the chat template ends a reply, if it does so with a token of its own."""
-    added = tokenizer._tokenizer.get_added_tokens_decoder()
-    tokens = tokenizer.encode(tokenizer._template(tools).after_reply(tools), add_special_tokens=False)
-    return next((token for token in tokens if token in added and not _is_prose(added[token])), None)
+    template = tokenizer._template(tools)
+    if template not in tokenizer._turn_ends:
+        added = tokenizer._tokenizer.get_added_tokens_decoder()
+        tokens = tokenizer.encode(template.after_reply(tools), add_special_tokens=False)
+        ends = (token for token in tokens if token in added and not _is_prose(added[token]))
+        tokenizer._turn_ends[template] = next(ends, None)
+    return tokenizer._turn_ends[template]
 
 
 def _is_prose(token: tokenizers.AddedToken) -> bool:

@@ -1,0 +1,82 @@
+"""One sample of one request, from when it is handed to the engine until it leaves."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from qwen3_jax.cache import Cache, Snapshot
+from qwen3_jax.engine.served import ServedModel
+from qwen3_jax.generation.rules import RowRules
+
+
+class NewTokens(NamedTuple):
+    """What one launch gave a row."""
+
+    tokens: list[int]
+    reason: int
+    """A `FinishReason`."""
+    backend: str
+    scores: tuple[np.ndarray, ...] = ()
+    """If asked for, that row of `logprobs`, `top_tokens` and `top_logprobs`, as in `Generation`."""
+
+
+class Listener(Protocol):
+    """Is called in the engine's thread, while the device waits."""
+
+    def has_read(self, job: "Job") -> None:
+        """More of the prompt is in the cache."""
+
+    def take(self, job: "Job", new: NewTokens) -> bool:
+        """Says whether the job should end here, as at a stop string. What this raises ends that job alone."""
+
+    def has_left(self, job: "Job", error: BaseException | None) -> None:
+        """Comes once for each job, and last."""
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Job:
+    served: ServedModel
+    tokens: list[int]
+    """The prompt, to which the engine appends."""
+    rules: RowRules
+    listener: Listener
+    alternatives: int | None = None
+    """As `logprobs` of `generate`."""
+    watched: bool = False
+    """Whether its tokens are wanted as they come, which keeps launches short."""
+    allowed: Callable[[], np.ndarray] | None = None
+    """Gives the ids that may come next, as bits. While such a job runs, each launch is one step."""
+    cache: Cache | None = None
+    """A chat's, with the first `cache_length` tokens. The job goes on from it, and leaves the rest of them in it."""
+    cache_length: int = 0
+    snapshot_at: int = 0
+    """For a hybrid's chat, the count of tokens at which to take `snapshot`."""
+
+    # From here on the engine writes, but for `cancelled`.
+    cancelled: bool = False
+    submitted: bool = False
+    """Whether the engine has taken it, after which the listener is sure to hear that it has left."""
+    snapshot: Snapshot | None = None
+    cached_tokens: int | None = None
+    """How many of the prompt's tokens it did not have to read. None until it first runs."""
+    made: int = 0
+    """Its count of new tokens."""
+    pages: list[int] = dataclasses.field(default_factory=list)
+    held: int = 0
+    """How many of `tokens` are in its pages."""
+    pauses: set[int] = dataclasses.field(default_factory=set)
+    """The counts of tokens at which a hybrid's reading stops for a snapshot."""
+    recurrent: Any = None
+    history: Any = None
+    """On the device, and only if it has a penalty."""
+
+    @property
+    def unread(self) -> int:
+        """The newest token is left to the loop, which gets the next one's logits from it."""
+        return len(self.tokens) - 1 - self.held
+
+    @property
+    def remaining(self) -> int:
+        return self.rules.max_new_tokens - self.made

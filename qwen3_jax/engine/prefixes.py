@@ -1,0 +1,94 @@
+"""Which pages hold which beginnings of a text, so that a request can start from what another has read."""
+
+import array
+import bisect
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from qwen3_jax.cache.pool import PAGE_SIZE
+
+MOST_SNAPSHOTS = 8
+_ID_BYTES = array.array("i").itemsize
+
+
+class Prefixes:
+    """A page is filed under a digest of the model's version and all tokens before it, and there by its own tokens.
+
+    A page is only ever appended to while it is filed, so its entry stays true until it is forgotten.
+    """
+
+    def __init__(self) -> None:
+        self._after: dict[bytes, list[tuple[bytes, int]]] = {}
+        """Each list is sorted, so the entries that agree longest with any tokens lie next to their place."""
+        self._entries: dict[int, tuple[bytes, bytes]] = {}
+        self._snapshots: dict[tuple[bytes, bytes], Any] = {}
+
+    def __contains__(self, page: int) -> bool:
+        return page in self._entries
+
+    def find(self, version: bytes, tokens: Sequence[int]) -> tuple[list[int], int]:
+        """The pages with the longest known beginning of `tokens`, and its length. The last may go on otherwise."""
+        pages, length = [], 0
+        for digest, wanted in _by_page(version, tokens):
+            entries = self._after.get(digest, [])
+            place = bisect.bisect_left(entries, (wanted,))
+            nearest = entries[max(place - 1, 0) : place + 1]
+            count, page = max(((_agreeing(wanted, held), page) for held, page in nearest), default=(0, -1))
+            if count:
+                pages.append(page)
+                length += count
+            if count < PAGE_SIZE:
+                break
+        return pages, length
+
+    def file(self, version: bytes, tokens: Sequence[int], pages: Sequence[int]) -> None:
+        for (digest, held), page in zip(_by_page(version, tokens), pages, strict=False):
+            entries = self._after.get(digest, [])
+            place = bisect.bisect_left(entries, (held,))
+            if place == len(entries) or not entries[place][0].startswith(held):
+                self.forget(page)
+                bisect.insort(self._after.setdefault(digest, []), (held, page))
+                self._entries[page] = digest, held
+
+    def forget(self, page: int) -> None:
+        if page in self._entries:
+            digest, held = self._entries.pop(page)
+            entries = self._after[digest]
+            del entries[bisect.bisect_left(entries, (held, page))]
+            if not entries:
+                del self._after[digest]
+
+    def find_snapshot(self, version: bytes, tokens: Sequence[int]) -> tuple[Any, int]:
+        """The recurrent state after the longest beginning of `tokens` that has one, and its length."""
+        wanted = _as_bytes(tokens)
+        fitting = [held for owner, held in self._snapshots if owner == version and wanted.startswith(held)]
+        if not fitting:
+            return None, 0
+        key = version, max(fitting, key=len)
+        self._snapshots[key] = state = self._snapshots.pop(key)  # The one that was used last is dropped last.
+        return state, len(key[1]) // _ID_BYTES
+
+    def file_snapshot(self, version: bytes, tokens: Sequence[int], state: Any) -> None:
+        self._snapshots[version, _as_bytes(tokens)] = state
+        if len(self._snapshots) > MOST_SNAPSHOTS:
+            del self._snapshots[next(iter(self._snapshots))]
+
+
+def _by_page(version: bytes, tokens: Sequence[int]) -> Iterator[tuple[bytes, bytes]]:
+    digest = version
+    for first in range(0, len(tokens), PAGE_SIZE):
+        held = _as_bytes(tokens[first : first + PAGE_SIZE])
+        yield digest, held
+        digest = hashlib.sha256(digest + held).digest()
+
+
+def _as_bytes(tokens: Sequence[int]) -> bytes:
+    return array.array("i", tokens).tobytes()
+
+
+def _agreeing(first: bytes, second: bytes) -> int:
+    if first == second:
+        return len(first) // _ID_BYTES
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second))) // _ID_BYTES

@@ -1,0 +1,96 @@
+"""From jobs to the rows of a launch, and back. The rows after the last job's are idle."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from pallas_kernels.common.recurrent import Recurrent
+from qwen3_jax import sharding
+from qwen3_jax.engine.job import Job, NewTokens
+from qwen3_jax.generation.results import FinishReason, Output
+from qwen3_jax.generation.rules import RowRules, Rules, rules_of_rows
+from qwen3_jax.sampling.penalties import IN_OUTPUT, IN_PROMPT
+
+MOST_STEPS = 256
+"""Of one launch."""
+_ALTERNATIVES_STEP = 20
+_IDLE = RowRules(max_new_tokens=0)
+
+ByRow = TypeVar("ByRow", jax.Array, Recurrent)
+
+
+def column(values: Sequence[int], rows: int, idle: int = 0) -> Any:
+    return np.array([*values, *[idle] * (rows - len(values))], np.int32)
+
+
+def page_table(jobs: Sequence[Job], rows: int, width: int) -> np.ndarray:
+    table = np.full((rows, width), -1, np.int32)
+    for row, job in enumerate(jobs):
+        table[row, : len(job.pages)] = job.pages
+    return table
+
+
+def rules(jobs: Sequence[Job], rows: int) -> Rules:
+    return rules_of_rows([job.rules for job in jobs] + [_IDLE] * (rows - len(jobs)))
+
+
+def history(job: Job, vocab_size: int) -> np.ndarray:
+    prompt_length, seen = len(job.tokens) - job.made, np.zeros((1, vocab_size), np.int32)
+    seen[0, job.tokens[:prompt_length]] = IN_PROMPT
+    np.add.at(seen[0], job.tokens[prompt_length:], IN_OUTPUT)
+    return seen
+
+
+def empty_output(jobs: Sequence[Job], rows: int, vocab_size: int) -> Output:
+    def zeros(dtype: type, *shape: int) -> Any:
+        return np.zeros((rows, MOST_STEPS, *shape), dtype)
+
+    asked = [job.alternatives for job in jobs if job.alternatives is not None]
+    count = min(-(-max([1, *asked]) // _ALTERNATIVES_STEP) * _ALTERNATIVES_STEP, vocab_size)
+    return Output(
+        tokens=zeros(np.int32),
+        lengths=column([], rows),
+        finish_reasons=column([FinishReason.RUNNING] * len(jobs), rows, idle=FinishReason.LENGTH),
+        logprobs=zeros(np.float32) if asked else None,
+        top_tokens=zeros(np.int32, count) if asked else None,
+        top_logprobs=zeros(np.float32, count) if asked else None,
+        activations={},
+    )
+
+
+def new_tokens(output: Any, count: int, backend: str) -> list[NewTokens]:
+    """Of the first `count` rows of an `Output` on the host."""
+    scores = () if output.logprobs is None else (output.logprobs, output.top_tokens, output.top_logprobs)
+    ends = zip(output.lengths[:count].tolist(), output.finish_reasons.tolist(), strict=False)
+    return [
+        NewTokens(output.tokens[row, :end].tolist(), reason, backend, tuple(part[row, :end] for part in scores))
+        for row, (end, reason) in enumerate(ends)
+    ]
+
+
+@jax.jit(static_argnums=0)
+def joined(mesh: Mesh | None, rows: list[ByRow]) -> ByRow:
+    """A batch of what is too large to come from the host for each launch, in new buffers."""
+
+    def join(rows: list[ByRow]) -> ByRow:
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts, _batch_axis(rows[0])).copy(), *rows)
+
+    return sharding.run_sharded(mesh, join, rows)
+
+
+@jax.jit(static_argnums=0)
+def parted(mesh: Mesh | None, batch: ByRow) -> list[ByRow]:
+    def part(batch: ByRow) -> list[ByRow]:
+        (leaves, structure), axis = jax.tree.flatten(batch), _batch_axis(batch)
+        by_leaf = [jnp.split(leaf, leaf.shape[axis], axis) for leaf in leaves]
+        return [jax.tree.unflatten(structure, row) for row in zip(*by_leaf, strict=True)]
+
+    return sharding.run_sharded(mesh, part, batch)
+
+
+def _batch_axis(tree: object) -> int:
+    return 1 if isinstance(tree, Recurrent) else 0

@@ -1,0 +1,67 @@
+"""A model as the engine runs it, under a name that changes whenever its weights or edits do."""
+
+import dataclasses
+import functools
+import secrets
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+from qwen3_jax.backends import Choice, choose_backend
+from qwen3_jax.cache import Cache
+from qwen3_jax.cache.pool import PAGE_SIZE
+from qwen3_jax.generation.loop import burst_length
+from qwen3_jax.model import Decoder
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ServedModel:
+    model: Decoder
+    version: bytes
+    """Jobs share launches and pages only if this is the same."""
+    backend: str
+    kv_dtype: np.dtype | None
+    allowed: np.ndarray
+    """The ids that stand for text, as bits."""
+    _choices: dict[int, Choice] = dataclasses.field(default_factory=dict)
+
+    def choice(self, rows: int) -> Choice:
+        if rows not in self._choices:
+            self._choices[rows] = choose_backend(self.backend, self.model, rows)
+        return self._choices[rows]
+
+    @functools.cached_property
+    def burst(self) -> int:
+        return burst_length(self.model)
+
+    @functools.cached_property
+    def empty_page(self) -> Cache:
+        """It also has the model's `key_balance`, and the recurrent state that a row starts with."""
+        return self.model.init_cache(1, PAGE_SIZE, self.kv_dtype)
+
+
+class WeightsWatch:
+    """Notices when a model was changed in place, as an optimizer does. It keeps no weights alive."""
+
+    def __init__(self) -> None:
+        self._seen: tuple[Any, list[Any], bytes] = (jax.tree.structure(None), [], b"")
+
+    def current(self, model: Decoder) -> tuple[Decoder, bytes]:
+        """A model of the same arrays that later changes do not reach, and its version."""
+        leaves, structure = jax.tree.flatten(model)
+        known_structure, marks, version = self._seen
+        if structure != known_structure or not all(map(_is_marked, leaves, marks)):
+            version = secrets.token_bytes(16)
+            self._seen = structure, [_mark(leaf) for leaf in leaves], version
+        return jax.tree.unflatten(structure, leaves), version
+
+
+def _mark(leaf: Any) -> Any:
+    """JAX's arrays never change. The NumPy arrays that an edit binds may."""
+    return weakref.ref(leaf) if isinstance(leaf, jax.Array) else np.array(leaf)
+
+
+def _is_marked(leaf: Any, mark: Any) -> bool:
+    return mark() is leaf if isinstance(mark, weakref.ref) else np.array_equal(leaf, mark)

@@ -1,0 +1,78 @@
+"""The few sizes of a batch, of a chunk of prompts and of the pool. Each combination compiles a program."""
+
+import dataclasses
+from typing import Self
+
+import jax
+
+from pallas_kernels.matmul import MAX_BATCH
+from qwen3_jax import sharding
+from qwen3_jax.cache.pool import PAGE_SIZE, pages_for
+from qwen3_jax.engine.served import ServedModel
+from qwen3_jax.memory import device_memory
+from qwen3_jax.model.params import by_path, tree_bytes
+
+# A CPU pays for each idle row and each token of padding; an accelerator needs many to be busy.
+_CPU_ROWS, _CPU_CHUNKS = (1, 4, 16, 32), ((1, 16), (1, 64), (4, 64))
+_ACCELERATOR_ROWS, _ACCELERATOR_CHUNKS = (1, 8, 32, MAX_BATCH), ((1, 128), (8, 128), (32, 128))
+_GROWTH = 4
+_FEWEST_PAGES = 32
+_STATE_COPIES = 3
+"""During a launch, a hybrid's state exists for each job, for the batch, and for each job again."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    rows: tuple[int, ...]
+    chunks: tuple[tuple[int, int], ...]
+    """Rows and width."""
+    pools: tuple[int, ...]
+    """In pages."""
+    page_bytes: int
+    """On each device."""
+
+    @classmethod
+    def of(cls, served: ServedModel, share_of_memory: float) -> Self:
+        page, mesh = served.empty_page, served.model.mesh
+        on_cpu = jax.default_backend() == "cpu"
+        chunks: tuple[tuple[int, int], ...]
+        rows, chunks = batch_sizes(), _CPU_CHUNKS if on_cpu else _ACCELERATOR_CHUNKS
+        # A state takes its tokens in order, and the kernel widens all of an int8 cache's row for each row of a chunk.
+        if page.recurrent or (page.kv.quantized and not on_cpu):
+            chunks = tuple((1, count * width) for count, width in chunks)
+        if served.backend == "megakernel":
+            rows = (1,)
+
+        ways = sharding.cache_ways(mesh, 1)
+        page_bytes, state_bytes = tree_bytes(page.kv) // ways, _STATE_COPIES * tree_bytes(page.recurrent) // ways
+        budget = share_of_memory * free_memory(served)
+        rows = tuple(count for count in rows if count == 1 or count * state_bytes <= budget / 2)
+        # While the pool grows, the old one is there too.
+        affordable = int((budget - rows[-1] * state_bytes) / page_bytes / (1 + 1 / _GROWTH))
+        pools = [_rounded(min(max(affordable, 1), 2 * rows[-1] * pages_for(served.model.config.max_context)))]
+        while pools[0] // _GROWTH >= _FEWEST_PAGES:
+            pools.insert(0, pools[0] // _GROWTH)
+        return cls(rows, chunks, tuple(pools), page_bytes)
+
+    @property
+    def most_tokens(self) -> int:
+        return self.pools[-1] * PAGE_SIZE
+
+
+def batch_sizes() -> tuple[int, ...]:
+    return _CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS
+
+
+def free_memory(served: ServedModel) -> int:
+    """Bytes on each of the model's devices. Where the platform does not count them, all but those of the weights."""
+    model = served.model
+    device = next(iter(served.empty_page.lengths.devices()))
+    in_use = (device.memory_stats() or {}).get("bytes_in_use")
+    in_use = sharding.bytes_on_a_device(model.mesh, by_path(model.params)) if in_use is None else in_use
+    return (device_memory(device) or 2**63) - in_use
+
+
+def _rounded(pages: int) -> int:
+    """Down to four binary digits, so that the next process finds the programs that this one has stored."""
+    dropped = max(pages.bit_length() - 4, 0)
+    return pages >> dropped << dropped

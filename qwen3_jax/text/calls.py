@@ -1,0 +1,24 @@
+"""Which way a call runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from qwen3_jax.text.call import Call
+from qwen3_jax.text.private_call import PrivateCall
+from qwen3_jax.text.request import CheckedRequest
+from qwen3_jax.text.runtime import Runtime
+from qwen3_jax.text.shared_call import SharedCall
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
+
+
+def new_call(runtime: Runtime, tokenizer: Tokenizer, requests: Sequence[CheckedRequest], **options: Any) -> Call:
+    """`options` are those of `Call`."""
+    cannot_share = (
+        any(request.logits_fn for request in requests)  # It is given a whole batch, whose rows keep in step.
+        or jax.process_count() > 1  # All hosts must launch the same programs, whenever their requests come.
+        or runtime.window is not None  # Its slots take turns in a ring, which has a fixed size already.
+        or "attention_weights" in runtime.model.edits  # They would be made for every slot that a row could have.
+    )
+    return (PrivateCall if cannot_share else SharedCall)(runtime, tokenizer, requests, **options)

@@ -1,0 +1,45 @@
+"""From a completion's text to a `Reply`, with its thinking and tool calls apart."""
+
+from collections.abc import Callable
+from typing import Any
+
+from qwen3_jax.text.chat.reply_parser import ReplyParser
+from qwen3_jax.text.chat.tags import END_THINK, THINK
+from qwen3_jax.text.request import CheckedRequest
+from qwen3_jax.text.results import Completion, Reply
+from qwen3_jax.text.tokenizer.messages import checked_messages
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
+
+
+class ReplyReader:
+    """`push` and `conclude` are what a `Stream` takes."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, request: CheckedRequest, on_thinking: Callable[[str], object] | None = None
+    ):
+        self.begun = ""
+        """The text of the message that the reply continues."""
+        if request.messages and request.options.get("continue_final_message"):
+            self.begun = checked_messages(request.messages[-1:])[0]["content"]
+        self.begun_thinking = self.begun.lstrip().startswith(THINK) and END_THINK not in self.begun
+        # Models that always think have the opening tag at the end of their prompt.
+        in_thinking = self.begun_thinking or tokenizer.decode(request.prompt[-8:]).rstrip().endswith(THINK)
+        tools = request.options.get("tools", ())
+        self._parser = ReplyParser(in_thinking=in_thinking, tools=tools, on_thinking=on_thinking)
+        self._stops_thinking = END_THINK in request.stops
+
+    def push(self, piece: str) -> str:
+        return self._parser.push(piece)
+
+    def conclude(self, completion: Completion) -> tuple[str, Reply]:
+        parser, read = self._parser, self._parser.answer
+        rest = parser.flush(cut_off=completion.finish_reason != "stop" or self._stops_thinking)
+        text = read if completion.finish_reason == "cancelled" else parser.answer
+        fields: dict[str, Any] = vars(completion) | {"text": text}
+        return rest, Reply(**fields, thinking=parser.thinking, tool_calls=parser.tool_calls)
+
+
+def as_reply(tokenizer: Tokenizer, request: CheckedRequest, completion: Completion) -> Reply:
+    reader = ReplyReader(tokenizer, request)
+    reader.push(completion.text)
+    return reader.conclude(completion)[1]

@@ -1,0 +1,88 @@
+"""The text of one request, as its tokens come."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from qwen3_jax.engine import NewTokens
+from qwen3_jax.generation import FinishReason
+from qwen3_jax.text.chat.tags import TAGS
+from qwen3_jax.text.logprobs import token_logprobs
+from qwen3_jax.text.request import CheckedRequest
+from qwen3_jax.text.results import Completion
+from qwen3_jax.text.stop_strings import StopScanner
+from qwen3_jax.text.tokenizer.characters import CharacterStream
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
+
+
+class Transcript:
+    """One thread extends it while others read it, so its lists are only ever appended to."""
+
+    def __init__(self, tokenizer: Tokenizer, request: CheckedRequest, *, streamed: bool = False):
+        self.request = request
+        self.tokens: list[int] = []
+        self.pieces: list[tuple[str, int]] = []
+        """Each with the count of tokens that it took to get there."""
+        self.finish_reason: Any = None
+        self.met_nan = False
+        self.cached_tokens = 0
+        self.backend = ""
+        self.started = self._first_token = self._last_token = time.perf_counter()
+        self._tokenizer, self._by_token = tokenizer, streamed or bool(request.stops)
+        self._scores: list[tuple[np.ndarray, ...]] = []
+        # Some tokenizers mark tags as special, but without them a text's thinking and calls could not be told apart.
+        self._characters = CharacterStream(tokenizer, request.prompt[-1], kept=TAGS)
+        self._scanner = StopScanner(request.stops)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.finish_reason is not None or self.met_nan
+
+    def extend(self, new: NewTokens) -> None:
+        self.backend, self._last_token = new.backend, time.perf_counter()
+        if not self.tokens:
+            self._first_token = self._last_token
+        if (count := self.request.logprobs) is not None:
+            logprobs, top_tokens, top_logprobs = new.scores
+            self._scores.append((logprobs.copy(), top_tokens[:, :count].copy(), top_logprobs[:, :count].copy()))
+
+        written = new.tokens[:-1] if new.reason == FinishReason.STOP else new.tokens
+        for tokens in ([token] for token in written) if self._by_token else [written]:
+            self.tokens += tokens
+            self._keep(self._scanner.push(self._characters.push(*tokens)))
+            if self._scanner.found:
+                self.finish_reason = "stop"
+                return
+        self.tokens += new.tokens[len(written) :]
+        if new.reason == FinishReason.NAN:
+            self.met_nan = True
+        elif new.reason != FinishReason.RUNNING:
+            self._keep(self._scanner.flush())
+            self.finish_reason = "stop" if new.reason == FinishReason.STOP else "length"
+
+    def completion(self, cancelled_after: int | None = None) -> Completion:
+        """All of it, or what a reader had got who stopped after that many pieces."""
+        pieces, tokens, reason = self.pieces, self.tokens, self.finish_reason
+        if cancelled_after is not None:
+            pieces, reason = pieces[:cancelled_after], "cancelled"
+            tokens = tokens[: pieces[-1][1] if pieces else 0]
+        logprobs = None
+        if self.request.logprobs is not None:
+            scores = [np.concatenate(parts)[None] for parts in zip(*self._scores.copy(), strict=True)]
+            logprobs = token_logprobs(self._tokenizer, self.request.prompt[-1], tokens, 0, *scores) if tokens else []
+        return Completion(
+            text="".join(piece for piece, _ in pieces),
+            tokens=tokens,
+            finish_reason=reason,
+            prompt_tokens=len(self.request.prompt),
+            cached_tokens=self.cached_tokens,
+            backend=self.backend,
+            first_token_seconds=max(self._first_token - self.started, 0.0),
+            decode_seconds=self._last_token - self._first_token,
+            logprobs=logprobs,
+        )
+
+    def _keep(self, piece: str) -> None:
+        if piece:
+            self.pieces.append((piece, len(self.tokens)))

@@ -1,0 +1,141 @@
+"""A request gives what it gives alone, whatever shares its batches and its pages."""
+
+import dataclasses
+import gc
+import random
+import weakref
+
+import jax
+import numpy as np
+import pytest
+
+import qwen3_jax as qj
+from qwen3_jax.engine import sizes
+from qwen3_jax.engine.scheduler import Scheduler
+from tests.engine.support import mixed_requests, wait_until_idle, with_few_pages
+from tests.parity import cases
+from tests.text import toy
+
+REQUESTS = mixed_requests(40)
+
+
+def alone(llm, requests):
+    """With a `logits_fn`, a call has a plain cache of its own, and the engine has no part in it."""
+    return [llm.generate(request, logits_fn=toy.saying_anything()) for request in requests]
+
+
+@pytest.fixture(scope="module")
+def expected(llm):
+    return alone(llm, REQUESTS)
+
+
+@pytest.fixture
+def pushed_out(monkeypatch):
+    push_out, jobs = Scheduler.push_out, []
+    monkeypatch.setattr(Scheduler, "push_out", lambda self, job: jobs.append(job) or push_out(self, job))
+    return jobs
+
+
+@pytest.mark.sample
+def test_a_list_gives_each_requests_own_tokens_in_any_order(llm, expected):
+    assert llm.generate(REQUESTS) == expected
+    order = random.Random(0).sample(range(40), 25)
+    again = llm.generate([REQUESTS[index] for index in order])
+    assert again == [expected[index] for index in order]
+    assert sum(result.cached_tokens for result in again) > sum(result.prompt_tokens for result in again) / 2
+    wait_until_idle(llm)
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_requests_that_are_pushed_out_lose_nothing(toy_folder, expected, monkeypatch, pushed_out, prefix_cache):
+    with_few_pages(monkeypatch, 12)
+    llm = qj.load(toy_folder, dtype="float32", prefix_cache=prefix_cache)
+    results = llm.generate(REQUESTS)
+    assert results == expected
+    assert pushed_out
+    assert any(result.cached_tokens for result in results) == prefix_cache
+    with pytest.raises(qj.Qwen3Error, match=r"700 tokens plus max_new_tokens=69 could never fit.*768"):
+        llm.generate(["a", "x" * 700], max_new_tokens=69)
+    assert len(llm.generate("x" * 700, max_new_tokens=68, ignore_eos=True).tokens) == 68
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen3_next", {}),
+        ("qwen3-tied", {"kv_dtype": "int8", "quantize": "int8"}),
+        *(pytest.param(name, {}, marks=pytest.mark.slow) for name in ("qwen2-sliding", "qwen3_moe", "starcoder2")),
+    ],
+    ids=str,
+)
+def test_other_kinds_of_model(tmp_path, monkeypatch, pushed_out, name, settings):
+    with_few_pages(monkeypatch, 8)
+    monkeypatch.setattr(sizes, "_CPU_ROWS", (4,))
+    monkeypatch.setattr(sizes, "_CPU_CHUNKS", ((2, 32),))
+    config = dataclasses.replace(qj.load_model(cases.STORED / name).config, vocab_size=toy.VOCAB_SIZE, max_context=512)
+    folder = qj.save(qj.random_model(config), tmp_path / "model", to="safetensors")
+    llm = qj.load(toy.write_tokenizer(folder), dtype="float32", **settings)
+    requests = [qj.Request(each.prompt, max_new_tokens=100, ignore_eos=True) for each in mixed_requests(8, longest=90)]
+    results = llm.generate(requests, logprobs=0)
+    assert pushed_out
+    assert any(result.cached_tokens for result in results)
+
+    texts = np.zeros((len(requests), 256), np.int32)
+    for row, (request, result) in enumerate(zip(requests, results, strict=True)):
+        texts[row, : result.prompt_tokens + 100] = request.prompt + result.tokens
+    scores = qj.score(llm.model, texts, kv_dtype=settings.get("kv_dtype"))
+    for row, result in zip(np.asarray(scores.logprobs), results, strict=True):
+        found = [token.logprob for token in result.logprobs]
+        # Rounding can tip an int8 level, which is 1/127 of a key's range.
+        np.testing.assert_allclose(found, row[result.prompt_tokens - 1 :][:100], atol=0.02 if settings else 2e-4)
+
+
+def test_equal_prompts_differ_under_a_calls_seed_and_agree_under_their_own(llm):
+    options = {"max_new_tokens": 20, "temperature": 5.0}
+    results = llm.generate(["a", "a"], n=2, seed=1, **options)
+    assert len({tuple(result.tokens) for result in results}) == 4
+    assert llm.generate(["a", "a"], n=2, seed=1, **options) == results
+    assert llm.generate(["b", qj.Request("a", seed=1)], seed=2, **options)[1] == results[0]
+
+
+def test_a_common_beginning_is_read_once_and_held_once(toy_folder):
+    llm = qj.load(toy_folder, dtype="float32")
+    beginning = random.Random(1).choices(range(200), k=2000)
+    results = llm.generate([[*beginning, 200 + index, 0] for index in range(64)], max_new_tokens=2)
+    assert [result.cached_tokens for result in results] == [0] + [2000] * 63
+    assert llm._runtime.engine.usage.pages <= 8 * 32  # Unshared, the 32 rows would take 32 pages each.
+
+
+def test_other_weights_share_the_pool_but_not_its_contents(toy_folder):
+    llm, prompt = qj.load(toy_folder, dtype="float32"), "The same words for all of them. " * 3
+
+    def cached(llm):
+        result = llm.generate(prompt, max_new_tokens=8)
+        assert [result] == alone(llm, [qj.Request(prompt, max_new_tokens=8)])
+        return result.cached_tokens > 0
+
+    tuned = llm.with_model(jax.tree.map(lambda leaf: leaf[::-1], llm.model))
+    assert tuned._runtime.engine is llm._runtime.engine
+    assert [cached(each) for each in (llm, tuned, llm, tuned)] == [False, False, True, True]
+    llm.model.embedding[...] = -llm.model.embedding[...]
+    assert [cached(llm), cached(llm)] == [False, True]
+
+
+def test_the_pool_stays_within_its_share_and_can_be_given_back(toy_folder, monkeypatch):
+    monkeypatch.setattr(sizes, "free_memory", lambda _: 10**6)
+    llm = qj.load(toy_folder, dtype="float32", cache_memory=0.25)
+    llm.generate(REQUESTS[:4])
+    keys = weakref.ref(llm._runtime.engine._rounds._runner._pool.keys)
+    assert 150_000 < 2 * keys().nbytes <= 250_000
+    llm.release()
+    gc.collect()
+    assert keys() is None
+    assert llm.generate(REQUESTS[0]).cached_tokens == 0
+
+
+def test_a_second_pass_over_lists_of_many_sizes_compiles_nothing(llm, compilations):
+    for _ in range(2):
+        compilations.clear()
+        for size in (1, 2, 5, 17, 33, 70):
+            llm.generate([f"{index} of {size}" * (1 + index % 9) for index in range(size)], max_new_tokens=3)
+    assert compilations == []
