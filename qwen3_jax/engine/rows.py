@@ -27,7 +27,7 @@ def column(values: Sequence[int], rows: int, idle: int = 0) -> Any:
     return np.array([*values, *[idle] * (rows - len(values))], np.int32)
 
 
-def page_table(jobs: Sequence[Job], rows: int, width: int) -> np.ndarray:
+def page_table(jobs: Sequence[Job], rows: int, width: int) -> Any:
     table = np.full((rows, width), -1, np.int32)
     for row, job in enumerate(jobs):
         table[row, : len(job.pages)] = job.pages

@@ -120,7 +120,10 @@ class Runner:
         assert self._pool
         served, config = jobs[0].served, jobs[0].served.model.config
         table = batch_rows.page_table(jobs, rows, min(self.pages, pool.pages_for(config.max_context)))
-        cache = Cache(pool.with_table(self._pool, table), batch_rows.column(lengths, rows))
+        held = batch_rows.column(lengths, rows)
+        if served.model.mesh is not None:  # The compiler might split them, and then could not update them in place.
+            table, held = (place_like(array, served.empty_page.lengths) for array in (table, held))
+        cache = Cache(pool.with_table(self._pool, table), held)
         if self._pool.quantized and (balance := served.empty_page.key_balance) is not None:
             cache = dataclasses.replace(cache, key_balance=balance.copy())  # The launch uses up what it is given.
         if config.delta_net:
