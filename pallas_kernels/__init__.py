@@ -4,6 +4,7 @@ The kernels are imported only when they are asked for, since they need a newer J
 """
 
 from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.position import Position
 from pallas_kernels.decode import Weights, decode_token
 from pallas_kernels.decode_attention import decode_attention
@@ -14,6 +15,7 @@ from pallas_kernels.prefill_attention import prefill_attention
 
 __all__ = [
     "KeyValues",
+    "Matrix",
     "Position",
     "Weights",
     "decode_attention",

@@ -12,6 +12,7 @@ import numpy as np
 import qwen3_jax as qj
 from benchmarks.gpu.harness import Figures, Measure, median_seconds
 from benchmarks.gpu.shapes import config_json
+from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.config import parse_config
 
 TOKENS = 128
@@ -63,8 +64,8 @@ def step_timer(
     return lambda: (timed(LEAD_IN + TOKENS) - timed(LEAD_IN)) / TOKENS * 1e3
 
 
-def model_of(size: str) -> qj.Decoder:
-    model = qj.random_model(parse_config(config_json(size)), dtype="bfloat16")
+def model_of(size: str, levels: str | None = None) -> qj.Decoder:
+    model = qj.random_model(parse_config(config_json(size)), dtype="bfloat16", quantize=levels)
     return _with_steady_routing(model) if model.config.experts else model
 
 
@@ -84,11 +85,20 @@ def _with_steady_routing(model: qj.Decoder) -> qj.Decoder:
     def set_at(module: dict, name: str, index: Any, value: Any) -> None:
         module[name] = module[name].at[index].set(jnp.asarray(value, model.dtype))
 
-    set_at(params, "embedding", np.s_[:, :count], 0.97 ** shuffles(0, config.vocab_size) * config.hidden_size**-0.5)
+    def clear_rows(linear: dict) -> None:
+        matrix = Matrix.of(linear["weight"]).map(lambda array: array.at[..., :count, :].set(0))
+        linear["weight"] = matrix if matrix.quantized else matrix.values
+
+    ranks, largest = 0.97 ** shuffles(0, config.vocab_size), config.hidden_size**-0.5
+    if isinstance(table := params["embedding"], Matrix):
+        levels = table.values.at[:, :count].set(jnp.round(127 * ranks).astype(jnp.int8))
+        params["embedding"] = Matrix(levels, table.scales.at[:, : -(-count // table.group_size)].set(largest / 127))
+    else:
+        set_at(params, "embedding", np.s_[:, :count], ranks * largest)
     set_at(layers["mlp_norm"], "gain", np.s_[:, :count], 1)
     set_at(layers["mlp"]["router"], "weight", ..., jax.nn.one_hot(shuffles(1, config.num_layers), config.hidden_size))
-    set_at(layers["attention"]["out"], "weight", np.s_[:, :count], 0)
-    set_at(layers["mlp"]["experts"]["down"], "weight", np.s_[:, :, :count], 0)
+    clear_rows(layers["attention"]["out"])
+    clear_rows(layers["mlp"]["experts"]["down"])
     return qj.Decoder(config, params)
 
 

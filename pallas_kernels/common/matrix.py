@@ -71,6 +71,16 @@ class Matrix:
         named = {"values": self.values, "scales": self.scales, "offsets": self.offsets}
         return {name: array for name, array in named.items() if array is not None}
 
+    @property
+    def numbers(self) -> list[Any]:
+        """The scales and then the offsets, as far as it has them."""
+        return [array for array in (self.scales, self.offsets) if array is not None]
+
+    def lookup(self, ids: Array) -> Float32[Array, "*ids in"]:
+        """Rows of a single matrix. An id outside it gives NaN: the fill of floats, which a scale passes on."""
+        rows = self.map(lambda array: jnp.asarray(array).at[ids].get(mode="fill", wrap_negative_indices=False))
+        return rows.weights().astype(jnp.float32)
+
     def map(self, function: Callable[[Any], Any]) -> "Matrix":
         """The matrix of `function` of each array, such as some of its rows. It has no index."""
         return Matrix(**{name: function(array) for name, array in self.arrays.items()})

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int32
 
 from pallas_kernels.common.key_values import PAGE_STEP, KeyValues
+from pallas_kernels.common.matrix import Matrix
 
 Implementation = Literal["xla", "pallas"]
 STORAGE_TYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
@@ -19,9 +20,30 @@ def wants_kernel(implementation: Implementation) -> bool:
     return implementation == "pallas"
 
 
-def check_shape(name: str, array: Array, expected: tuple[int, ...]) -> None:
+def check_shape(name: str, array: Array | Matrix, expected: tuple[int, ...]) -> None:
     if array.shape != expected:
         raise ValueError(f"{name} must have shape {expected}, got {array.shape}")
+
+
+def check_matrix(name: str, weights: Array | Matrix) -> Matrix:
+    matrix = Matrix.of(weights)
+    if matrix.index:
+        raise ValueError(f"{name} must be a whole matrix or stack, with no index")
+    if matrix.numbers and (not matrix.quantized or matrix.shape[-1] % matrix.groups):
+        raise ValueError(f"{name} must have scales that divide its {matrix.shape[-1]} columns into equal groups")
+    for numbers in matrix.numbers:
+        check_shape(f"{name}'s scales and offsets", numbers, (*matrix.shape[:-1], matrix.groups))
+    return matrix
+
+
+def gated_pair(weights: Array | Matrix, gate: Array | Matrix | None) -> tuple[Matrix, Matrix | None]:
+    weights = check_matrix("weights", weights)
+    if gate is None:
+        return weights, None
+    check_shape("gate", gate := check_matrix("gate", gate), weights.shape)
+    if not (gate.quantized or weights.quantized) and gate.dtype != weights.dtype:
+        raise ValueError(f"gate must have the weights' type, {weights.dtype}, got {gate.dtype}")
+    return weights, gate
 
 
 def per_row(name: str, counts: ArrayLike, batch: int) -> Int32[Array, " batch"]:

@@ -11,29 +11,19 @@ SQUARES = 4 * 128
 """A norm keeps at most this many partial sums: a vector's worth for each thread."""
 MOST_COLUMNS = 47 * 1024
 """The float32 vector shares a block's memory with at least two tiles."""
+EXPERT_WEIGHT_ROWS = 128
+"""That a block of the experts' kernel multiplies, of all matrices together: as many as its accumulators hold."""
 DELTA_HEAD_DIM = 128
 """Of the keys and values that DeltaNet's kernels take: a channel for each thread."""
 
 
-def tile_columns(dtype: DTypeLike) -> int:
-    return TILE_BYTES // (TILE_ROWS * jnp.dtype(dtype).itemsize)
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
 
 
 def tile_tokens(head_dim: int, dtype: DTypeLike) -> int:
     """How many tokens' keys and values take the bytes of a tile."""
     return TILE_BYTES // (2 * head_dim * jnp.dtype(dtype).itemsize)
-
-
-def in_whole_tiles(columns: int, dtype: DTypeLike) -> int:
-    return columns + -columns % tile_columns(dtype)
-
-
-def unsupported_matrix(rows: int, columns: int) -> str | None:
-    if rows % TILE_ROWS or columns % 32:
-        return f"weights need a multiple of {TILE_ROWS} rows and of 32 columns, got {rows} by {columns}"
-    if columns > MOST_COLUMNS:
-        return f"weights may have at most {MOST_COLUMNS} columns, got {columns}"
-    return None
 
 
 def unsupported_head(head_dim: int, multiple: int) -> str | None:

@@ -12,6 +12,7 @@ from jaxtyping import Float32, Int32
 
 from pallas_kernels.attention_step import attention_step
 from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.operands import Implementation
 from pallas_kernels.common.position import Position
 from pallas_kernels.common.recurrent import Recurrent
@@ -56,8 +57,7 @@ def run_layers(
             x = halves.mlp(x, layer)
         return (x, stack, recurrent), jnp.stack(delta_inputs) if delta_inputs else None
 
-    rows = jnp.asarray(w.embedding).at[tokens.ravel()]
-    x = rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False).astype(jnp.float32)
+    x = Matrix.of(w.embedding).lookup(tokens.ravel())
     among_their_kind = [has_attention[:layer].count(attends) for layer, attends in enumerate(has_attention)]
     places = [np.array(index, np.int32).reshape(-1, size) for index in (range(w.layers), among_their_kind)]
     # Unrolled, a step is one CUDA graph with constant layer indices. Each kernel is still compiled only once.
@@ -69,8 +69,8 @@ def run_layers(
 
 
 def unembed(w: Weights, x: Float32[Array, "batch tokens hidden"], implementation: Implementation) -> Array:
-    logits = project(x.reshape(-1, x.shape[2]), w.head, gain=w.final_gain, eps=w.eps, implementation=implementation)
-    return logits.reshape(*x.shape[:2], -1)
+    options: dict = {"eps": w.eps, "operand_dtype": w.dtype, "implementation": implementation}
+    return project(x.reshape(-1, x.shape[2]), w.head, gain=w.final_gain, **options).reshape(*x.shape[:2], -1)
 
 
 def replay(
@@ -92,9 +92,9 @@ class _LayerHalves:
     def __init__(self, weights: Weights, position: Position, implementation: Implementation):
         self.weights, self.position, self.shape = weights, position, position.cos.shape[:2]
         self.options: dict = {"eps": weights.eps, "implementation": implementation}
-        self.project: Callable[..., Array] = functools.partial(project, **self.options)
+        self.project: Callable[..., Array] = functools.partial(project, operand_dtype=weights.dtype, **self.options)
         # A single token is multiplied in float32; the tensor cores, which take several, want 16 bits.
-        self.operand_dtype = jnp.float32 if self.shape == (1, 1) else weights.qkv.dtype
+        self.operand_dtype = jnp.float32 if self.shape == (1, 1) else weights.dtype
         self.attention_gain = self.delta_gain = gain = weights.attention_gain
         if weights.delta_net:
             self.attention_gain = jnp.take(gain, np.array(weights.kv_layers), axis=0)
@@ -138,7 +138,8 @@ class _LayerHalves:
             activations = project_experts(x, w.up, chosen[0], layer=layer, gain=gain, gate=w.gate, **self.options)
             outputs = project_experts(activations, w.down, chosen[0], layer=layer, **self.options)[None]
         else:
-            outputs = run_experts(normed, chosen, w.gate, w.up, w.down, layer=layer, implementation=implementation)
+            options = {"layer": layer, "operand_dtype": self.weights.dtype, "implementation": implementation}
+            outputs = run_experts(normed, chosen, w.gate, w.up, w.down, **options)
         y = (shares[..., None] * outputs).sum(1)
         if w.shared_gate is None:
             return y

@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.common import operands
 from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.recurrent import DeltaWeights, Recurrent
 
 _STATIC = {"static": True}
@@ -17,10 +20,10 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExpertWeights:
-    router: Float[Array, "layers experts hidden"]
-    gate: Float[Array, "layers experts width hidden"]
-    up: Float[Array, "layers experts width hidden"]
-    down: Float[Array, "layers experts hidden width"]
+    router: Float[Array, "layers experts hidden"] | Matrix
+    gate: Float[Array, "layers experts width hidden"] | Matrix
+    up: Float[Array, "layers experts width hidden"] | Matrix
+    down: Float[Array, "layers experts hidden width"] | Matrix
     shared_gate: Float[Array, "layers 1 hidden"] | None
     """Gives the share of the plain MLP, if the layers have that too."""
     chosen: int = dataclasses.field(metadata=_STATIC)
@@ -40,9 +43,9 @@ class ExpertWeights:
 class DeltaNetWeights:
     layers: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
     """Those that have Gated DeltaNet in the place of attention."""
-    inputs: Float[Array, "delta_layers rows hidden"]
+    inputs: Float[Array, "delta_layers rows hidden"] | Matrix
     mixing: DeltaWeights
-    out: Float[Array, "delta_layers hidden values"]
+    out: Float[Array, "delta_layers hidden values"] | Matrix
 
     def check(self, layers: int, batch: int, hidden: int, recurrent: Recurrent) -> None:
         if list(self.layers) != [layer for layer in range(layers) if layer in self.layers]:
@@ -59,26 +62,34 @@ class DeltaNetWeights:
 class Weights:
     """The rows of `qkv` are ordered `[kv_heads, group + 2, head_dim]`: each KV head's queries, its key, its value."""
 
-    embedding: Float[Array, "vocab hidden"]
+    embedding: Float[Array, "vocab hidden"] | Matrix
     attention_gain: Float[Array, "layers hidden"]
-    qkv: Float[Array, "kv_layers qkv_rows hidden"]
+    qkv: Float[Array, "kv_layers qkv_rows hidden"] | Matrix
     qkv_bias: Float[Array, "kv_layers qkv_rows"] | None = None
     q_gain: Float[Array, "kv_layers head_dim"] | None = None
     k_gain: Float[Array, "kv_layers head_dim"] | None = None
-    out: Float[Array, "kv_layers hidden q_rows"]
+    out: Float[Array, "kv_layers hidden q_rows"] | Matrix
     mlp_gain: Float[Array, "layers hidden"]
-    gate: Float[Array, "layers mlp hidden"] | None
+    gate: Float[Array, "layers mlp hidden"] | Matrix | None
     """With `experts`, the plain MLP is their shared expert, or None."""
-    up: Float[Array, "layers mlp hidden"] | None
-    down: Float[Array, "layers hidden mlp"] | None
+    up: Float[Array, "layers mlp hidden"] | Matrix | None
+    down: Float[Array, "layers hidden mlp"] | Matrix | None
     final_gain: Float[Array, " hidden"]
-    head: Float[Array, "vocab hidden"]
+    head: Float[Array, "vocab hidden"] | Matrix
     """The embedding again, if the two are tied."""
     eps: float = dataclasses.field(default=1e-6, metadata=_STATIC)
     attention_gate: bool = dataclasses.field(default=False, metadata=_STATIC)
     """Whether each KV head's rows end with a gate for each of its queries."""
     experts: ExpertWeights | None = None
     delta_net: DeltaNetWeights | None = None
+    operand_dtype: DTypeLike = dataclasses.field(default=jnp.bfloat16, metadata=_STATIC)
+    """That in which several tokens multiply a quantized `Matrix`."""
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """That in which several tokens multiply any matrix."""
+        qkv = Matrix.of(self.qkv)
+        return jnp.dtype(self.operand_dtype) if qkv.quantized else qkv.dtype
 
     @property
     def layers(self) -> int:
@@ -90,19 +101,21 @@ class Weights:
         return [layer for layer in range(self.layers) if not self.delta_net or layer not in self.delta_net.layers]
 
     @property
-    def matrices(self) -> dict[str, Any]:
+    def matrices(self) -> dict[str, Matrix]:
         """Those that the projections read, by their paths."""
         found = {name: getattr(self, name) for name in ("qkv", "out", "gate", "up", "down", "head")}
         if self.experts:
             found |= {f"experts.{name}": getattr(self.experts, name) for name in ("router", "gate", "up", "down")}
         if self.delta_net:
             found |= {f"delta_net.{name}": getattr(self.delta_net, name) for name in ("inputs", "out")}
-        return {path: matrix for path, matrix in found.items() if matrix is not None}
+        return {path: Matrix.of(matrix) for path, matrix in found.items() if matrix is not None}
 
     @property
-    def matrix_shapes(self) -> list[tuple[int, ...]]:
-        """Each projection's rows and columns. `up` is part of `gate`'s."""
-        return [matrix.shape[-2:] for path, matrix in self.matrices.items() if not path.endswith("up")]
+    def projections(self) -> dict[str, tuple[Matrix, Matrix | None]]:
+        """Each one's matrix and gate, by the path of the first."""
+        found = self.matrices
+        gates = {path: found.get(path.removesuffix("up") + "gate") for path in found if path.endswith("up")}
+        return {path: (matrix, gates.get(path)) for path, matrix in found.items() if not path.endswith("gate")}
 
     def with_matrices(self, matrices: dict[str, Any]) -> "Weights":
         changes: dict[str, Any] = {}
@@ -145,8 +158,9 @@ class Weights:
             self.delta_net.check(layers, batch, hidden, recurrent)
         elif self.delta_net or recurrent:
             raise ValueError("weights with a delta_net, and no others, need `decode_tokens` and a state")
-        types = {matrix.dtype for matrix in self.matrices.values()}
-        if len(types) > 1 or self.qkv.dtype not in operands.STORAGE_TYPES:
+        matrices = [operands.check_matrix(path, matrix) for path, matrix in self.matrices.items()]
+        types = {jnp.dtype(self.operand_dtype) if matrix.quantized else matrix.dtype for matrix in matrices}
+        if len(types) > 1 or self.dtype not in operands.STORAGE_TYPES:
             raise ValueError(
                 f"the matrices must all be bfloat16, all float16 or all float32, got {sorted(map(str, types))}"
             )

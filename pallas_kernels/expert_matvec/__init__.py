@@ -2,39 +2,39 @@
 
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
-from pallas_kernels.common import operands, tiles
+from pallas_kernels.common import cut, operands
+from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.expert_matvec import reference
 
 
 def project_experts(
     x: Float[Array, "#chosen in"],
-    weights: Float[Array, "layers experts out in"],
+    weights: Float[Array, "layers experts out in"] | Matrix,
     chosen: Int32[Array, " chosen"],
     *,
     layer: ArrayLike,
     gain: Float[Array, "layers in"] | None = None,
     eps: float = 1e-6,
-    gate: Float[Array, "layers experts out in"] | None = None,
+    gate: Float[Array, "layers experts out in"] | Matrix | None = None,
     implementation: operands.Implementation = "xla",
 ) -> Float32[Array, "chosen out"]:
     """Row `i` is `project` by expert `chosen[i]` of that layer. `x` has one row for all, or one for each.
 
     An id that is no expert's is clamped, as a kernel must not leave its buffers.
     """
-    if x.ndim != 2 or weights.ndim != 4 or chosen.ndim != 1:
+    weights, gate = operands.gated_pair(weights, gate)
+    if x.ndim != 2 or len(weights.shape) != 4 or chosen.ndim != 1:
         raise ValueError(
             "x must be [1 or chosen, in], weights [layers, experts, out, in] and chosen a vector; "
             f"got shapes {x.shape}, {weights.shape} and {chosen.shape}"
         )
-    layers, experts, features, channels = weights.shape
+    layers, experts, _, channels = weights.shape
     operands.check_shape("x", x, (1 if len(x) == 1 else len(chosen), channels))
     if gain is not None:
         operands.check_shape("gain", gain, (layers, channels))
-    if gate is not None and (gate.shape, gate.dtype) != (weights.shape, weights.dtype):
-        raise ValueError(f"gate must have the weights' shape and type, got {gate.dtype} {gate.shape}")
     run = reference.project_experts
     if operands.wants_kernel(implementation):
-        operands.require(tiles.unsupported_matrix(features, channels))
+        operands.require(cut.unsupported_bands(weights) or cut.unsupported_pair(weights, gate))
         from pallas_kernels.expert_matvec import hopper
 
         run = hopper.project_experts

@@ -10,18 +10,18 @@ from pallas_kernels.matmul.reference import normalize
 
 def project_experts(
     x: jax.Array,
-    weights: jax.Array,
+    weights: Matrix,
     chosen: jax.Array,
     layer: jax.Array,
     gain: jax.Array | None,
     eps: float,
-    gate: jax.Array | None,
+    gate: Matrix | None,
 ) -> jax.Array:
     x = x.astype(jnp.float32) if gain is None else normalize(x, gain[layer], eps)
 
     def project(choice: tuple[jax.Array, jax.Array]) -> jax.Array:
         row, expert = choice
-        out = multiply(row, Matrix(weights).at(layer).at(expert))
-        return out if gate is None else out * jax.nn.silu(multiply(row, Matrix(gate).at(layer).at(expert)))
+        out = multiply(row, weights.at(layer).at(expert))
+        return out if gate is None else out * jax.nn.silu(multiply(row, gate.at(layer).at(expert)))
 
     return jax.lax.map(project, (jnp.broadcast_to(x, (len(chosen), x.shape[1])), chosen))

@@ -6,9 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, memref, vector
 
 from pallas_kernels.hopper.widen import widen
 
@@ -63,6 +66,22 @@ def load(ref: Ref, layout: Layout) -> jax.Array:
 
 def load_float32(ref: Ref, layout: Layout) -> jax.Array:
     return widen(load(ref, layout), layout)
+
+
+def gather(vector_smem: Ref, places: jax.Array, layout: Layout) -> jax.Array:
+    """`vector_smem[places]`, in a layout in which a lane's elements stand alone."""
+    result = plgpu.ShapeDtypeStruct(places.shape, vector_smem.dtype, layout)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout), return_type=result)
+    def take(_: Any, ref: ir.Value, places: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        one = ir.VectorType.get((1,), ir.MemRefType(ref.type).element_type)
+        taken = mgpu.FragmentedArray.splat(mgpu.c(0, one.element_type), places.shape, places.layout)
+        for index, place in np.ndenumerate(places.registers):
+            at = arith.index_cast(ir.IndexType.get(), vector.extract(place, [], [0]))
+            taken.registers[index] = vector.from_elements(one, [memref.load(ref, [at])])
+        return taken
+
+    return take(vector_smem, places)
 
 
 def store(ref: Ref, x: jax.Array) -> None:

@@ -1,52 +1,24 @@
-"""Matrix times vector on the CUDA cores, with the matrix streamed through a `Ring`.
-
-Blocks take bands of 8 rows in turn. A warp holds whole rows, so a row's sum never leaves it.
-"""
+"""Matrix times vector, with the matrix streamed through a `Ring`. Blocks take bands of 8 rows in turn."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
-from pallas_kernels.common.tiles import SQUARES, TILE_ROWS, in_whole_tiles, tile_columns
+from pallas_kernels.common.cut import Cut
+from pallas_kernels.common.tiles import TILE_ROWS
 from pallas_kernels.hopper import layouts
-from pallas_kernels.hopper.layouts import LANES, WARPS, Ref
+from pallas_kernels.hopper.bands import Bands, Slots, in_slot, rows_of
+from pallas_kernels.hopper.layouts import LANES, Ref
+from pallas_kernels.hopper.level_tiles import LevelTiles
 from pallas_kernels.hopper.ring import Ring, share
-
-_VECTOR = 4
-_STEP = LANES * _VECTOR
-_TILE = layouts.tiled(warps=[WARPS, 1, 1], lanes=[1, 1, LANES], vector=_VECTOR)  # [rows, steps, _STEP]
-_SUMS = _TILE.reduce(1)
-ROWS = _SUMS.reduce(1)
-"""The layout of a band's results."""
-
-_TMA_BOX_WIDTH = 256
-
-
-def tile_slots(slots: int, dtype: DTypeLike) -> Ref:
-    return plgpu.SMEM((slots, TILE_ROWS, tile_columns(dtype)), dtype)
-
-
-def vector_buffer(columns: int, dtype: DTypeLike) -> Ref:
-    """Room for a vector that multiplies weights of `dtype`, in whole tiles."""
-    return plgpu.SMEM((in_whole_tiles(columns, dtype),), jnp.float32)
-
-
-def squares_buffer() -> Ref:
-    return plgpu.SMEM((SQUARES,), jnp.float32)
-
-
-def in_boxes(weights: jax.Array) -> jax.Array:
-    """Views `[..., columns]` as `[..., boxes, width]`, because the copy engine takes at most 256 along an axis."""
-    return weights.reshape(*weights.shape[:-1], -1, math.gcd(weights.shape[-1], _TMA_BOX_WIDTH))
+from pallas_kernels.hopper.weight_tiles import WeightTiles
 
 
 class Vector(NamedTuple):
@@ -65,7 +37,7 @@ def stage_normed(x: jax.Array, gain: jax.Array, eps: float, vector_smem: Ref, sq
     squares_smem[:width] = sum(jnp.square(x[at : at + width]) for at in range(0, x.size, width))
 
     def scale() -> jax.Array:
-        in_each_warp = layouts.tiled([1], [LANES], math.gcd(width // LANES, _VECTOR))
+        in_each_warp = layouts.tiled([1], [LANES], math.gcd(width // LANES, 4))
         return lax.rsqrt(layouts.load(squares_smem.at[:width], in_each_warp).sum() * (1 / x.size) + eps)
 
     return Vector(vector_smem, scale)
@@ -77,70 +49,60 @@ def swiglu(gate: jax.Array, up: jax.Array | float) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Projection:
-    """One block's share of the products of some matrices of one shape, each `in_boxes`, with one vector."""
+    """One block's share of the products of one or two matrices of one shape and cut with one vector."""
 
-    matrices_gmem: Sequence[Ref]
+    matrices: Sequence[Bands]
     block: jax.Array
     blocks: int
     ring: Ring
-    tiles_smem: Ref
+    slots: Slots
+    partial_smem: Ref
+
+    @property
+    def cut(self) -> Cut:
+        return self.matrices[0].cut
 
     def fetch(self) -> None:
         """The producer's half."""
-        width = self.matrices_gmem[0].shape[2]
-        boxes = self._tile_columns // width
 
-        def fetch_tile(band_gmem: Ref, column: jax.Array) -> None:
-            source = band_gmem.at[:, pl.ds(column * boxes, boxes)]  # Past the last column, zeros are filled in.
-            self.ring.fill(lambda slot: [(source, self.tiles_smem.at[slot].reshape(source.shape))])
+        def fetch_tiles(band: jax.Array, tile: jax.Array) -> None:
+            for matrix in self.matrices:
+                self.ring.fill(functools.partial(matrix.copies, band, tile, self.slots))
 
-        def band(rows: pl.Slice) -> None:
-            for matrix in self.matrices_gmem:
-                self.ring.each(self._column_tiles, functools.partial(fetch_tile, matrix.at[rows]))
-
-        self.each_band(band)
+        self._each_band(lambda band: self.ring.each(self.cut.tiles, functools.partial(fetch_tiles, band)))
 
     def multiply(self, vector: Vector, finish: Callable[..., None]) -> None:
         """The consumer's half. For each band, calls `finish(rows, *products)` with a product for each matrix."""
-        if not vector.is_padded and (padding := self.padded_columns - self._columns):
-            vector.smem[pl.ds(self._columns, padding)] = layouts.full([padding], 0, layouts.flat(padding))
-        shape = (TILE_ROWS, self._tile_columns // _STEP, _STEP)
+        cut = self.cut
+        tiles: Any = LevelTiles(cut, self.partial_smem) if cut.numbers else WeightTiles(cut)
+        if not (vector.is_padded or cut.numbers) and (padding := cut.padded_columns - cut.columns):
+            vector.smem[pl.ds(cut.columns, padding)] = layouts.full([padding], 0, layouts.flat(padding))
 
-        def vector_part(column: jax.Array | int) -> jax.Array:
-            part = vector.smem.at[pl.ds(column * self._tile_columns, self._tile_columns)]
-            return layouts.spread(layouts.load(part.reshape(shape[1:]), _TILE.reduce(0)), (1, 2), shape, _TILE)
+        def operand(tile: jax.Array | int) -> Any:
+            return tiles.operand(vector.smem.at[pl.ds(tile * cut.tile_columns, cut.tile_columns)])
 
-        in_registers = vector_part(0) if self._column_tiles == 1 else None
+        in_registers = operand(0) if cut.tiles == 1 else None
 
-        def add_tile(column: jax.Array, sums: jax.Array) -> jax.Array:
-            x = vector_part(column) if in_registers is None else in_registers
-            with self.ring.take() as slot:
-                return sums + (layouts.load_float32(self.tiles_smem.at[slot].reshape(shape), _TILE) * x).sum(axis=1)
+        def add_tiles(tile: jax.Array, by_matrix: list[jax.Array]) -> list[jax.Array]:
+            x = operand(tile) if in_registers is None else in_registers
+
+            def add(sums: jax.Array) -> jax.Array:
+                with self.ring.take() as slot:
+                    return tiles.add(sums, x, tile, in_slot(self.slots, cut, slot))
+
+            return [add(sums) for sums in by_matrix]
 
         def band(rows: pl.Slice) -> None:
-            zeros = layouts.full((TILE_ROWS, _STEP), 0, _SUMS)
-            by_lane = [self.ring.loop(self._column_tiles, add_tile, zeros) for _ in self.matrices_gmem]
+            by_matrix = self.ring.loop(cut.tiles, add_tiles, [tiles.zeros() for _ in self.matrices])
             scale = vector.scale()
-            finish(rows, *(sums.sum(axis=1) * scale for sums in by_lane))
+            finish(rows, *(total * scale for total in tiles.totals(by_matrix)))
 
         self.each_band(band)
 
     def each_band(self, body: Callable[[pl.Slice], None]) -> None:
-        bands = share(self.matrices_gmem[0].shape[0] // TILE_ROWS, self.block, self.blocks)
-        self.ring.each(bands, lambda turn: body(pl.ds((turn * self.blocks + self.block) * TILE_ROWS, TILE_ROWS)))
+        """Calls `body` with each one's rows."""
+        self._each_band(lambda band: body(rows_of(band)))
 
-    @property
-    def padded_columns(self) -> int:
-        return self._column_tiles * self._tile_columns
-
-    @property
-    def _columns(self) -> int:
-        return math.prod(self.matrices_gmem[0].shape[1:])
-
-    @property
-    def _tile_columns(self) -> int:
-        return self.tiles_smem.shape[-1]
-
-    @property
-    def _column_tiles(self) -> int:
-        return pl.cdiv(self._columns, self._tile_columns)
+    def _each_band(self, body: Callable[[jax.Array], None]) -> None:
+        bands = share(self.matrices[0].rows // TILE_ROWS, self.block, self.blocks)
+        self.ring.each(bands, lambda turn: body(turn * self.blocks + self.block))

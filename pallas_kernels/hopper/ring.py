@@ -14,8 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.hopper import l2_cache
 from pallas_kernels.hopper.layouts import Ref
 
-Copy = tuple[Ref, Ref]
-"""A source in global memory and its destination in shared memory."""
+Copy = tuple[Ref, ...]
+"""A source in global memory and its destination in shared memory, and then any pairs of refs that go along."""
 
 
 class Ring:
@@ -46,8 +46,8 @@ class Ring:
             earlier = self.count - self.in_flight
             pl.when(earlier >= 0)(lambda: plgpu.barrier_wait(self.landed.at[self._slot(earlier)]))
         copies = copies_into(slot)
-        for source, destination in copies:
-            l2_cache.copy_once(source, destination, self.landed.at[slot])
+        for source, destination, *along in copies:
+            l2_cache.copy_once(source, destination, self.landed.at[slot], *along)
         for _ in range(self.copies - len(copies)):
             plgpu.barrier_arrive(self.landed.at[slot])
         if self.pause is not None:

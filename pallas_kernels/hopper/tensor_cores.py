@@ -23,8 +23,12 @@ BY_ROW = layouts.tiled(warps=[4, 1], lanes=[2, 16], vector=4)
 
 def operand_buffer(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int = 128) -> Ref:
     """Shared memory in tiles of 8 rows by `swizzle` bytes, shuffled so that a column's reads meet no bank twice."""
+    return plgpu.SMEM(shape, dtype, transforms=operand_transforms(dtype, swizzle))
+
+
+def operand_transforms(dtype: DTypeLike, swizzle: int) -> tuple:
     tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
+    return tiling, plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
 
 
 def accumulate(initial: jax.Array, issue: Callable[[Ref], Result]) -> tuple[Result, jax.Array]:

@@ -9,7 +9,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import vector
+from jaxlib.mlir.dialects import arith, vector
 
 # From one 32-bit word, the last operand, to the floats that it packs.
 _UNPACK = {
@@ -21,6 +21,9 @@ _UNPACK = {
     + "".join(f"prmt.b32 ${i}, bytes, 0x4b000000, 0x765{i}; sub.f32 ${i}, ${i}, {2**23 + 128}.0;" for i in range(4))
     + "}",
 }
+# In the same way, as the low bits of 2**23 and of 2**19. 0xEA is the truth table of `a & b | c`.
+_UNPACK_PAIR = f"""lop3.b32 $0, $2, 0x0f, 0x4b000000, 0xEA; lop3.b32 $1, $2, 0xf0, 0x49000000, 0xEA;
+sub.f32 $0, $0, {2**23}.0; sub.f32 $1, $1, {2**19}.0;"""
 
 
 def widen(x: jax.Array, layout: Any) -> jax.Array:
@@ -41,6 +44,23 @@ def widen(x: jax.Array, layout: Any) -> jax.Array:
         return wide
 
     return unpack(x)
+
+
+def widen_pairs(pairs: jax.Array, layout: Any, wide_layout: Any) -> jax.Array:
+    """From bytes to the two 4-bit levels of each. A lane that holds a byte is to hold its two floats."""
+    shape = (len(pairs), 2 * pairs.shape[1])
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, wide_layout))
+    def unpack(_: Any, pairs: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        f32 = ir.F32Type.get()
+        wide = mgpu.FragmentedArray.splat(mgpu.c(0, f32), shape, wide_layout.to_mgpu())
+        for index, register in zip(np.ndindex(wide.registers.shape), pairs.registers.flat, strict=True):
+            byte = arith.extui(ir.IntegerType.get_signless(32), vector.extract(register, [], [0]))
+            floats = mgpu_utils.inline_ptx(_UNPACK_PAIR, byte, result_types=[f32] * 2)
+            wide.registers[index] = vector.from_elements(ir.VectorType.get((2,), f32), floats)
+        return wide
+
+    return unpack(pairs)
 
 
 def words(register: ir.Value) -> list[ir.Value]:

@@ -5,45 +5,51 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
-from pallas_kernels.common import operands, tiles
+from pallas_kernels.common import cut, operands
+from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.matmul import reference
+from pallas_kernels.matmul.plan import BLOCK_FEATURES
 
 MAX_BATCH = 128
 
 
-def why_unsupported(batch: int, features: int, channels: int, dtype: DTypeLike) -> str | None:
-    """Why the kernel cannot multiply `batch` rows by `[features, channels]` weights of this type; None if it can."""
+def why_unsupported(batch: int, weights: Matrix, gate: Matrix | None, dtype: DTypeLike) -> str | None:
+    """Why the kernel cannot multiply `batch` rows of this type by these weights; None if it can."""
+    features, channels = weights.shape[-2:]
     if batch == 1:
-        return tiles.unsupported_matrix(features, channels)
+        return cut.unsupported_bands(weights) or cut.unsupported_pair(weights, gate)
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
         return f"the matmul kernel needs bfloat16 or float16 weights, got {jnp.dtype(dtype)}"
     if not 1 <= batch <= MAX_BATCH:
         return f"the matmul kernel needs a batch of 1 to {MAX_BATCH}, got {batch}"
     if features % 8 or channels % 64:
         return f"the matmul kernel needs a multiple of 8 rows and of 64 columns, got {features} by {channels}"
-    return None
+    return cut.unsupported_pair(weights, gate) or cut.unsupported_block(weights, BLOCK_FEATURES * (1 + (gate is not None)))
 
 
 def project(
     x: Float[Array, "batch in"],
-    weights: Float[Array, "*layers out in"],
+    weights: Float[Array, "*layers out in"] | Matrix,
     *,
     layer: ArrayLike | None = None,
     gain: Float[Array, "*layers in"] | None = None,
     eps: float = 1e-6,
     bias: Float[Array, "*layers out"] | None = None,
-    gate: Float[Array, "*layers out in"] | None = None,
+    gate: Float[Array, "*layers out in"] | Matrix | None = None,
     residual: Float[Array, "batch out"] | None = None,
+    operand_dtype: DTypeLike = jnp.bfloat16,
     out_dtype: DTypeLike = jnp.float32,
     implementation: operands.Implementation = "xla",
 ) -> Float[Array, "batch out"]:
     """`residual + silu(h @ gate.T) * (h @ weights.T + bias)`, without the terms that are not given.
 
-    `h` is `x`, RMS-normalised in float32 if there is a `gain`, and rounded to the weights' type (the kernel for
-    a single row does not round it). Sums are float32.
+    `h` is `x`, RMS-normalised in float32 if there is a `gain`, and rounded to the weights' type, which for a quantized
+    `Matrix` is `operand_dtype`. The kernel for a single row rounds neither. Sums are float32.
     With `layer`, the weights, gain, bias and gate are stacks, of which that layer is read in place.
     """
-    if x.ndim != 2 or weights.ndim != (2 if layer is None else 3):
+    weights, gate = operands.gated_pair(weights, gate)
+    operand_dtype = jnp.dtype(operand_dtype) if weights.quantized else weights.dtype
+    if x.ndim != 2 or len(weights.shape) != (2 if layer is None else 3):
         raise ValueError(
             "x must be [batch, in], and weights [out, in] or a stack of those with `layer`; "
             f"got shapes {x.shape} and {weights.shape}, and layer={layer}"
@@ -53,31 +59,29 @@ def project(
         ("x", x, (len(x), channels)),
         ("gain", gain, (*layers, channels)),
         ("bias", bias, (*layers, features)),
-        ("gate", gate, weights.shape),
         ("residual", residual, (len(x), features)),
     ):
         if array is not None:
             operands.check_shape(name, array, shape)
-    if gate is not None and gate.dtype != weights.dtype:
-        raise ValueError(f"gate must have the weights' type, {weights.dtype}, got {gate.dtype}")
 
     if layer is None:
         weights, gain, bias, gate = jax.tree.map(lambda leaf: leaf[None], (weights, gain, bias, gate))
     run = reference.project
     if operands.wants_kernel(implementation):
-        operands.require(why_unsupported(len(x), features, channels, weights.dtype))
+        operands.require(why_unsupported(len(x), weights, gate, operand_dtype))
         from pallas_kernels.matmul import hopper, matvec
 
-        # A single row is multiplied on the CUDA cores, which need no reduction across blocks.
+        # For a single row, each block takes whole rows of the weights, so nothing is added up across blocks.
         run = matvec.project if len(x) == 1 else hopper.project
     return run(
         x,
         weights,
-        None if layer is None else operands.layer_index(layer, len(weights)),
+        None if layer is None else operands.layer_index(layer, layers[0]),
         gain=gain,
         eps=eps,
         bias=bias,
         gate=gate,
         residual=None if residual is None else residual.astype(jnp.float32),
+        operand_dtype=operand_dtype,
         out_dtype=jnp.dtype(out_dtype),
     )

@@ -15,10 +15,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
+from pallas_kernels.common.cut import Cut
+from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.tiles import ROW_GROUP
 from pallas_kernels.hopper import l2_cache, layouts
+from pallas_kernels.hopper.bands import Bands
 from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.hopper.tensor_cores import BY_ROW, PRODUCT, operand_buffer
+from pallas_kernels.hopper.weight_operand import WeightBuffers, WeightOperand
 from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.plan import BLOCK_FEATURES, Tiling, plan_projection
 
@@ -27,7 +31,7 @@ Scalar = Int32[Array, ""] | int
 
 class Operands(NamedTuple):
     x: Ref
-    matrices: tuple[Ref, ...]  # the weights, then the gate if there is one
+    matrices: list[Bands]  # the weights, then the gate if there is one
     layer: Ref | None
     gain: Ref | None
     bias: Ref | None
@@ -37,8 +41,8 @@ class Operands(NamedTuple):
 class ProjectionBuffers(NamedTuple):
     """A block's shared memory. What a projection does not need is None."""
 
-    matrices: Ref
-    x: Ref  # a ring like `matrices`; with a fused norm, all of this block's channels at once
+    weights: WeightBuffers
+    x: Ref  # a ring like the weights'; with a fused norm, all of this block's channels at once
     landed: Ref  # a barrier for each stage of the rings
     out: Ref
     raw_x: Ref = None
@@ -52,23 +56,24 @@ class ProjectionBuffers(NamedTuple):
 
 def project(
     x: Float[Array, "batch in"],
-    weights: Float[Array, "layers out in"],
+    weights: Matrix,
     layer: Int32[Array, ""] | None,
     *,
     gain: Float[Array, "layers in"] | None,
     eps: float,
     bias: Float[Array, "layers out"] | None,
-    gate: Float[Array, "layers out in"] | None,
+    gate: Matrix | None,
     residual: Float[Array, "batch out"] | None,
+    operand_dtype: jnp.dtype,
     out_dtype: jnp.dtype,
 ) -> Float[Array, "batch out"]:
-    batch, (features, channels) = len(x), weights.shape[1:]
-    matrices = (weights,) if gate is None else (weights, gate)
-    plan = plan_projection(batch, features, channels, matrices=len(matrices), normed=gain is not None)
+    batch, features = len(x), weights.shape[1]
+    matrices = [Bands.of(matrix) for matrix in (weights, gate) if matrix is not None]
+    plan = plan_projection(batch, features, Cut.of(weights), matrices=len(matrices), normed=gain is not None)
     if not plan.fused_norm:
         if gain is not None:
             x, gain = reference.normalize(x, gain[0 if layer is None else layer], eps), None
-        x = x.astype(weights.dtype)
+        x = x.astype(operand_dtype)
     if batch > ROW_GROUP:  # The copy engine fills up an operand's only group of rows, but not the last of several.
         x = jnp.pad(x, ((0, plan.rows - batch), (0, 0)))
     if bias is not None:  # Past the last feature, copies fill in zeros and drop results, but a bias is loaded.
@@ -78,7 +83,7 @@ def project(
     return plgpu.kernel(
         functools.partial(_kernel, plan, eps),
         out_type=jax.ShapeDtypeStruct((batch, features), out_dtype),
-        scratch_types=[_allocate(plan, operands, out_dtype)],
+        scratch_types=[_allocate(plan, operands, operand_dtype, out_dtype)],
         grid=(pl.cdiv(features, BLOCK_FEATURES),),
         grid_names=("features",),
         cluster=(plan.parts,),
@@ -88,12 +93,12 @@ def project(
     )(operands)
 
 
-def _allocate(plan: Tiling, operands: Operands, out_dtype: jnp.dtype) -> ProjectionBuffers:
-    matrices, dtype = len(operands.matrices), operands.matrices[0].dtype
+def _allocate(plan: Tiling, operands: Operands, dtype: jnp.dtype, out_dtype: jnp.dtype) -> ProjectionBuffers:
+    matrices = len(operands.matrices)
     x_shape = (plan.rows, plan.part_channels) if plan.fused_norm else (plan.stages, plan.rows, plan.tile_channels)
     out_shape = (plan.finisher_rows, BLOCK_FEATURES)
     shared = ProjectionBuffers(
-        matrices=operand_buffer((plan.stages, matrices, BLOCK_FEATURES, plan.tile_channels), dtype),
+        weights=WeightBuffers.types(operands.matrices, plan.stages, BLOCK_FEATURES, plan.tile_channels),
         x=operand_buffer(x_shape, dtype),
         landed=plgpu.Barrier(num_barriers=plan.stages, num_arrivals=matrices + (not plan.fused_norm)),
         out=plgpu.SMEM(out_shape, out_dtype),
@@ -118,24 +123,25 @@ def _kernel(plan: Tiling, eps: float, gmem: Operands, out_gmem: Ref, shared: Pro
     rows_to_finish = pl.ds(part * plan.finisher_rows, plan.finisher_rows)
     # A slice that passes the batch is allowed only if its start is traced. Copies fill in zeros, and drop the excess.
     x_gmem = gmem.x.at[pl.ds(0 * part, plan.rows)]
+    weights = WeightOperand([stack.at(layer) for stack in gmem.matrices], lax.axis_index("features"), shared.weights)
 
     def fetch(step: Scalar, stage: Scalar) -> None:
-        channels = pl.ds((part * plan.steps + step) * plan.tile_channels, plan.tile_channels)
-        landed = shared.landed.at[stage]
-        for i, matrix in enumerate(gmem.matrices):
-            l2_cache.copy_once(matrix.at[layer, features, channels], shared.matrices.at[stage, i], landed)
+        tile, landed = part * plan.steps + step, shared.landed.at[stage]
+        weights.fetch(tile, stage, landed, l2_cache.copy_once)
         if not plan.fused_norm:
+            channels = pl.ds(tile * plan.tile_channels, plan.tile_channels)
             plgpu.copy_gmem_to_smem(x_gmem.at[:, channels], shared.x.at[stage], landed)
 
     def multiply(*accumulators: Ref) -> list[Array]:
+        weights.wait_for_numbers()
+
         @pl.loop(0, plan.steps)
         def _(step: Scalar) -> None:
             stage = lax.rem(step, plan.stages)
             channels = pl.ds(step * plan.tile_channels, plan.tile_channels)
             x_smem = shared.x.at[:, channels] if plan.fused_norm else shared.x.at[stage]
             plgpu.barrier_wait(shared.landed.at[stage])
-            for i, accumulator in enumerate(accumulators):
-                plgpu.wgmma(accumulator, shared.matrices.at[stage, i], x_smem.transpose((1, 0)))
+            weights.multiply(accumulators, part * plan.steps + step, stage, x_smem)
             if plan.stages < plan.steps:
                 plgpu.wgmma_wait(0)
                 pl.when(step + plan.stages < plan.steps)(lambda: fetch(step + plan.stages, stage))
@@ -147,6 +153,7 @@ def _kernel(plan: Tiling, eps: float, gmem: Operands, out_gmem: Ref, shared: Pro
         own_channels = pl.ds(part * plan.part_channels, plan.part_channels)
         plgpu.copy_gmem_to_smem(x_gmem, shared.raw_x, shared.raw_x_landed)
         gain = layouts.load(gmem.gain.at[layer, own_channels], BY_ROW.reduce(0))
+    weights.fetch_numbers()
     pl.loop(0, plan.stages)(lambda step: fetch(step, step))
     if gmem.residual is not None:
         residual_gmem = gmem.residual.at[rows_to_finish, features]

@@ -10,46 +10,51 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common import device, tiles
-from pallas_kernels.hopper import layouts, projection
+from pallas_kernels.common.cut import PARTIAL_SUMS, Cut
+from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.hopper import bands, layouts, projection
+from pallas_kernels.hopper.bands import Bands
 from pallas_kernels.hopper.layouts import Ref
-from pallas_kernels.hopper.projection import ROWS, Projection
+from pallas_kernels.hopper.projection import Projection
 from pallas_kernels.hopper.ring import Ring
+from pallas_kernels.hopper.weight_tiles import ROWS
 
 _MOST_SLOTS = 6
 
 
 def project(
     x: jax.Array,
-    weights: jax.Array,
+    weights: Matrix,
     layer: jax.Array | None,
     *,
     gain: jax.Array | None,
     eps: float,
     bias: jax.Array | None,
-    gate: jax.Array | None,
+    gate: Matrix | None,
     residual: jax.Array | None,
+    operand_dtype: jnp.dtype,
     out_dtype: jnp.dtype,
 ) -> jax.Array:
+    """The row stays in float32, whatever the `operand_dtype`."""
     rows = weights.shape[1]
     # A power of two divides a model's sizes evenly, and 128 of an H100's 132 multiprocessors saturate its memory.
     blocks = min(rows // tiles.TILE_ROWS, 1 << device.multiprocessors().bit_length() - 1)
-    matrices = [projection.in_boxes(matrix) for matrix in (gate, weights) if matrix is not None]
+    matrices = [Bands.of(matrix).in_boxes() for matrix in (gate, weights) if matrix is not None]
     out = jax.ShapeDtypeStruct((1, rows), out_dtype)
     run = kernel(functools.partial(_matvec, blocks, eps), "matvec", out, blocks, weights)
     return run(x, matrices, None if layer is None else layer[None], gain, bias, residual)
 
 
-def kernel(body: Callable, name: str, out: jax.ShapeDtypeStruct, blocks: int, weights: jax.Array) -> Callable:
+def kernel(body: Callable, name: str, out: jax.ShapeDtypeStruct, blocks: int, weights: Matrix) -> Callable:
     """`body` as a kernel, with the threads and the scratch that `multiply_share` needs for these weights."""
-    columns = weights.shape[-1]
-    slots = min(_MOST_SLOTS, 2 + 4 * (tiles.MOST_COLUMNS - columns) // tiles.TILE_BYTES)
+    cut = Cut.of(weights)
+    slots = min(_MOST_SLOTS, cut.most_slots)
     return plgpu.kernel(
         body,
         out_type=out,
         scratch_types=[
-            projection.tile_slots(slots, weights.dtype),
-            projection.vector_buffer(columns, weights.dtype),
-            projection.squares_buffer(),
+            bands.slot_types(slots, [cut]),
+            *(plgpu.SMEM(shape, jnp.float32) for shape in ((cut.padded_columns,), (tiles.SQUARES,), PARTIAL_SUMS)),
             Ring.barriers(slots, copies=1),
         ],
         grid=(blocks,),
@@ -65,7 +70,7 @@ def _matvec(
     blocks: int,
     eps: float,
     x_gmem: Ref,
-    matrices_gmem: list[Ref],
+    stacks: list[Bands],
     layer_gmem: Ref | None,
     gain_gmem: Ref | None,
     bias_gmem: Ref | None,
@@ -85,28 +90,29 @@ def _matvec(
             out += layouts.load(residual_gmem.at[0, rows], ROWS)
         out_gmem[0, rows] = out.astype(out_gmem.dtype)
 
-    matrices = [matrix.at[layer] for matrix in matrices_gmem]
+    matrices = [stack.at(layer) for stack in stacks]
     gain = None if gain_gmem is None else gain_gmem.at[layer]
     multiply_share(x_gmem.at[0], matrices, gain, eps, lax.axis_index("block"), blocks, finish, *scratch)
 
 
 def multiply_share(
     x_gmem: Ref,
-    matrices_gmem: list[Ref],
+    matrices: list[Bands],
     gain_gmem: Ref | None,
     eps: float,
     block: jax.Array,
     blocks: int,
     finish: Callable[..., None],
-    tiles_smem: Ref,
+    slots_smem: Ref,
     vector_smem: Ref,
     squares_smem: Ref,
+    partial_smem: Ref,
     barriers: list[Ref],
 ) -> None:
     """One block's share of the rows of `matrices @ x`: one thread fetches the weights, and the other multiplies."""
 
     def share() -> Projection:
-        return Projection(matrices_gmem, block, blocks, Ring(barriers), tiles_smem)
+        return Projection(matrices, block, blocks, Ring(barriers), bands.slots_of(slots_smem)[0], partial_smem)
 
     @pl.when(lax.axis_index("role") == 0)
     def _produce() -> None:

@@ -4,13 +4,16 @@ import dataclasses
 import math
 
 from pallas_kernels.common import device
-from pallas_kernels.common.tiles import ROW_GROUP
+from pallas_kernels.common.cut import Cut
+from pallas_kernels.common.tiles import ROW_GROUP, round_up
 
 BLOCK_FEATURES = 64
 """The rows of a tensor-core operand."""
 
 _SATURATING_BLOCKS = 44
 """So many blocks that read only weights keep the memory busy. More just take longer to start."""
+
+_BUSY_BLOCKS = 128
 
 _MOST_PARTS = 4
 _MOST_BLOCKS_IN_WIDE_CLUSTERS = 96
@@ -54,9 +57,12 @@ class Tiling:
         return self.rows // self.finishers
 
 
-def plan_projection(batch: int, features: int, channels: int, *, matrices: int, normed: bool) -> Tiling:
-    rows, clusters = batch + -batch % ROW_GROUP, -(-features // BLOCK_FEATURES)
-    parts = _parts(clusters, channels, x_per_weight=rows / (matrices * BLOCK_FEATURES))
+def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, normed: bool) -> Tiling:
+    rows, clusters, channels = round_up(batch, ROW_GROUP), -(-features // BLOCK_FEATURES), cut.columns
+    if cut.numbers:
+        parts = _parts_of_levels(clusters, cut)
+    else:
+        parts = _parts(clusters, channels, x_per_weight=rows / (matrices * BLOCK_FEATURES))
     one_wave = clusters * parts <= device.multiprocessors()
     fused_norm = normed and one_wave and rows <= _MOST_FUSED_NORM_ROWS and rows * channels <= _MOST_FUSED_NORM_ELEMENTS
 
@@ -64,17 +70,31 @@ def plan_projection(batch: int, features: int, channels: int, *, matrices: int, 
     ring_bytes = device.SHARED_MEMORY_BYTES // (1 if one_wave else 2) - 2048
     ring_bytes -= 4 * rows * BLOCK_FEATURES * (2 + matrices * (parts > 1))  # the result, the residual and the parts
     ring_bytes -= (4 + 2) * rows * channels * fused_norm  # x before and after the norm
-    bytes_per_channel = 2 * (matrices * BLOCK_FEATURES + (0 if fused_norm else rows))
+    ring_bytes -= cut.bytes_of_numbers(matrices * BLOCK_FEATURES)
+    weight_bytes = matrices * BLOCK_FEATURES * cut.row_bytes // channels
+    bytes_per_channel = weight_bytes + (0 if fused_norm else 2 * rows)
 
     # Wide tiles suit the memory better than many tiles do.
     widest = min(_MOST_STAGE_BYTES, ring_bytes // 2) // bytes_per_channel
-    tile_channels = next((width for width in (256, 128) if width <= widest and channels // parts % width == 0), 64)
+    widths = [width for width in _tile_widths(cut) if channels // parts % width == 0]
+    tile_channels = next((width for width in widths if width <= widest), widths[-1])
     stages = min(
         max(2, ring_bytes // (bytes_per_channel * tile_channels)),
-        _MOST_WEIGHT_BYTES_IN_FLIGHT // (2 * matrices * BLOCK_FEATURES * tile_channels),
+        _MOST_WEIGHT_BYTES_IN_FLIGHT // (weight_bytes * tile_channels),
         channels // parts // tile_channels,
     )
     return Tiling(rows, channels, parts, tile_channels, stages, fused_norm)
+
+
+def _tile_widths(cut: Cut) -> list[int]:
+    """In channels, the best first."""
+    return [512, 256, 128, 64][not cut.numbers :]
+
+
+def _parts_of_levels(clusters: int, cut: Cut) -> int:
+    """Widening keeps a multiprocessor as busy as reading does, so all of them should have a block or two."""
+    fitting = [parts for parts in range(1, _MOST_PARTS + 1) if cut.columns % (256 * parts) == 0] or [1]
+    return next((parts for parts in fitting if clusters * parts >= _BUSY_BLOCKS), fitting[-1])
 
 
 def _parts(clusters: int, channels: int, x_per_weight: float) -> int:

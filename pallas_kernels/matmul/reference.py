@@ -16,27 +16,24 @@ def normalize(x: Float[Array, "batch in"], gain: Float[Array, " in"], eps: float
 
 def project(
     x: Float[Array, "batch in"],
-    weights: Float[Array, "layers out in"],
+    weights: Matrix,
     layer: Int32[Array, ""] | None,
     *,
     gain: Float[Array, "layers in"] | None,
     eps: float,
     bias: Float[Array, "layers out"] | None,
-    gate: Float[Array, "layers out in"] | None,
+    gate: Matrix | None,
     residual: Float[Array, "batch out"] | None,
+    operand_dtype: jnp.dtype,
     out_dtype: jnp.dtype,
 ) -> Float[Array, "batch out"]:
     index = 0 if layer is None else layer
-    x = (x if gain is None else normalize(x, gain[index], eps)).astype(weights.dtype)
-
-    def times(stack: Array) -> Array:
-        return multiply(x, Matrix(stack).at(index))
-
-    out = times(weights)
+    x = (x if gain is None else normalize(x, gain[index], eps)).astype(operand_dtype)
+    out = multiply(x, weights.at(index))
     if bias is not None:
         out += bias[index].astype(jnp.float32)
     if gate is not None:
-        out *= jax.nn.silu(times(gate))
+        out *= jax.nn.silu(multiply(x, gate.at(index)))
     if residual is not None:
         out += residual
     return out.astype(out_dtype)

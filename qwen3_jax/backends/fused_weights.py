@@ -35,6 +35,7 @@ def fused_weights(model: Decoder, key_balance: Float32[Array, "layers head_dim"]
         attention_gate=model.config.attention_gate,
         experts=None if mixture is None else _experts(mixture),
         delta_net=None if layers.delta_net is None else _delta_net(layers.delta_net),
+        operand_dtype=model.dtype,
     )
 
 

@@ -1,7 +1,7 @@
 """What keeps a model or a step from each kind of kernel. Each function gives the reason, or None."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,8 @@ from pallas_kernels.prefill_attention import why_unsupported as why_no_prefill_k
 from qwen3_jax.backends.fused_weights import fused_weights
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.params import abstract_params, is_quantized
+from qwen3_jax.model.mixture import Mixture
+from qwen3_jax.model.params import is_quantized
 
 
 def to_any_kernel(model: Decoder) -> str | None:
@@ -33,11 +34,12 @@ def to_prefill_kernel(model: Decoder, cache_dtype: DTypeLike) -> str | None:
 
 
 def to_experts_kernel(model: Decoder) -> str | None:
+    if not isinstance(mixture := model.layers.mlp, Mixture):
+        return "the model has no experts"
     if model.mesh is not None:
         return "the experts' kernel runs on one device, and the model is sharded"
-    if is_quantized(getattr(model.layers.mlp, "experts", None)):
-        return "the experts' kernel does not read quantized weights"
-    return expert_matmul.why_unsupported(model.config.hidden_size, model.config.mlp_size, model.dtype)
+    gate, up, down = (mixture.experts[name].matrix for name in ("gate", "up", "down"))
+    return expert_matmul.why_unsupported(gate, up, down, model.dtype)
 
 
 def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | None:
@@ -47,8 +49,8 @@ def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | N
         return "fused kernels do not provide reading or editing activations"
     if model.updates:
         return "fused kernels do not apply an adapter that is not merged"
-    if model.quantized:
-        return "fused kernels do not read quantized weights"
+    if is_quantized(getattr(model.layers.mlp, "shared_gate", None)):
+        return "fused kernels do not read a quantized gate of a shared expert"
     if config.sliding_window is not None:
         return "fused kernels do not provide the config's sliding_window"
     if model.mesh is not None:
@@ -62,35 +64,55 @@ def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | N
     delta = config.delta_net
     if delta and (reason := tiles.unsupported_delta_net(delta.key_dim, delta.value_dim, delta.conv_width)):
         return reason
-    for path, matrix in _weight_shapes(config, model.dtype).matrices.items():
-        if reason := matmul.why_unsupported(tokens, matrix.shape[-2], matrix.shape[-1], model.dtype):
-            return f"{reason} for {path}"
+    if reason := _to_projections(_Shapes.of(model), tokens):
+        return reason
     unsupported_heads = tiles.unsupported_new_token(config.group_size, config.head_dim)
     return unsupported_heads or tiles.unsupported_rotation(config.rotated_dim)
 
 
 def to_megakernel(model: Decoder, batch: int) -> str | None:
     """Beyond those to a fused step."""
-    return _to_plan(model.config, model.dtype, batch)
+    return _to_plan(_Shapes.of(model), model.config, batch)
 
 
-# These two are kept, since each call of `decode_step` chooses a back end, and they take as long as a step.
+class _Shapes(NamedTuple):
+    """A model without its numbers. Hashable."""
+
+    tree: Any
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...]
+
+    @staticmethod
+    def of(model: Decoder) -> "_Shapes":
+        leaves, tree = jax.tree.flatten(model)
+        return _Shapes(tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+
+
+# These three are kept, since each call of `decode_step` chooses a back end, and they take as long as a step.
+@functools.lru_cache(maxsize=64)
+def _to_projections(shapes: _Shapes, tokens: int) -> str | None:
+    weights = _abstract_weights(shapes)
+    for path, (matrix, gate) in weights.projections.items():
+        if reason := matmul.why_unsupported(tokens, matrix, gate, weights.dtype):
+            return f"{reason} for {path}"
+    return None
+
+
 @functools.lru_cache(maxsize=16)
-def _to_plan(config: ModelConfig, dtype: np.dtype, batch: int) -> str | None:
+def _to_plan(shapes: _Shapes, config: ModelConfig, batch: int) -> str | None:
     """An int8 cache needs the most shared memory, so if it has a plan, any cache has."""
     shape = (1, batch, config.num_kv_heads, 1, config.head_dim)
     levels: Any = jax.ShapeDtypeStruct(shape, np.int8)
     scales: Any = jax.ShapeDtypeStruct(shape[:-1], np.float16)
     try:
-        make_plan(_weight_shapes(config, dtype), batch, KeyValues(levels, levels, scales, scales), Tuning())
+        make_plan(_abstract_weights(shapes), batch, KeyValues(levels, levels, scales, scales), Tuning())
     except ValueError as obstacle:
         return str(obstacle)
     return None
 
 
 @functools.lru_cache(maxsize=16)
-def _weight_shapes(config: ModelConfig, dtype: np.dtype) -> Weights:
-    return jax.eval_shape(fused_weights, Decoder(config, abstract_params(config, dtype)))
+def _abstract_weights(shapes: _Shapes) -> Weights:
+    return jax.eval_shape(fused_weights, shapes.tree.unflatten(jax.ShapeDtypeStruct(*leaf) for leaf in shapes.leaves))
 
 
 def _device_of(model: Decoder) -> Any:

@@ -133,7 +133,7 @@ def interpreted(function):
     """`function` with its kernels run by Pallas' interpreter, which cannot run inline PTX."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from pallas_kernels.hopper import int8_dot, l2_cache, layouts
+    from pallas_kernels.hopper import int8_dot, l2_cache, layouts, widen
 
     def load(ref, layout):
         """The interpreter cannot read a reshaped ref, so this reshapes the value."""
@@ -142,9 +142,16 @@ def interpreted(function):
             return dataclasses.replace(ref, transforms=transforms[:-1])[...].reshape(ref.shape)
         return ref[...]
 
+    def gather(ref, places, layout):
+        return load(ref, layout)[places]
+
+    def widen_pairs(pairs, *_):
+        return jnp.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1).astype(jnp.float32)
+
     def run(*args):
         with (
-            mock.patch.multiple(layouts, load=load, widen=lambda x, layout: x.astype(jnp.float32)),
+            mock.patch.multiple(layouts, load=load, gather=gather, widen=lambda x, layout: x.astype(jnp.float32)),
+            mock.patch.object(widen, "widen_pairs", widen_pairs),
             mock.patch.object(l2_cache, "copy_once", plgpu.copy_gmem_to_smem),
             mock.patch.object(int8_dot, "dot", lambda keys, queries, *_: keys.astype(jnp.float32) @ queries.T),
             plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()),

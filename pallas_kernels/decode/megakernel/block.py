@@ -14,10 +14,12 @@ from pallas_kernels.decode.megakernel import mailbox
 from pallas_kernels.decode.megakernel.buffers import COPIES, Scratch, box_shapes
 from pallas_kernels.decode.megakernel.plan import Plan
 from pallas_kernels.decode.weights import Weights
-from pallas_kernels.hopper import l2_cache, layouts, projection
+from pallas_kernels.hopper import bands, l2_cache, layouts, projection
+from pallas_kernels.hopper.bands import Bands
 from pallas_kernels.hopper.layouts import Ref
-from pallas_kernels.hopper.projection import ROWS, Projection, Vector
+from pallas_kernels.hopper.projection import Projection, Vector
 from pallas_kernels.hopper.ring import Ring
+from pallas_kernels.hopper.weight_tiles import ROWS
 
 _MOST_RECEIVED = 96 * 128
 """A longer vector is received in pieces, so that it fits in the registers."""
@@ -27,18 +29,18 @@ class Block:
     """Each of a block's two warpgroups makes its own, with its own end of the ring."""
 
     def __init__(
-        self, plan: Plan, weights_gmem: Weights, token_gmem: Ref, mail_gmem: Ref, logits_gmem: Ref, smem: Scratch
+        self, plan: Plan, weights_gmem: Weights, embedded_gmem: Ref, mail_gmem: Ref, logits_gmem: Ref, smem: Scratch
     ) -> None:
         self.plan, self.smem = plan, smem
         self.weights: Any = weights_gmem  # Its leaves are refs, and the plan has settled which parts it has.
-        self.token_gmem, self.logits_gmem = token_gmem, logits_gmem
+        self.embedded_gmem, self.logits_gmem = embedded_gmem, logits_gmem
         self.index = lax.axis_index("block")
         self.mail = mailbox.boxes(mail_gmem, box_shapes(plan))
         self.ring = Ring(smem.barriers, copies=2 + len(smem.scales), in_flight=plan.tiles_in_flight)
-        self.weight_slots, self.cache_slots = smem.slots
+        self.weight_slots, [self.cache_slots] = bands.slots_of(smem.slots)
 
-    def share(self, *matrices_gmem: Ref) -> Projection:
-        return Projection(matrices_gmem, self.index, self.plan.blocks, self.ring, self.weight_slots)
+    def share(self, *matrices: Bands) -> Projection:
+        return Projection(matrices, self.index, self.plan.blocks, self.ring, self.weight_slots, self.smem.partial_sums)
 
     def own_copy(self, box: Ref) -> Ref:
         return box.at[lax.rem(self.index, COPIES)]
@@ -61,14 +63,9 @@ class Block:
                 l2_cache.prefetch(vectors.at[layer])
 
     def embed(self, to: Ref) -> None:
-        token, vocab = self.token_gmem[0], self.weights.embedding.shape[0]
-        row: Ref = self.weights.embedding.at[jnp.clip(token, 0, vocab - 1)]
-        factor = jnp.where((token >= 0) & (token < vocab), 1.0, jnp.nan)
-
-        def band(rows: pl.Slice) -> None:
-            self._set_residual(to, rows, layouts.load_float32(row.at[rows], ROWS) * factor, 0)
-
-        self._each_residual_band(band)
+        self._each_residual_band(
+            lambda rows: self._set_residual(to, rows, layouts.load(self.embedded_gmem.at[rows], ROWS), 0)
+        )
 
     @jax.named_scope("receive")
     def receive(self, box: Ref, layer: jax.Array) -> Vector:
@@ -91,7 +88,7 @@ class Block:
         name: str,
         layer: jax.Array,
         x: Vector,
-        stacks: Sequence[Ref],
+        stacks: Sequence[Bands],
         *,
         to: Ref,
         bias: Ref | None = None,
@@ -104,19 +101,19 @@ class Block:
             self.send(to, rows, out, layer)
 
         with jax.named_scope(name):
-            self.share(*(stack.at[layer] for stack in stacks)).multiply(x, finish)
+            self.share(*(stack.at(layer) for stack in stacks)).multiply(x, finish)
 
     def project_onto_residual(
-        self, name: str, layer: jax.Array, x: Vector, stack: Ref, *, to: Ref, to_layer: jax.Array
+        self, name: str, layer: jax.Array, x: Vector, stack: Bands, *, to: Ref, to_layer: jax.Array
     ) -> None:
         def finish(rows: pl.Slice, product: jax.Array) -> None:
             self._set_residual(to, rows, self._residual(rows) + product, to_layer)
 
         with jax.named_scope(name):
-            self.share(stack.at[layer]).multiply(x, finish)
+            self.share(stack.at(layer)).multiply(x, finish)
 
     def add_to_residual(self, rows: pl.Slice, x: jax.Array) -> None:
-        self.smem.residual[rows] = self._residual(rows) + x
+        self._residual_smem(rows)[...] = self._residual(rows) + x
 
     def send_residual(self, to: Ref, layer: jax.Array) -> None:
         self._each_residual_band(lambda rows: self.send(to, rows, self._residual(rows), layer))
@@ -137,11 +134,14 @@ class Block:
 
     def _each_residual_band(self, body: Callable[[pl.Slice], None]) -> None:
         """A block owns the same rows of the residual stream throughout, so it keeps them for its next sum."""
-        self.share(self.weights.out.at[0]).each_band(body)
+        self.share(self.weights.out.at(0)).each_band(body)
 
     def _residual(self, rows: pl.Slice) -> jax.Array:
-        return layouts.load(self.smem.residual.at[rows], ROWS)
+        return layouts.load(self._residual_smem(rows), ROWS)
+
+    def _residual_smem(self, rows: pl.Slice) -> Ref:
+        return self.smem.residual.at[bands.rows_of(lax.div(rows.start, rows.size * self.plan.blocks))]
 
     def _set_residual(self, to: Ref, rows: pl.Slice, x: jax.Array, layer: jax.Array | int) -> None:
         self.send(to, rows, x, layer)
-        self.smem.residual[rows] = x
+        self._residual_smem(rows)[...] = x

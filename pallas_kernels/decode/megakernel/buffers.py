@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common import tiles
+from pallas_kernels.common.cut import tile_bytes
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.decode.megakernel.plan import Plan
-from pallas_kernels.hopper import projection
+from pallas_kernels.hopper import bands
 from pallas_kernels.hopper.attention import HeadAttention
 from pallas_kernels.hopper.layouts import WARPS, Ref
 from pallas_kernels.hopper.ring import Ring
@@ -29,7 +29,7 @@ def attention_for(plan: Plan, stack: KeyValues) -> HeadAttention:
 
 
 class Scratch(NamedTuple):
-    """A block's shared memory. From `vector` on, these are the plan's `buffers`."""
+    """A block's shared memory. From `vector_or_weighted` on, these are the plan's `buffers`."""
 
     slots: Ref
     """The ring's slots, both as tiles of weights and as tiles of keys and values."""
@@ -37,34 +37,43 @@ class Scratch(NamedTuple):
     barriers: Sequence[Ref]
     routed: Ref
     """The consumer has filled `chosen`."""
-    vector: Ref
+    vector_or_weighted: Ref
+    """No projection is under way while attention's parts are merged."""
     squares: Ref
     residual: Ref
     band: Ref
     queries: Ref
     peaks: Ref
     totals: Ref
-    weighted: Ref
+    partial_sums: Ref = None
     convolved: Ref = None
     chosen: Ref = None
     shares: Ref = None
 
     @property
+    def vector(self) -> Ref:
+        vector, _ = self.vector_or_weighted
+        return vector
+
+    @property
     def parts(self) -> Partial:
-        return Partial(self.peaks, self.totals, self.weighted)
+        _, weighted = self.vector_or_weighted
+        return Partial(self.peaks, self.totals, weighted)
 
     @staticmethod
-    def types(plan: Plan, weights_dtype: jnp.dtype, stack: KeyValues) -> "Scratch":
+    def types(plan: Plan, stack: KeyValues) -> "Scratch":
         cache_parts = stack.stored
-        slot_tokens = tiles.tile_tokens(plan.head_dim, stack.keys.dtype)  # A small page fills only a part of these.
+        slot_tokens = tile_bytes(plan.cuts) // (2 * plan.head_dim * stack.keys.dtype.itemsize)  # A tile may have fewer.
+        buffers = {
+            name: plgpu.SMEM(shape, jnp.int32 if name == "chosen" else jnp.float32)
+            for name, shape in plan.buffers.items()
+        }
         cache_slots = plgpu.SMEM((plan.slots, 2, slot_tokens, plan.head_dim), stack.keys.dtype)
         return Scratch(
-            slots=plgpu.RefUnion(projection.tile_slots(plan.slots, weights_dtype), cache_slots),
+            slots=bands.slot_types(plan.slots, plan.cuts, cache_slots),
             scales=[plgpu.SMEM((plan.slots, plan.scales_per_slot), scales.dtype) for scales in cache_parts[2:]],
             barriers=Ring.barriers(plan.slots, copies=len(cache_parts)),
             routed=plgpu.Barrier() if "chosen" in plan.buffers else None,
-            **{
-                name: plgpu.SMEM(shape, jnp.int32 if name == "chosen" else jnp.float32)
-                for name, shape in plan.buffers.items()
-            },
+            vector_or_weighted=plgpu.RefUnion(buffers.pop("vector"), buffers.pop("weighted")),
+            **buffers,
         )

@@ -17,6 +17,7 @@ from jaxtyping import Float32, Int32
 
 from pallas_kernels.common import operands, tiles
 from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.position import Position
 from pallas_kernels.common.recurrent import Recurrent
 from pallas_kernels.decode.megakernel import mailbox
@@ -28,6 +29,7 @@ from pallas_kernels.decode.megakernel.mixture import MixtureShare
 from pallas_kernels.decode.megakernel.plan import TRACE_EVENTS_PER_LAYER, Plan, Tuning, make_plan
 from pallas_kernels.decode.weights import Weights
 from pallas_kernels.hopper import cache_tiles, layouts, projection
+from pallas_kernels.hopper.bands import Bands
 from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.hopper.projection import Vector
 
@@ -81,21 +83,21 @@ def _fetch(block: Block, attention: AttentionShare, delta_net: DeltaNetShare, mi
 
     def fetch_attention(index: Array) -> None:
         block.prefetch(index, w.qkv_bias, w.q_gain, w.k_gain)
-        block.share(w.qkv.at[index]).fetch()
+        block.share(w.qkv.at(index)).fetch()
         attention.fetch(index)
-        block.share(w.out.at[index]).fetch()
+        block.share(w.out.at(index)).fetch()
 
     def fetch_mlp(layer: Array) -> None:
-        block.share(w.gate.at[layer], w.up.at[layer]).fetch()
-        block.share(w.down.at[layer]).fetch()
+        block.share(w.gate.at(layer), w.up.at(layer)).fetch()
+        block.share(w.down.at(layer)).fetch()
 
     def fetch_delta_net(index: Array) -> None:
         delta_net.prefetch(index)
-        block.share(w.delta_net.inputs.at[index]).fetch()
-        block.share(w.delta_net.out.at[index]).fetch()
+        block.share(w.delta_net.inputs.at(index)).fetch()
+        block.share(w.delta_net.out.at(index)).fetch()
 
     if block.plan.small_layers:
-        block.ring.pause = jnp.where(attention.is_short, block.plan.tuning.small_layer_pause_cycles, 0)
+        block.ring.pause = jnp.where(attention.is_short, block.plan.pause_cycles, 0)
     block.ring.each(w.layers, fetch_layer)
     block.ring.unthrottle()
     block.share(w.head).fetch()
@@ -105,7 +107,7 @@ def _fetch(block: Block, attention: AttentionShare, delta_net: DeltaNetShare, mi
 def _kernel(
     plan: Plan,
     weights_gmem: Weights,
-    token_gmem: Ref,
+    embedded_gmem: Ref,
     position_gmem: Position,
     past_gmem: Ref,
     cache_gmem: KeyValues,
@@ -117,7 +119,7 @@ def _kernel(
     logits_gmem, new_past_gmem = results_gmem
 
     def play(role: Callable[[Block, AttentionShare, Any, Any], None]) -> None:
-        block = Block(plan, weights_gmem, token_gmem, mail_gmem, logits_gmem, smem)
+        block = Block(plan, weights_gmem, embedded_gmem, mail_gmem, logits_gmem, smem)
         attention = AttentionShare(block, position_gmem, cache_gmem)
         delta_net = weights_gmem.delta_net and DeltaNetShare(
             block, past_gmem, new_past_gmem, state_gmem, attention.writes
@@ -151,7 +153,7 @@ def decode_token(
     kernel = plgpu.kernel(
         functools.partial(_kernel, plan),
         out_type=[result_types],
-        scratch_types=[Scratch.types(plan, weights.qkv.dtype, stack)],
+        scratch_types=[Scratch.types(plan, stack)],
         grid=(plan.blocks,),
         grid_names=("block",),
         num_threads=2,
@@ -159,9 +161,10 @@ def decode_token(
         compiler_params=params,
         kernel_name="megakernel",
     )
-    boxed = weights.with_matrices(jax.tree.map(projection.in_boxes, weights.matrices))
+    in_bands = {path: Bands.of(matrix).in_boxes() for path, matrix in weights.matrices.items()}
+    inputs = (weights.with_matrices(in_bands | {"embedding": None}), Matrix.of(weights.embedding).lookup(token[0, 0]))
     mail = mailbox.empty(box_shapes(plan))
     (logits, past), stack, _, matrices = cache_tiles.updating(
-        stack, lambda *refs: kernel(boxed, token[0], position, past, *refs)[0], result_types, mail, matrices
+        stack, lambda *refs: kernel(*inputs, position, past, *refs)[0], result_types, mail, matrices
     )
     return logits[None], stack, recurrent and Recurrent(past, matrices)

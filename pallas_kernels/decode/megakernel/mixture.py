@@ -3,6 +3,7 @@
 Here alone the producer cannot run ahead: it waits until the consumer has put the chosen experts in shared memory.
 """
 
+import dataclasses
 import math
 
 import jax
@@ -14,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.common import tiles
 from pallas_kernels.decode.megakernel import mailbox
 from pallas_kernels.decode.megakernel.block import Block
+from pallas_kernels.decode.megakernel.plan import reach
 from pallas_kernels.hopper import layouts
 from pallas_kernels.hopper.layouts import LANES, Ref
 from pallas_kernels.hopper.projection import Projection, Vector, swiglu
@@ -26,19 +28,19 @@ class MixtureShare:
 
     def __init__(self, block: Block) -> None:
         self.block, self.experts, self.ring = block, block.weights.experts, block.ring
-        self.width = self.experts.gate.shape[2]
+        self.width = self.experts.gate.rows
         self.shared_start = self.experts.chosen * self.width
 
     def fetch(self, layer: jax.Array) -> None:
         block, w = self.block, self.block.weights
-        block.share(self.experts.router.at[layer]).fetch()
+        block.share(self.experts.router.at(layer)).fetch()
         if w.gate is not None:
-            block.share(w.gate.at[layer], w.up.at[layer]).fetch()
+            block.share(w.gate.at(layer), w.up.at(layer)).fetch()
         plgpu.barrier_wait(block.smem.routed)
         self.ring.each(self.experts.chosen, lambda choice: self._gate_up(layer, choice).fetch())
         self.ring.each(self.experts.chosen, lambda choice: self._down(layer, choice).fetch())
         if w.down is not None:
-            block.share(w.down.at[layer]).fetch()
+            block.share(w.down.at(layer)).fetch()
 
     def activate_shared(self, layer: jax.Array, x: Vector, to: Ref) -> None:
         """Does nothing if there is no shared expert."""
@@ -53,7 +55,7 @@ class MixtureShare:
         def finish(rows: pl.Slice, gate: jax.Array, up: jax.Array) -> None:
             self.block.send(to, _shifted(rows, self.shared_start), swiglu(gate, up) * share, layer)
 
-        self.block.share(w.gate.at[layer], w.up.at[layer]).multiply(x, finish)
+        self.block.share(w.gate.at(layer), w.up.at(layer)).multiply(x, finish)
 
     @jax.named_scope("route")
     def route(self, layer: jax.Array, scores_box: Ref) -> None:
@@ -90,28 +92,27 @@ class MixtureShare:
     def project_onto_residual(self, layer: jax.Array, x: Vector, to: Ref) -> None:
         block, down = self.block, self.block.weights.down
         # Past an expert's last column its tile has zeros, so what follows its activations need only be finite.
-        reach = tiles.tile_columns(self.experts.down.dtype)
-        end = self.shared_start + (0 if down is None else block.weights.gate.shape[1])
-        x.smem[pl.ds(end, reach)] = layouts.full([reach], 0, layouts.flat(reach))
+        if padding := reach(block.plan.cuts):
+            x.smem[pl.ds(block.plan.messages["activation"], padding)] = layouts.full([padding], 0, layouts.flat(padding))
 
         def add(projection: Projection, start: jax.Array | int) -> None:
-            part = x.smem.at[pl.ds(start, projection.padded_columns)]
+            part = x.smem.at[pl.ds(start, projection.cut.padded_columns)]
             projection.multiply(Vector(part, is_padded=True), block.add_to_residual)
 
         self.ring.each(self.experts.chosen, lambda choice: add(self._down(layer, choice), choice * self.width))
         if down is not None:
-            add(block.share(down.at[layer]), self.shared_start)
+            add(block.share(down.at(layer)), self.shared_start)
         block.send_residual(to, layer + 1)
 
     def _gate_up(self, layer: jax.Array, choice: jax.Array) -> Projection:
         """An expert may have fewer bands than there are blocks, so each begins where the one before it ended."""
         expert, blocks = self.block.smem.chosen[choice], self.block.plan.blocks
         turn = lax.rem(self.block.index + choice * (-(self.width // tiles.TILE_ROWS) % blocks), blocks)
-        matrices = [stack.at[layer, expert] for stack in (self.experts.gate, self.experts.up)]
-        return Projection(matrices, turn, blocks, self.ring, self.block.weight_slots)
+        share = self.block.share(self.experts.gate.at(layer, expert), self.experts.up.at(layer, expert))
+        return dataclasses.replace(share, block=turn)
 
     def _down(self, layer: jax.Array, choice: jax.Array) -> Projection:
-        return self.block.share(self.experts.down.at[layer, self.block.smem.chosen[choice]])
+        return self.block.share(self.experts.down.at(layer, self.block.smem.chosen[choice]))
 
 
 def _in_order(scores: jax.Array) -> jax.Array:

@@ -3,8 +3,11 @@
 import dataclasses
 import math
 import os
+from collections.abc import Callable, Iterable
 
+from pallas_kernels import matmul
 from pallas_kernels.common import device, operands, tiles
+from pallas_kernels.common.cut import PARTIAL_SUMS, Cut, slot_bytes
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.decode.weights import Weights
 
@@ -14,6 +17,7 @@ class Tuning:
     """Messages between blocks queue behind requests for weights, so the fetching is held to what memory can serve."""
 
     tiles_in_flight: int = 3
+    """Here and below, a tile is one that fills its slot."""
     small_layer_tiles_in_flight: int = 2
     """Where a layer is so small that the messages, not the bytes, set its time."""
     small_layer_pause_cycles: int = 1000
@@ -38,7 +42,11 @@ class Plan:
     messages: dict[str, int]
     """The length of each vector that every block receives."""
     buffers: dict[str, tuple[int, ...]]
-    """The shape of each of a block's buffers of 4-byte numbers."""
+    """The shape of each of a block's buffers of 4-byte numbers. `vector` and `weighted` share their memory."""
+    cuts: list[Cut]
+    """Of each matrix."""
+    tile_filling: float
+    """How much of a slot a tile of a layer's weights takes, on average."""
     small_layers: bool
     """Whether a block's share of a layer's weights is little more than its ring holds."""
     tuning: Tuning
@@ -49,7 +57,12 @@ class Plan:
 
     @property
     def tiles_in_flight(self) -> int:
-        return self.tuning.small_layer_tiles_in_flight if self.small_layers else self.tuning.tiles_in_flight
+        whole = self.tuning.small_layer_tiles_in_flight if self.small_layers else self.tuning.tiles_in_flight
+        return max(whole, round(whole / self.tile_filling))
+
+    @property
+    def pause_cycles(self) -> int:
+        return round(self.tuning.small_layer_pause_cycles * self.tile_filling)
 
 
 STATE_COLUMNS = 16
@@ -89,20 +102,25 @@ def make_plan(weights: Weights, tokens: int, stack: KeyValues, tuning: Tuning) -
 
     lanes_per_token = max(16, head_dim // 8)  # So that a lane's share of 8 queries fits in 64 registers.
     messages = _messages(weights)
-    buffers = _buffers(weights, messages, (_THREADS // lanes_per_token + 1, group, head_dim))
+    buffers = _buffers(weights, messages, kv_heads * splits, (_THREADS // lanes_per_token + 1, group, head_dim))
+    words = {name: math.prod(shape) for name, shape in buffers.items()}
+    words["vector"] = max(words["vector"], words.pop("weighted"))
     tile_tokens = tiles.tile_tokens(head_dim, stack.keys.dtype)
     if stack.page_table is not None:
         tile_tokens = math.gcd(tile_tokens, stack.page_size)
     scales_per_slot = max(tile_tokens, _LEAST_COPY_BYTES // 2)
     buffer_bytes = [
-        *(4 * math.prod(shape) for shape in buffers.values()),
+        *(4 * count for count in words.values()),
         *[2 * _MOST_SLOTS * scales_per_slot] * (2 if stack.quantized else 0),
         16 * TRACE_EVENTS_PER_LAYER * (weights.layers + 1) if tuning.trace_folder else 0,
     ]
-    taken = sum(_round_up(size, _BUFFER_ALIGNMENT) for size in buffer_bytes) + _MOSAIC_BYTES
-    slots = min((device.SHARED_MEMORY_BYTES - taken) // tiles.TILE_BYTES, _MOST_SLOTS)
+    cuts = [Cut.of(matrix) for matrix in weights.matrices.values()]
+    buffer_bytes += [1] * max(len(cut.numbers) for cut in cuts)  # The slots' scales and offsets are aligned too.
+    taken = sum(tiles.round_up(size, _BUFFER_ALIGNMENT) for size in buffer_bytes) + _MOSAIC_BYTES
+    slots = min((device.SHARED_MEMORY_BYTES - taken) // slot_bytes(cuts), _MOST_SLOTS)
     if slots < 2:
         raise ValueError(f"the megakernel has no shared memory left for weights beside {taken} bytes of activations")
+    layer_bytes = _for_a_layer(weights, lambda cut: cut.row_bytes)
     return Plan(
         kv_heads=kv_heads,
         group=group,
@@ -114,7 +132,9 @@ def make_plan(weights: Weights, tokens: int, stack: KeyValues, tuning: Tuning) -
         scales_per_slot=scales_per_slot,
         messages=messages,
         buffers=buffers,
-        small_layers=_layer_bytes(weights) < 2 * kv_heads * splits * slots * tiles.TILE_BYTES,
+        cuts=cuts,
+        tile_filling=layer_bytes * tiles.TILE_ROWS / _for_a_layer(weights, lambda cut: cut.tiles * tiles.TILE_BYTES),
+        small_layers=layer_bytes < 2 * kv_heads * splits * slots * tiles.TILE_BYTES,
         tuning=tuning,
     )
 
@@ -125,8 +145,8 @@ def _check(weights: Weights, tokens: int, group: int, head_dim: int) -> None:
     if "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in os.environ:
         raise ValueError("the megakernel needs the whole GPU, and CUDA_MPS_ACTIVE_THREAD_PERCENTAGE gives it a part")
     operands.require(tiles.unsupported_new_token(group, head_dim))
-    for shape in weights.matrix_shapes:
-        operands.require(tiles.unsupported_matrix(*shape))
+    for matrix, gate in weights.projections.values():
+        operands.require(matmul.why_unsupported(1, matrix, gate, weights.dtype))
     if head_dim not in (64, 128, 256):
         raise ValueError(f"the megakernel needs a head_dim of 64, 128 or 256, got {head_dim}")
     if (experts := weights.experts) and (experts.router.shape[1] > _MOST_EXPERTS or experts.chosen > _MOST_CHOSEN):
@@ -150,38 +170,40 @@ def _messages(weights: Weights) -> dict[str, int]:
     return sizes | {"activation": activations}
 
 
-def _buffers(weights: Weights, messages: dict[str, int], parts: tuple[int, int, int]) -> dict[str, tuple[int, ...]]:
+def _buffers(weights: Weights, messages: dict[str, int], blocks: int, parts: tuple[int, int, int]) -> dict[str, tuple[int, ...]]:
     """`parts` is the shape of the pieces of attention that a block merges: its streams', and the new token's."""
-    dtype = weights.qkv.dtype
-    longest = max(columns for _, columns in weights.matrix_shapes)
+    cuts = {path: Cut.of(matrix) for path, matrix in weights.matrices.items()}
     shapes: dict[str, tuple[int, ...]] = {
-        "vector": (tiles.in_whole_tiles(longest, dtype),),
+        "vector": (max(cut.padded_columns for cut in cuts.values()),),
         "squares": (tiles.SQUARES,),
-        "residual": (messages["layer_input"],),
+        "residual": (tiles.round_up(-(-messages["layer_input"] // blocks), tiles.TILE_ROWS),),
         "band": (max(tiles.TILE_ROWS, STATE_COLUMNS),),
         "queries": parts[1:],
         "peaks": parts[:2],
         "totals": parts[:2],
         "weighted": parts,
     }
+    if any(cut.numbers for cut in cuts.values()):
+        shapes["partial_sums"] = PARTIAL_SUMS
     if weights.experts:
-        shapes["vector"] = (max(*shapes["vector"], messages["activation"] + tiles.tile_columns(dtype)),)
+        shapes["vector"] = (max(*shapes["vector"], messages["activation"] + reach(cuts.values())),)
         shapes |= {"chosen": (_MOST_CHOSEN,), "shares": (messages["scores"],)}
     if weights.delta_net:
         shapes["convolved"] = (weights.delta_net.mixing.taps.shape[-1] // tiles.DELTA_HEAD_DIM, tiles.DELTA_HEAD_DIM)
     return shapes
 
 
-def _layer_bytes(weights: Weights) -> float:
-    """What a token reads of a layer, on average."""
+def reach(cuts: Iterable[Cut]) -> int:
+    """How far past its last column a projection may read the vector."""
+    return max(cut.padded_columns - cut.columns for cut in cuts)
 
-    def read(path: str, shape: tuple[int, ...]) -> int:
+
+def _for_a_layer(weights: Weights, of_a_row: Callable[[Cut], int]) -> float:
+    """A sum over the rows that a token reads of a layer, on average."""
+
+    def rows(shape: tuple[int, ...]) -> int:
         chosen = weights.experts.chosen if weights.experts and len(shape) == 4 else 1
-        return 0 if path == "head" else shape[0] * chosen * math.prod(shape[-2:])
+        return shape[0] * chosen * shape[-2]
 
-    numbers = sum(read(path, matrix.shape) for path, matrix in weights.matrices.items())
-    return numbers * weights.qkv.dtype.itemsize / weights.layers
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    stacks = [matrix for path, matrix in weights.matrices.items() if path != "head"]
+    return sum(rows(stack.shape) * of_a_row(Cut.of(stack)) for stack in stacks) / weights.layers
