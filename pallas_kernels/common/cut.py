@@ -40,6 +40,10 @@ class Cut:
         return Cut(jnp.dtype(matrix.values.dtype), matrix.packing, matrix.shape[-1], matrix.groups, numbers)
 
     @property
+    def group_size(self) -> int:
+        return self.columns // self.groups
+
+    @property
     def row_bytes(self) -> int:
         return self.columns * self.dtype.itemsize // self.packing
 

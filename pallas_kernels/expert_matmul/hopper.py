@@ -22,8 +22,7 @@ from pallas_kernels.hopper import layouts
 from pallas_kernels.hopper.bands import Bands
 from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.hopper.projection import swiglu
-from pallas_kernels.hopper.tensor_cores import operand_buffer
-from pallas_kernels.hopper.weight_operand import WeightBuffers, WeightOperand
+from pallas_kernels.hopper.weight_stream import Stages, WeightStream, tokens_buffer
 
 _BLOCK_ROWS = (8, 16, 32, 64, 128)
 _RING_BYTES = 108 * 1024
@@ -55,9 +54,8 @@ def _project_blocks(
         _if_used,
         out_type=jax.ShapeDtypeStruct((blocks, rows, outputs), out_dtype),
         scratch_types=[
-            WeightBuffers.types(stacks, stages, features, tile_channels),
-            operand_buffer((stages, rows, tile_channels), x.dtype),
-            plgpu.Barrier(num_barriers=stages, num_arrivals=len(matrices) + 1),
+            Stages.types(cut, (stages, len(matrices), features, tile_channels), with_tokens=True),
+            tokens_buffer((stages, rows, tile_channels), x.dtype, cut),
         ],
         grid=(blocks * outputs // features,),
         grid_names=("job",),
@@ -73,42 +71,18 @@ def _if_used(
     owners_gmem: Ref,
     used_gmem: Ref,
     out_gmem: Ref,
-    weights_smem: WeightBuffers,
+    stages: Stages,
     x_smem: Ref,
-    landed: Ref,
 ) -> None:
-    width, job = weights_smem.tiles.shape[2], lax.axis_index("job")
-    jobs_each = out_gmem.shape[2] // width
+    width, job = stages.tiles.shape[2], lax.axis_index("job")
+    jobs_each, tiles = out_gmem.shape[2] // width, x_gmem.shape[2] // x_smem.shape[2]
     block, turn = lax.div(job, jobs_each), lax.rem(job, jobs_each)
-    weights = WeightOperand([stack.at(layer_gmem[0], owners_gmem[block]) for stack in stacks], turn, weights_smem)
-    refs = (x_gmem.at[block], weights, out_gmem.at[block, :, pl.ds(turn * width, width)], x_smem, landed)
-    pl.when(block < used_gmem[0])(functools.partial(_project, *refs))
+    matrices = [stack.at(layer_gmem[0], owners_gmem[block]) for stack in stacks]
 
-
-def _project(x_gmem: Ref, weights: WeightOperand, out_gmem: Ref, x_smem: Ref, landed: Ref) -> None:
-    stages, rows, tile_channels = x_smem.shape
-    steps = x_gmem.shape[1] // tile_channels
-
-    def fetch(step: Array) -> None:
-        stage, channels = lax.rem(step, stages), pl.ds(step * tile_channels, tile_channels)
-        weights.fetch(step, stage, landed.at[stage], plgpu.copy_gmem_to_smem)
-        plgpu.copy_gmem_to_smem(x_gmem.at[:, channels], x_smem.at[stage], landed.at[stage])
-
-    def multiply(*accumulators: Ref) -> list[Array]:
-        weights.wait_for_numbers()
-
-        @pl.loop(0, steps)
-        def _(step: Array) -> None:
-            stage = lax.rem(step, stages)
-            plgpu.barrier_wait(landed.at[stage])
-            weights.multiply(accumulators, step, stage, x_smem.at[stage])
-            plgpu.wgmma_wait(0)
-            pl.when(step + stages < steps)(lambda: fetch(step + stages))
-
-        return [accumulator[...] for accumulator in accumulators]
-
-    weights.fetch_numbers()
-    pl.loop(0, stages)(fetch)
-    out, *gate = pl.run_scoped(multiply, *[plgpu.ACC((out_gmem.shape[1], rows))] * len(weights.matrices))
-    out = plgpu.layout_cast(swiglu(gate[0], out) if gate else out, plgpu.Layout.WGMMA_TRANSPOSED)
-    out_gmem.transpose((1, 0))[...] = out.astype(out_gmem.dtype)
+    @pl.when(block < used_gmem[0])
+    def _() -> None:
+        weights = WeightStream(matrices, turn, 0, tiles, stages, x_gmem.at[block], x_smem, plgpu.copy_gmem_to_smem)
+        weights.start()
+        out, *gate = weights.products()
+        out = plgpu.layout_cast(swiglu(gate[0], out) if gate else out, plgpu.Layout.WGMMA_TRANSPOSED)
+        out_gmem.at[block, :, pl.ds(turn * width, width)].transpose((1, 0))[...] = out.astype(out_gmem.dtype)

@@ -9,10 +9,11 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.common import routing
 from pallas_kernels.common.matrix import Matrix
-from pallas_kernels.common.multiply import multiply
+from pallas_kernels.common.multiply import GPU_FEW_TOKENS, multiply
 
 _MOST_BLOCK_ROWS = 512
 # An accelerator is kept busy by several blocks at a time, at the price of a copy of their experts' weights.
+# Levels that must be widened go one expert at a time: they are there to save memory.
 _BLOCKS_AT_ONCE = 64
 
 
@@ -25,8 +26,10 @@ def run_experts(
         return multiply(activation.astype(x.dtype), down.at(expert))
 
     experts = up.shape[0]
-    owners, tokens, places, _ = routing.in_blocks(chosen, experts, block_rows(chosen.size, experts))
-    at_once = None if jax.default_backend() == "cpu" else min(_BLOCKS_AT_ONCE, len(owners))
+    rows = block_rows(chosen.size, experts)
+    owners, tokens, places, _ = routing.in_blocks(chosen, experts, rows)
+    widens = rows > GPU_FEW_TOKENS and any(matrix.quantized for matrix in (gate, up, down))
+    at_once = None if widens or jax.default_backend() == "cpu" else min(_BLOCKS_AT_ONCE, len(owners))
     return lax.map(run, (owners, tokens), batch_size=at_once).reshape(-1, x.shape[-1])[places]
 
 

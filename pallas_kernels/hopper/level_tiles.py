@@ -1,11 +1,8 @@
 """A tile of levels times a vector, on the tensor cores: the CUDA cores are too slow for it.
 
-Levels are never converted. The low byte of a bfloat16 counts in steps of 2**-133, so a masked word is a pair of tiny
-numbers, and the vector is made larger to meet them. The scale and the offset are applied to each span's sum.
-
 A warp takes four spans at a time. The instruction's 16 rows are the band's 8 in two of those spans, and its 8 columns
 are the vector in all four, each as a bfloat16 and its remainder. Of the sums that come out, a lane keeps its own row's
-in its own span. The order of the columns within a word does not matter, as long as the vector has the same.
+in its own span.
 """
 
 import dataclasses
@@ -24,46 +21,12 @@ from jaxlib.mlir.dialects import vector
 
 from pallas_kernels.common.cut import CHUNK_BYTES, SPANS_AT_ONCE, Cut
 from pallas_kernels.common.tiles import TILE_ROWS
-from pallas_kernels.hopper import layouts
+from pallas_kernels.hopper import layouts, level_words
 from pallas_kernels.hopper.layouts import WARPS, Layout, Ref
+from pallas_kernels.hopper.level_words import Packing
 from pallas_kernels.hopper.tensor_cores import operand_transforms
 from pallas_kernels.hopper.widen import words
 
-
-class _Packing(NamedTuple):
-    """How a word of levels is read as pairs of bfloat16."""
-
-    unpack: Sequence[str]
-    """For each pair, PTX from the word, `$1`, to the pair, `$0`. Pair `i` of `n` is columns `i` and `i + n`."""
-    units: Sequence[float]
-    """What a level of 1 is worth in each pair."""
-    ones: int
-    """A word that unpacks to those units."""
-    zero: int = 0
-    """What a level of 0 unpacks to."""
-
-
-def _masked(shift: int, mask: int, flip: int = 0) -> str:
-    return f"shr.b32 $0, $1, {shift}; xor.b32 $0, $0, {flip}; and.b32 $0, $0, {mask};"
-
-
-def _fp8(shift: int) -> str:
-    """The sign stays on top, and the other seven bits end where a bfloat16's exponent and fraction meet."""
-    return f"""{{ .reg .b32 signs, sizes; shl.b32 signs, $1, {shift}; shr.b32 sizes, signs, 4;
-    and.b32 signs, signs, 0x80008000; and.b32 sizes, sizes, 0x07f007f0; or.b32 $0, signs, sizes; }}"""
-
-
-_PACKINGS = {
-    "uint8": _Packing(
-        [_masked(shift, mask) for shift in (0, 8) for mask in (0x000F000F, 0x00F000F0)],
-        [2.0**-133, 2.0**-129] * 2,
-        ones=0x11111111,
-    ),
-    "int8": _Packing([_masked(s, 0x00FF00FF, flip=0x00800080) for s in (0, 8)], [2.0**-133] * 2, 0x81818181, zero=128),
-    "float8_e4m3fn": _Packing([_fp8(8), _fp8(0)], [2.0**-120] * 2, ones=0x38383838),
-}
-_PRODUCT_UNIT = 2.0**-48
-"""What 1 times 1 comes to. Elements of the vector may then be as large as 1e12, and count in full from 1e-16 on."""
 
 _SPANS = layouts.tiled(warps=[1, 1, WARPS], lanes=[TILE_ROWS, 1, 4])  # [rows, steps, SPANS_AT_ONCE]
 _ACROSS_WARPS = layouts.tiled(warps=[WARPS, 1], lanes=[1, 1], vector=4)
@@ -73,10 +36,6 @@ _DIGITS = """{ .reg .b32 upper<2>, digit<2>;
 and.b32 upper0, $1, 0xffff0000; mul.f32 digit0, $1, $3; fma.rn.f32 digit0, upper0, $4, digit0;
 and.b32 upper1, $2, 0xffff0000; mul.f32 digit1, $2, $3; fma.rn.f32 digit1, upper1, $4, digit1;
 cvt.rn.bf16x2.f32 $0, digit1, digit0; }"""
-_MULTIPLY_ADD = (
-    "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, "
-    "{$10, $11, $12, $13};"
-)
 _OWN_SPAN = """{ .reg .b32 lane, low, high; .reg .pred odd, late; mov.u32 lane, %laneid;
 and.b32 low, lane, 1; setp.ne.b32 odd, low, 0; and.b32 high, lane, 2; setp.ne.b32 late, high, 0;
 selp.f32 low, $2, $1, odd; selp.f32 high, $4, $3, odd; selp.f32 $0, high, low, late; }"""
@@ -100,8 +59,7 @@ class LevelTiles:
         spans, layout = self._steps * SPANS_AT_ONCE, self._digits_layout
         x = layouts.load(part_smem.reshape(spans, self._span), layout.reduce(1))
         digits = _digits(layouts.spread(x, (0, 2), (spans, 2, self._span), layout), layout, self._packing)
-        has_offsets = self._packing.zero or len(self.cut.numbers) == 2
-        return _Operand(digits, self._span_sums(digits, None) if has_offsets else None)
+        return _Operand(digits, self._span_sums(digits, None) if level_words.needs_sums(self.cut) else None)
 
     def zeros(self) -> jax.Array:
         return layouts.full((TILE_ROWS, SPANS_AT_ONCE), 0, _SPANS.reduce(1))
@@ -111,21 +69,17 @@ class LevelTiles:
         shape = (TILE_ROWS, self._steps, SPANS_AT_ONCE)
         row, step, span = (plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=_SPANS) for axis in range(3))
         span += (tile * self._steps + step) * SPANS_AT_ONCE
-        group = lax.div(span, cut.columns // cut.groups // self._span)
+        group = lax.div(span, cut.group_size // self._span)
         place = row * cut.groups + jnp.minimum(group, cut.groups - 1)
-        scales, *offsets = (layouts.gather(ref, place, _SPANS).astype(jnp.float32) for ref in numbers_smem)
-        products = self._span_sums(x.digits, levels_smem) * scales
-        if self._packing.zero:
-            products -= x.sums * (self._packing.zero * scales)
-        if offsets:
-            products += x.sums * offsets[0]
+        numbers = [layouts.gather(ref, place, _SPANS).astype(jnp.float32) for ref in numbers_smem]
+        products = self._packing.scaled(self._span_sums(x.digits, levels_smem), x.sums, numbers)
         if cut.padded_columns > cut.columns:
             products = jnp.where(group < cut.groups, products, 0.0)
         return sums + products.sum(axis=1)
 
     def totals(self, sums: Sequence[jax.Array]) -> list[jax.Array]:
         for i, by_lane in enumerate(sums):
-            self.partial_smem[i] = by_lane * (1 / _PRODUCT_UNIT)
+            self.partial_smem[i] = by_lane * (1 / level_words.PRODUCT_UNIT)
         return [layouts.load(self.partial_smem.at[i], _ACROSS_WARPS).sum(axis=1) for i in range(len(sums))]
 
     def _span_sums(self, digits: jax.Array, levels_smem: Ref | None) -> jax.Array:
@@ -139,7 +93,7 @@ class LevelTiles:
             arg_types=(self._digits_layout, ref_types), return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, _SPANS)
         )
         def span_sums(_: Any, digits: mgpu.FragmentedArray, refs: list[ir.Value]) -> mgpu.FragmentedArray:
-            f32, ones = ir.F32Type.get(), [_word(packing.ones)] * 4
+            f32, ones = ir.F32Type.get(), [level_words.word(packing.ones)] * 4
             sums = mgpu.FragmentedArray.splat(mgpu.c(0, f32), shape, _SPANS.to_mgpu())
             by_step = digits.registers.reshape(self._steps, -1)
             for step, index in enumerate(np.ndindex(sums.registers.shape)):
@@ -153,8 +107,8 @@ class LevelTiles:
         return span_sums(digits, refs)
 
     @property
-    def _packing(self) -> _Packing:
-        return _PACKINGS[self.cut.dtype.name]
+    def _packing(self) -> Packing:
+        return Packing.of(self.cut)
 
     @property
     def _span(self) -> int:
@@ -169,7 +123,7 @@ class LevelTiles:
         return layouts.tiled(warps=[WARPS, 1, 1], lanes=[4, 2, 4], vector=4 * self.cut.packing)
 
 
-def _digits(x: jax.Array, layout: Layout, packing: _Packing) -> jax.Array:
+def _digits(x: jax.Array, layout: Layout, packing: Packing) -> jax.Array:
     """Along the second axis of `x`, which holds copies: its upper half as a bfloat16, and then the remainder."""
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, jnp.bfloat16, layout))
@@ -177,7 +131,7 @@ def _digits(x: jax.Array, layout: Layout, packing: _Packing) -> jax.Array:
         f32, i32, bf16, pairs = ir.F32Type.get(), ir.IntegerType.get_signless(32), ir.BF16Type.get(), len(packing.units)
         is_remainder = ((_thread() >> 2) & 1).astype(f32)
         whole, upper = is_remainder, 1 - 2 * is_remainder
-        factors = [[(part * (_PRODUCT_UNIT / unit)).registers.item() for part in (whole, upper)] for unit in packing.units]
+        factors = [[(part * factor).registers.item() for part in (whole, upper)] for factor in packing.factors]
         digits = mgpu.FragmentedArray.splat(mgpu.c(0, bf16), x.shape, x.layout)
         for index, register in np.ndenumerate(x.registers):
             floats = [vector.extract(register, [], [i]) for i in range(2 * pairs)]
@@ -201,17 +155,11 @@ def _load_chunk(tile: ir.Value, cut: Cut, step: int, chunk: int) -> Sequence[ir.
     return mgpu_utils.inline_ptx(load, pointer, result_types=[i32] * 4, has_side_effects=True, convergent=True)
 
 
-def _dot(chunks: Sequence[tuple[Sequence[ir.Value], Sequence[ir.Value]]], packing: _Packing) -> ir.Value:
+def _dot(chunks: Sequence[tuple[Sequence[ir.Value], Sequence[ir.Value]]], packing: Packing) -> ir.Value:
     """From each chunk's word of four spans and its pairs of the vector, to the sum over the lane's own span."""
-    f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
-    by_span = []
+    f32, by_span = ir.F32Type.get(), []
     for spans in (slice(0, 2), slice(2, 4)):
-        sums: Sequence[ir.Value] = [mgpu.c(0, f32)] * 4
-        for four_words, x in chunks:
-            pairs = [mgpu_utils.inline_ptx(ptx, word, result_types=i32) for ptx in packing.unpack for word in four_words[spans]]
-            for i in range(0, len(x), 2):
-                operands = (*pairs[2 * i : 2 * i + 4], *x[i : i + 2], *sums)
-                sums = mgpu_utils.inline_ptx(_MULTIPLY_ADD, *operands, result_types=[f32] * 4, convergent=True)
+        sums = packing.dot([(four_words[spans], x) for four_words, x in chunks])
         by_span += [mgpu_utils.inline_ptx("add.f32 $0, $1, $2;", *sums[i : i + 2], result_types=f32) for i in (0, 2)]
     return mgpu_utils.inline_ptx(_OWN_SPAN, *by_span, result_types=f32)
 
@@ -219,7 +167,3 @@ def _dot(chunks: Sequence[tuple[Sequence[ir.Value], Sequence[ir.Value]]], packin
 def _thread() -> mgpu.FragmentedArray:
     """Its number in the warpgroup, in an array for the sake of the operators."""
     return mgpu.FragmentedArray.splat(mgpu.thread_idx(), (), is_signed=False) & 127
-
-
-def _word(bits: int) -> ir.Value:
-    return mgpu.c(bits, ir.IntegerType.get_signless(32))

@@ -1,8 +1,7 @@
 """A few rows times a weight matrix, at the speed at which Hopper reads the matrix.
 
-The weights are the tensor cores' 64-row operand, so products come out as `[features, rows]`. A block streams the
-weights of 64 features through a ring in shared memory. Where that gives too few blocks, the blocks of a cluster each
-take a part of the input channels, and the parts are added in a fixed order: every run gives the same bits.
+A block streams the weights of 64 features. Where that gives too few blocks, the blocks of a cluster each take a part of
+the input channels, and the parts are added in a fixed order: every run gives the same bits.
 """
 
 import functools
@@ -22,11 +21,10 @@ from pallas_kernels.hopper import l2_cache, layouts
 from pallas_kernels.hopper.bands import Bands
 from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.hopper.tensor_cores import BY_ROW, PRODUCT, operand_buffer
-from pallas_kernels.hopper.weight_operand import WeightBuffers, WeightOperand
+from pallas_kernels.hopper.weight_stream import Stages, WeightStream, tokens_buffer
 from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.plan import BLOCK_FEATURES, Tiling, plan_projection
 
-Scalar = Int32[Array, ""] | int
 
 
 class Operands(NamedTuple):
@@ -41,9 +39,8 @@ class Operands(NamedTuple):
 class ProjectionBuffers(NamedTuple):
     """A block's shared memory. What a projection does not need is None."""
 
-    weights: WeightBuffers
+    weights: Stages
     x: Ref  # a ring like the weights'; with a fused norm, all of this block's channels at once
-    landed: Ref  # a barrier for each stage of the rings
     out: Ref
     raw_x: Ref = None
     raw_x_landed: Ref = None
@@ -94,13 +91,12 @@ def project(
 
 
 def _allocate(plan: Tiling, operands: Operands, dtype: jnp.dtype, out_dtype: jnp.dtype) -> ProjectionBuffers:
-    matrices = len(operands.matrices)
+    matrices, cut = len(operands.matrices), operands.matrices[0].cut
     x_shape = (plan.rows, plan.part_channels) if plan.fused_norm else (plan.stages, plan.rows, plan.tile_channels)
     out_shape = (plan.finisher_rows, BLOCK_FEATURES)
     shared = ProjectionBuffers(
-        weights=WeightBuffers.types(operands.matrices, plan.stages, BLOCK_FEATURES, plan.tile_channels),
-        x=operand_buffer(x_shape, dtype),
-        landed=plgpu.Barrier(num_barriers=plan.stages, num_arrivals=matrices + (not plan.fused_norm)),
+        weights=Stages.types(cut, (plan.stages, matrices, BLOCK_FEATURES, plan.tile_channels), not plan.fused_norm),
+        x=tokens_buffer(x_shape, dtype, cut),
         out=plgpu.SMEM(out_shape, out_dtype),
     )
     if plan.fused_norm:
@@ -123,38 +119,23 @@ def _kernel(plan: Tiling, eps: float, gmem: Operands, out_gmem: Ref, shared: Pro
     rows_to_finish = pl.ds(part * plan.finisher_rows, plan.finisher_rows)
     # A slice that passes the batch is allowed only if its start is traced. Copies fill in zeros, and drop the excess.
     x_gmem = gmem.x.at[pl.ds(0 * part, plan.rows)]
-    weights = WeightOperand([stack.at(layer) for stack in gmem.matrices], lax.axis_index("features"), shared.weights)
-
-    def fetch(step: Scalar, stage: Scalar) -> None:
-        tile, landed = part * plan.steps + step, shared.landed.at[stage]
-        weights.fetch(tile, stage, landed, l2_cache.copy_once)
-        if not plan.fused_norm:
-            channels = pl.ds(tile * plan.tile_channels, plan.tile_channels)
-            plgpu.copy_gmem_to_smem(x_gmem.at[:, channels], shared.x.at[stage], landed)
-
-    def multiply(*accumulators: Ref) -> list[Array]:
-        weights.wait_for_numbers()
-
-        @pl.loop(0, plan.steps)
-        def _(step: Scalar) -> None:
-            stage = lax.rem(step, plan.stages)
-            channels = pl.ds(step * plan.tile_channels, plan.tile_channels)
-            x_smem = shared.x.at[:, channels] if plan.fused_norm else shared.x.at[stage]
-            plgpu.barrier_wait(shared.landed.at[stage])
-            weights.multiply(accumulators, part * plan.steps + step, stage, x_smem)
-            if plan.stages < plan.steps:
-                plgpu.wgmma_wait(0)
-                pl.when(step + plan.stages < plan.steps)(lambda: fetch(step + plan.stages, stage))
-
-        return [accumulator[...] for accumulator in accumulators]
+    weights = WeightStream(
+        matrices=[stack.at(layer) for stack in gmem.matrices],
+        block=lax.axis_index("features"),
+        first_tile=part * plan.steps,
+        tiles=plan.steps,
+        smem=shared.weights,
+        x_gmem=None if plan.fused_norm else x_gmem,
+        x_smem=shared.x,
+        copy=l2_cache.copy_once,
+    )
 
     # Every read starts before anything is waited for. The norm's go first, lest they queue behind a ring of weights.
     if gmem.gain is not None:
         own_channels = pl.ds(part * plan.part_channels, plan.part_channels)
         plgpu.copy_gmem_to_smem(x_gmem, shared.raw_x, shared.raw_x_landed)
         gain = layouts.load(gmem.gain.at[layer, own_channels], BY_ROW.reduce(0))
-    weights.fetch_numbers()
-    pl.loop(0, plan.stages)(lambda step: fetch(step, step))
+    weights.start()
     if gmem.residual is not None:
         residual_gmem = gmem.residual.at[rows_to_finish, features]
         pl.when(finishes)(lambda: plgpu.copy_gmem_to_smem(residual_gmem, shared.residual, shared.residual_landed))
@@ -162,7 +143,7 @@ def _kernel(plan: Tiling, eps: float, gmem: Operands, out_gmem: Ref, shared: Pro
 
     if gmem.gain is not None:
         _normalize(shared, gain, own_channels, eps)
-    products = pl.run_scoped(multiply, *[plgpu.ACC((BLOCK_FEATURES, plan.rows))] * len(gmem.matrices))
+    products = weights.products()
     store = functools.partial(_store, shared, out_gmem.at[rows_to_finish, features], bias)
     if plan.parts == 1:
         store(*products)

@@ -8,6 +8,7 @@ import pytest
 
 import qwen3_jax as qj
 from tests.pallas_kernels.support import relative_error
+from tests.quantization.support import widened
 
 pytestmark = pytest.mark.gpu
 
@@ -57,12 +58,20 @@ def test_matches_plain_float32(case):
 
 
 @pytest.mark.parametrize(
-    ("levels", "backend", "lengths"), [("int4", "xla", [150]), ("int8", "pallas", [150]), ("fp8", "auto", [188, 1, 70])]
+    ("levels", "dtype", "backend", "lengths", "kv_dtype", "tolerance"),
+    [
+        ("int4", "float32", "xla", [150], None, 1e-5),
+        ("int8", "float32", "pallas", [150], None, 1e-5),
+        ("fp8", "float32", "auto", [188, 1, 70], None, 1e-5),
+        ("int4", "float32", "megakernel", [150], None, 1e-5),
+        ("fp8", "bfloat16", "megakernel", [150], "int8", 3e-2),
+        ("int4", "bfloat16", "pallas", [188, 1, 70], None, 1.5e-2),
+    ],
 )
-def test_levels_match_their_weights_in_plain_float32(levels, backend, lengths):
-    model = qj.random_model(CONFIG, dtype="float32", quantize=levels)
-    want = logits(qj.dequantize(model), lengths, "xla", capacity=256)
-    assert relative_error(logits(model, lengths, backend, capacity=256), want) < 1e-5
+def test_levels_match_their_weights_in_plain_float32(levels, dtype, backend, lengths, kv_dtype, tolerance):
+    model = qj.random_model(CONFIG, dtype=dtype, quantize=levels)
+    want = logits(widened(model), lengths, "xla", capacity=256)
+    assert relative_error(logits(model, lengths, backend, capacity=256, kv_dtype=kv_dtype), want) < tolerance
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import KeyValues
+from pallas_kernels.common.matrix import unpack
 from qwen3_jax.backends import Choice
 
 needs_mosaic = pytest.mark.skipif(
@@ -133,7 +134,7 @@ def interpreted(function):
     """`function` with its kernels run by Pallas' interpreter, which cannot run inline PTX."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from pallas_kernels.hopper import int8_dot, l2_cache, layouts, widen
+    from pallas_kernels.hopper import int8_dot, l2_cache, layouts, level_products, level_words
 
     def load(ref, layout):
         """The interpreter cannot read a reshaped ref, so this reshapes the value."""
@@ -145,13 +146,14 @@ def interpreted(function):
     def gather(ref, places, layout):
         return load(ref, layout)[places]
 
-    def widen_pairs(pairs, *_):
-        return jnp.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1).astype(jnp.float32)
+    def dots(levels, x, _, cut):
+        wide = [jnp.stack(unpack(part), -1).reshape(len(part), -1) + level_words.Packing.of(cut).zero for part in levels]
+        return [part @ x.astype(jnp.float32).T * level_words.PRODUCT_UNIT for part in [*wide, jnp.ones_like(wide[0])]]
 
     def run(*args):
         with (
             mock.patch.multiple(layouts, load=load, gather=gather, widen=lambda x, layout: x.astype(jnp.float32)),
-            mock.patch.object(widen, "widen_pairs", widen_pairs),
+            mock.patch.object(level_products, "_dots", dots),
             mock.patch.object(l2_cache, "copy_once", plgpu.copy_gmem_to_smem),
             mock.patch.object(int8_dot, "dot", lambda keys, queries, *_: keys.astype(jnp.float32) @ queries.T),
             plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()),

@@ -95,7 +95,7 @@ def test_one_token(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "tokens"), list(zip(CASES, [8, 16, 3, 128, 40, 2, 8, 24] * 2, strict=False)))
+@pytest.mark.parametrize(("name", "tokens"), list(zip(CASES, [8, 16, 3, 128, 40, 2, 32, 24, 64, 16, 8, 72, 8, 100, 5], strict=True)))
 def test_several_tokens(name, tokens):
     dtype = "float16" if tokens in (2, 40) else "bfloat16"
     operands, run = CASES[name].operands(tokens, dtype), support.with_poisoned_outputs(kernel(dtype))
@@ -152,7 +152,7 @@ def test_several_tokens_interpreted(levels):
     assert support.relative_error(got, in_float64(**operands)) < 2 * support.ROUNDING["bfloat16"]
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("5 groups", 1), ("FP8 with offsets", 1), ("9 groups of 64", 8)])
+@pytest.mark.parametrize(("name", "tokens"), [("5 groups", 1), ("FP8 with offsets", 1), ("9 groups of 64", 8), ("the least", 40)])
 def test_lowers(name, tokens):
     support.lower_for_cuda(kernel("bfloat16"), CASES[name].operands(tokens, "bfloat16"))
 

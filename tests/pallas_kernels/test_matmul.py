@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 from pallas_kernels.common import device
-from pallas_kernels.matmul import project
+from pallas_kernels.common.cut import Cut
+from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.matmul import project, why_unsupported
 from pallas_kernels.matmul.plan import plan_projection
 from tests.pallas_kernels.support import interpreted, needs_mosaic
 
@@ -116,16 +118,30 @@ def test_kernel_lowers_for_cuda(name):
 
 @needs_mosaic
 @pytest.mark.parametrize("batch", [2, 8, 16, 24, 32, 40, 64, 120, 128])
-def test_every_plan_covers_the_channels_and_fits_in_shared_memory(batch):
+@pytest.mark.parametrize(("levels", "group_size"), [(None, None), ("uint8", 128), ("uint8", 32), ("int8", 64)])
+def test_every_plan_covers_the_channels_and_fits_in_shared_memory(batch, levels, group_size):
+    from pallas_kernels.hopper.bands import Bands
     from pallas_kernels.matmul import hopper
 
+    def abstract_matrix(features, channels):
+        if levels is None:
+            return Matrix(jax.ShapeDtypeStruct((features, channels), jnp.bfloat16))
+        numbers = jax.ShapeDtypeStruct((features, channels // math.gcd(channels, group_size)), jnp.float16)
+        return Matrix(jax.ShapeDtypeStruct((features, channels // (1 + (levels == "uint8"))), levels), numbers, numbers)
+
     sides = [64, 512, 576, 960, 1024, 1536, 2048, 2560, 3072, 4096, 5120, 6144, 9728, 12288, 17408, 25600, 151936]
-    x, matrix = jax.ShapeDtypeStruct((), jnp.float32), jax.ShapeDtypeStruct((), jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((), jnp.float32)
     for features, channels, matrices, normed in itertools.product(sides, sides, (1, 2), (False, True)):
-        plan = plan_projection(batch, features, channels, matrices=matrices, normed=normed)
+        matrix = abstract_matrix(features, channels)
+        if why_unsupported(batch, matrix, matrix if matrices == 2 else None, jnp.bfloat16):
+            assert levels and matrix.groups * matrices > 400
+            continue
+        plan = plan_projection(batch, features, Cut.of(matrix), matrices=matrices, normed=normed)
         assert plan.parts * plan.steps * plan.tile_channels == channels
-        shared = hopper._allocate(plan, hopper.Operands(x, (matrix,) * matrices, None, None, None, x), jnp.float32)
-        buffers = [shared.matrices, shared.x, shared.out, shared.raw_x, shared.residual, shared.products]
+        operands = hopper.Operands(x, [Bands(x, (), features, Cut.of(matrix))] * matrices, None, None, None, x)
+        shared = hopper._allocate(plan, operands, jnp.bfloat16, jnp.float32)
+        buffers = [shared.weights.tiles, shared.x, shared.out, shared.raw_x, shared.residual, shared.products]
+        buffers += itertools.chain(*shared.weights.numbers)
         used = sum(math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize for buffer in buffers if buffer)
         assert used + 1024 <= device.SHARED_MEMORY_BYTES and plan.stages <= 32, plan
 

@@ -97,7 +97,7 @@ def _fetch(block: Block, attention: AttentionShare, delta_net: DeltaNetShare, mi
         block.share(w.delta_net.out.at(index)).fetch()
 
     if block.plan.small_layers:
-        block.ring.pause = jnp.where(attention.is_short, block.plan.pause_cycles, 0)
+        block.ring.pause = jnp.where(attention.is_short, block.plan.tuning.small_layer_pause_cycles, 0)
     block.ring.each(w.layers, fetch_layer)
     block.ring.unthrottle()
     block.share(w.head).fetch()

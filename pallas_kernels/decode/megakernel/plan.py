@@ -48,7 +48,7 @@ class Plan:
     tile_filling: float
     """How much of a slot a tile of a layer's weights takes, on average."""
     small_layers: bool
-    """Whether a block's share of a layer's weights is little more than its ring holds."""
+    """Whether a block's share of a layer's weights is little more than its ring holds. Levels need no throttle."""
     tuning: Tuning
 
     @property
@@ -59,10 +59,6 @@ class Plan:
     def tiles_in_flight(self) -> int:
         whole = self.tuning.small_layer_tiles_in_flight if self.small_layers else self.tuning.tiles_in_flight
         return max(whole, round(whole / self.tile_filling))
-
-    @property
-    def pause_cycles(self) -> int:
-        return round(self.tuning.small_layer_pause_cycles * self.tile_filling)
 
 
 STATE_COLUMNS = 16
@@ -134,7 +130,7 @@ def make_plan(weights: Weights, tokens: int, stack: KeyValues, tuning: Tuning) -
         buffers=buffers,
         cuts=cuts,
         tile_filling=layer_bytes * tiles.TILE_ROWS / _for_a_layer(weights, lambda cut: cut.tiles * tiles.TILE_BYTES),
-        small_layers=layer_bytes < 2 * kv_heads * splits * slots * tiles.TILE_BYTES,
+        small_layers=not cuts[0].numbers and layer_bytes < 2 * kv_heads * splits * slots * tiles.TILE_BYTES,
         tuning=tuning,
     )
 
