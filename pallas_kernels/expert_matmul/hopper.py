@@ -1,6 +1,6 @@
 """Blocks of rows, each times its own expert's matrix, on Hopper.
 
-The weights are the tensor cores' 64-row operand, so a block may have as few as 8 rows. Neighbours in the grid have the
+The weights are the tensor cores' large operand, so a block may have as few as 8 rows. Neighbours in the grid have the
 same rows or the same expert, and find them in L2.
 """
 
@@ -22,7 +22,7 @@ from pallas_kernels.hopper import layouts
 from pallas_kernels.hopper.bands import Bands
 from pallas_kernels.hopper.layouts import Ref
 from pallas_kernels.hopper.projection import swiglu
-from pallas_kernels.hopper.weight_stream import Stages, WeightStream, tokens_buffer
+from pallas_kernels.hopper.weight_stream import StreamBuffers, WeightStream, tokens_buffer
 
 _BLOCK_ROWS = (8, 16, 32, 64, 128)
 _RING_BYTES = 108 * 1024
@@ -49,12 +49,14 @@ def _project_blocks(
     features = EXPERT_WEIGHT_ROWS // len(matrices)
     tile_channels = math.gcd(channels, (256 if rows <= 16 else 128) * channels // cut.row_bytes)
     stage_bytes = (EXPERT_WEIGHT_ROWS * cut.row_bytes // channels + 2 * rows) * tile_channels
-    stages = min(max(2, (_RING_BYTES - cut.bytes_of_numbers(EXPERT_WEIGHT_ROWS)) // stage_bytes), channels // tile_channels)
+    stages = min(
+        max(2, (_RING_BYTES - cut.bytes_of_numbers(EXPERT_WEIGHT_ROWS)) // stage_bytes), channels // tile_channels
+    )
     return plgpu.kernel(
         _if_used,
         out_type=jax.ShapeDtypeStruct((blocks, rows, outputs), out_dtype),
         scratch_types=[
-            Stages.types(cut, (stages, len(matrices), features, tile_channels), with_tokens=True),
+            StreamBuffers.types(cut, (stages, len(matrices), features, tile_channels), with_tokens=True),
             tokens_buffer((stages, rows, tile_channels), x.dtype, cut),
         ],
         grid=(blocks * outputs // features,),
@@ -71,7 +73,7 @@ def _if_used(
     owners_gmem: Ref,
     used_gmem: Ref,
     out_gmem: Ref,
-    stages: Stages,
+    stages: StreamBuffers,
     x_smem: Ref,
 ) -> None:
     width, job = stages.tiles.shape[2], lax.axis_index("job")

@@ -32,7 +32,9 @@ def copy_once(source_gmem: Ref, destination_smem: Ref, barrier: Ref, *along: tup
         copy = [op for op in ir.InsertionPoint.current.block.operations if isinstance(op, copy_type)][-1]
         for refs, size in zip(along, sizes, strict=True):
             pointers = map(mgpu_utils.memref_ptr, refs)
-            mgpu_utils.inline_ptx(f"mbarrier.expect_tx.shared::cta.b64 [$0], {size};", copy.mbar, predicate=copy.predicate)
+            mgpu_utils.inline_ptx(
+                f"mbarrier.expect_tx.shared::cta.b64 [$0], {size};", copy.mbar, predicate=copy.predicate
+            )
             instruction = f"cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [$1], [$0], {size}, [$2];"
             mgpu_utils.inline_ptx(instruction, *pointers, copy.mbar, predicate=copy.predicate)
         create_policy = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"

@@ -19,7 +19,7 @@ from pallas_kernels.common.cut import CHUNK_BYTES, Cut
 from pallas_kernels.common.tiles import ROW_GROUP
 from pallas_kernels.hopper import layouts, level_words, widen
 from pallas_kernels.hopper.layouts import Layout, Ref
-from pallas_kernels.hopper.level_words import Packing
+from pallas_kernels.hopper.level_words import LevelWord
 from pallas_kernels.hopper.tensor_cores import PRODUCT
 
 _MOST_PIECE_CHANNELS = 128
@@ -40,7 +40,11 @@ class LevelTile(NamedTuple):
 
     def stored(self, start: int, channels: int, layout: Layout) -> jax.Array:
         """A swizzled ref cannot be cut so finely, but the compiler drops the loads that go unused."""
-        start, size, whole = start // self.cut.packing, channels // self.cut.packing, math.gcd(self.levels_smem.shape[1], 128)
+        start, size, whole = (
+            start // self.cut.packing,
+            channels // self.cut.packing,
+            math.gcd(self.levels_smem.shape[1], 128),
+        )
         slab = layouts.load(self.levels_smem.at[:, pl.ds(start - start % whole, whole)], layout)
         return slab[:, start % whole : start % whole + size]
 
@@ -56,14 +60,14 @@ class LevelTile(NamedTuple):
 def add_unwidened(sums: Sequence[jax.Array], tiles: Sequence[LevelTile], x_smem: Ref) -> list[jax.Array]:
     """For a few tokens of bfloat16: the levels as they are, through `level_words`. Sums count in its unit."""
     cut, (rows, channels) = tiles[0].cut, x_smem.shape
-    packing, size = Packing.of(cut), math.gcd(channels, cut.group_size, _MOST_PIECE_CHANNELS)
+    word, size = LevelWord.of(cut), math.gcd(channels, cut.group_size, _MOST_PIECE_CHANNELS)
     x_layout = layouts.tiled([1, 1], [ROW_GROUP, 4], vector=4 * cut.packing)
     x = layouts.load(x_smem, x_layout)
     for start in range(0, channels, size):
         levels = [tile.stored(start, size, _by_lane(4)) for tile in tiles]
         *products, x_sums = _dots(levels, x[:, start : start + size], x_layout, cut)
         sums = [
-            total + packing.scaled(product, x_sums, tile.numbers(start, rows))
+            total + word.scaled(product, x_sums, tile.numbers(start, rows))
             for total, product, tile in zip(sums, products, tiles, strict=True)
         ]
     return list(sums)
@@ -71,19 +75,19 @@ def add_unwidened(sums: Sequence[jax.Array], tiles: Sequence[LevelTile], x_smem:
 
 def _dots(levels: list[jax.Array], x: jax.Array, x_layout: Layout, cut: Cut) -> list[jax.Array]:
     """Each of `levels` times `x`, and lastly ones times `x`, which the compiler drops if they go unused."""
-    packing, chunks = Packing.of(cut), levels[0].shape[1] // CHUNK_BYTES
+    word, chunks = LevelWord.of(cut), levels[0].shape[1] // CHUNK_BYTES
     result = plgpu.ShapeDtypeStruct((len(levels[0]), len(x)), jnp.float32, PRODUCT)
 
     @plgpu.inline_mgpu(arg_types=([_by_lane(4)] * len(levels), x_layout), return_type=[result] * (len(levels) + 1))
     def dots(_: Any, levels: list[mgpu.FragmentedArray], x: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
         f32, pair = ir.F32Type.get(), ir.VectorType.get((2,), ir.F32Type.get())
-        tokens = [[_in_pairs(run, packing) for run in group] for group in x.registers.reshape(-1, chunks)]
+        tokens = [[_in_pairs(run, word) for run in group] for group in x.registers.reshape(-1, chunks)]
         words = [np.array([widen.words(r)[0] for r in matrix.registers.flat], object) for matrix in levels]
         products = []
-        for matrix in [*words, np.full(words[0].shape, level_words.word(packing.ones), object)]:
+        for matrix in [*words, np.full(words[0].shape, level_words.constant(word.ones), object)]:
             product = mgpu.FragmentedArray.splat(mgpu.c(0, f32), result.shape, PRODUCT.to_mgpu())
             by_rows = matrix.reshape(-1, chunks, 2)
-            sums = [n for rows in by_rows for group in tokens for n in packing.dot(list(zip(rows, group, strict=True)))]
+            sums = [n for rows in by_rows for group in tokens for n in word.dot(list(zip(rows, group, strict=True)))]
             product.registers.flat = [vector.from_elements(pair, sums[i : i + 2]) for i in range(0, len(sums), 2)]
             products.append(product)
         return products
@@ -91,13 +95,13 @@ def _dots(levels: list[jax.Array], x: jax.Array, x_layout: Layout, cut: Cut) -> 
     return dots(levels, x)
 
 
-def _in_pairs(run: ir.Value, packing: Packing) -> list[ir.Value]:
+def _in_pairs(run: ir.Value, word: LevelWord) -> list[ir.Value]:
     """A token's numbers for one word of levels, in the order and at the size that those need."""
     words, i32, pairs = widen.words(run), ir.IntegerType.get_signless(32), []
-    for i, factor in enumerate(packing.factors):
+    for i, factor in enumerate(word.factors):
         halves, twice = (0x7632 if i % 2 else 0x5410), int(np.full(2, factor, jnp.bfloat16).view(np.uint32)[0])
         ptx = f"{{ .reg .b32 pair; prmt.b32 pair, $1, $2, {halves}; mul.bf16x2 $0, pair, $3; }}"
-        operands = (words[i // 2], words[(i + len(words)) // 2], level_words.word(twice))
+        operands = (words[i // 2], words[(i + len(words)) // 2], level_words.constant(twice))
         pairs.append(mgpu_utils.inline_ptx(ptx, *operands, result_types=i32))
     return pairs
 

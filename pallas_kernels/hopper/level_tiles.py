@@ -23,10 +23,9 @@ from pallas_kernels.common.cut import CHUNK_BYTES, SPANS_AT_ONCE, Cut
 from pallas_kernels.common.tiles import TILE_ROWS
 from pallas_kernels.hopper import layouts, level_words
 from pallas_kernels.hopper.layouts import WARPS, Layout, Ref
-from pallas_kernels.hopper.level_words import Packing
+from pallas_kernels.hopper.level_words import LevelWord
 from pallas_kernels.hopper.tensor_cores import operand_transforms
 from pallas_kernels.hopper.widen import words
-
 
 _SPANS = layouts.tiled(warps=[1, 1, WARPS], lanes=[TILE_ROWS, 1, 4])  # [rows, steps, SPANS_AT_ONCE]
 _ACROSS_WARPS = layouts.tiled(warps=[WARPS, 1], lanes=[1, 1], vector=4)
@@ -58,7 +57,7 @@ class LevelTiles:
     def operand(self, part_smem: Ref) -> _Operand:
         spans, layout = self._steps * SPANS_AT_ONCE, self._digits_layout
         x = layouts.load(part_smem.reshape(spans, self._span), layout.reduce(1))
-        digits = _digits(layouts.spread(x, (0, 2), (spans, 2, self._span), layout), layout, self._packing)
+        digits = _digits(layouts.spread(x, (0, 2), (spans, 2, self._span), layout), layout, self._word)
         return _Operand(digits, self._span_sums(digits, None) if level_words.needs_sums(self.cut) else None)
 
     def zeros(self) -> jax.Array:
@@ -72,7 +71,7 @@ class LevelTiles:
         group = lax.div(span, cut.group_size // self._span)
         place = row * cut.groups + jnp.minimum(group, cut.groups - 1)
         numbers = [layouts.gather(ref, place, _SPANS).astype(jnp.float32) for ref in numbers_smem]
-        products = self._packing.scaled(self._span_sums(x.digits, levels_smem), x.sums, numbers)
+        products = self._word.scaled(self._span_sums(x.digits, levels_smem), x.sums, numbers)
         if cut.padded_columns > cut.columns:
             products = jnp.where(group < cut.groups, products, 0.0)
         return sums + products.sum(axis=1)
@@ -84,7 +83,7 @@ class LevelTiles:
 
     def _span_sums(self, digits: jax.Array, levels_smem: Ref | None) -> jax.Array:
         """Of the levels times the vector, `_SPANS`. Without levels, of the vector alone."""
-        cut, packing = self.cut, self._packing
+        cut, word = self.cut, self._word
         refs = [] if levels_smem is None else [levels_smem]
         ref_types = [plgpu.RefType(operand_transforms(cut.dtype, cut.swizzle))] * len(refs)
         shape = (TILE_ROWS, self._steps, SPANS_AT_ONCE)
@@ -93,7 +92,7 @@ class LevelTiles:
             arg_types=(self._digits_layout, ref_types), return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, _SPANS)
         )
         def span_sums(_: Any, digits: mgpu.FragmentedArray, refs: list[ir.Value]) -> mgpu.FragmentedArray:
-            f32, ones = ir.F32Type.get(), [level_words.word(packing.ones)] * 4
+            f32, ones = ir.F32Type.get(), [level_words.constant(word.ones)] * 4
             sums = mgpu.FragmentedArray.splat(mgpu.c(0, f32), shape, _SPANS.to_mgpu())
             by_step = digits.registers.reshape(self._steps, -1)
             for step, index in enumerate(np.ndindex(sums.registers.shape)):
@@ -101,14 +100,14 @@ class LevelTiles:
                     (_load_chunk(refs[0], cut, step, chunk) if refs else ones, words(x))
                     for chunk, x in enumerate(by_step[step])
                 ]
-                sums.registers[index] = vector.from_elements(ir.VectorType.get((1,), f32), [_dot(chunks, packing)])
+                sums.registers[index] = vector.from_elements(ir.VectorType.get((1,), f32), [_dot(chunks, word)])
             return sums
 
         return span_sums(digits, refs)
 
     @property
-    def _packing(self) -> Packing:
-        return Packing.of(self.cut)
+    def _word(self) -> LevelWord:
+        return LevelWord.of(self.cut)
 
     @property
     def _span(self) -> int:
@@ -123,19 +122,21 @@ class LevelTiles:
         return layouts.tiled(warps=[WARPS, 1, 1], lanes=[4, 2, 4], vector=4 * self.cut.packing)
 
 
-def _digits(x: jax.Array, layout: Layout, packing: Packing) -> jax.Array:
+def _digits(x: jax.Array, layout: Layout, word: LevelWord) -> jax.Array:
     """Along the second axis of `x`, which holds copies: its upper half as a bfloat16, and then the remainder."""
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, jnp.bfloat16, layout))
     def split(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        f32, i32, bf16, pairs = ir.F32Type.get(), ir.IntegerType.get_signless(32), ir.BF16Type.get(), len(packing.units)
+        f32, i32, bf16, pairs = ir.F32Type.get(), ir.IntegerType.get_signless(32), ir.BF16Type.get(), len(word.units)
         is_remainder = ((_thread() >> 2) & 1).astype(f32)
         whole, upper = is_remainder, 1 - 2 * is_remainder
-        factors = [[(part * factor).registers.item() for part in (whole, upper)] for factor in packing.factors]
+        factors = [[(part * factor).registers.item() for part in (whole, upper)] for factor in word.factors]
         digits = mgpu.FragmentedArray.splat(mgpu.c(0, bf16), x.shape, x.layout)
         for index, register in np.ndenumerate(x.registers):
             floats = [vector.extract(register, [], [i]) for i in range(2 * pairs)]
-            packed = [mgpu_utils.inline_ptx(_DIGITS, *floats[i::pairs], *factors[i], result_types=i32) for i in range(pairs)]
+            packed = [
+                mgpu_utils.inline_ptx(_DIGITS, *floats[i::pairs], *factors[i], result_types=i32) for i in range(pairs)
+            ]
             packed_vector = vector.from_elements(ir.VectorType.get((pairs,), i32), packed)
             digits.registers[index] = vector.bitcast(ir.VectorType.get((2 * pairs,), bf16), packed_vector)
         return digits
@@ -150,16 +151,18 @@ def _load_chunk(tile: ir.Value, cut: Cut, step: int, chunk: int) -> Sequence[ir.
     place = (column & -cut.swizzle) * TILE_ROWS + (thread & 7) * cut.swizzle + (column & (cut.swizzle - 1))
     place ^= (place >> 3) & (cut.swizzle - CHUNK_BYTES)
     place += step * SPANS_AT_ONCE * cut.span_bytes * TILE_ROWS
-    pointer = mgpu_utils.getelementptr(mgpu_utils.memref_ptr(tile), [place.registers.item()], ir.IntegerType.get_signless(8))
+    pointer = mgpu_utils.getelementptr(
+        mgpu_utils.memref_ptr(tile), [place.registers.item()], ir.IntegerType.get_signless(8)
+    )
     load = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
     return mgpu_utils.inline_ptx(load, pointer, result_types=[i32] * 4, has_side_effects=True, convergent=True)
 
 
-def _dot(chunks: Sequence[tuple[Sequence[ir.Value], Sequence[ir.Value]]], packing: Packing) -> ir.Value:
+def _dot(chunks: Sequence[tuple[Sequence[ir.Value], Sequence[ir.Value]]], word: LevelWord) -> ir.Value:
     """From each chunk's word of four spans and its pairs of the vector, to the sum over the lane's own span."""
     f32, by_span = ir.F32Type.get(), []
     for spans in (slice(0, 2), slice(2, 4)):
-        sums = packing.dot([(four_words[spans], x) for four_words, x in chunks])
+        sums = word.dot([(four_words[spans], x) for four_words, x in chunks])
         by_span += [mgpu_utils.inline_ptx("add.f32 $0, $1, $2;", *sums[i : i + 2], result_types=f32) for i in (0, 2)]
     return mgpu_utils.inline_ptx(_OWN_SPAN, *by_span, result_types=f32)
 

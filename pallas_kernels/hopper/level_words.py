@@ -6,7 +6,7 @@ Scales and offsets are left for the sums.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.mosaic import gpu as mgpu
@@ -24,7 +24,7 @@ _MULTIPLY_ADD = (
 )
 
 
-class Packing(NamedTuple):
+class LevelWord(NamedTuple):
     """How a word of levels is read as pairs of bfloat16. Pair `i` of `n` is columns `i` and `i + n`."""
 
     unpack: Sequence[str]
@@ -37,8 +37,8 @@ class Packing(NamedTuple):
     """How many of them a level of 0 unpacks to."""
 
     @staticmethod
-    def of(cut: Cut) -> "Packing":
-        return _PACKINGS[cut.dtype.name]
+    def of(cut: Cut) -> "LevelWord":
+        return _WORDS[cut.dtype.name]
 
     @property
     def factors(self) -> list[float]:
@@ -50,13 +50,13 @@ class Packing(NamedTuple):
         f32, i32 = ir.F32Type.get(), ir.IntegerType.get_signless(32)
         sums: Sequence[ir.Value] = [mgpu.c(0, f32)] * 4
         for two_words, x in chunks:
-            pairs = [mgpu_utils.inline_ptx(ptx, word, result_types=i32) for ptx in self.unpack for word in two_words]
+            pairs = [mgpu_utils.inline_ptx(ptx, each, result_types=i32) for ptx in self.unpack for each in two_words]
             for i in range(0, len(x), 2):
                 operands = (*pairs[2 * i : 2 * i + 4], *x[i : i + 2], *sums)
                 sums = mgpu_utils.inline_ptx(_MULTIPLY_ADD, *operands, result_types=[f32] * 4, convergent=True)
         return sums
 
-    def scaled(self, products: jax.Array, x_sums: jax.Array | None, numbers: Sequence[jax.Array]) -> jax.Array:
+    def scaled(self, products: jax.Array, x_sums: Any, numbers: Sequence[jax.Array]) -> jax.Array:
         """From a group's sums of levels times tokens, and of ones times tokens, to those of its weights."""
         scales, *offsets = numbers
         if self.zero:
@@ -66,10 +66,10 @@ class Packing(NamedTuple):
 
 def needs_sums(cut: Cut) -> bool:
     """Whether `scaled` uses its `x_sums`."""
-    return len(cut.numbers) == 2 or Packing.of(cut).zero != 0
+    return len(cut.numbers) == 2 or LevelWord.of(cut).zero != 0
 
 
-def word(bits: int) -> ir.Value:
+def constant(bits: int) -> ir.Value:
     return mgpu.c(bits, ir.IntegerType.get_signless(32))
 
 
@@ -83,17 +83,17 @@ def _fp8(shift: int) -> str:
     and.b32 signs, signs, 0x80008000; and.b32 sizes, sizes, 0x07f007f0; or.b32 $0, signs, sizes; }}"""
 
 
-_PACKINGS = {
-    "uint8": Packing(
+_WORDS = {
+    "uint8": LevelWord(
         [_masked(shift, mask) for shift in (0, 8) for mask in (0x000F000F, 0x00F000F0)],
         units=[2.0**-133, 2.0**-129] * 2,
         ones=0x11111111,
     ),
-    "int8": Packing(
+    "int8": LevelWord(
         [_masked(shift, 0x00FF00FF, flip=0x00800080) for shift in (0, 8)],
         units=[2.0**-133] * 2,
         ones=0x81818181,
         zero=128,
     ),
-    "float8_e4m3fn": Packing([_fp8(8), _fp8(0)], units=[2.0**-120] * 2, ones=0x38383838),
+    "float8_e4m3fn": LevelWord([_fp8(8), _fp8(0)], units=[2.0**-120] * 2, ones=0x38383838),
 }

@@ -18,10 +18,10 @@ from pallas_kernels.common.cut import Cut
 from pallas_kernels.common.tiles import TILE_ROWS
 from pallas_kernels.hopper import layouts, level_products
 from pallas_kernels.hopper.bands import Bands
-from pallas_kernels.hopper.layouts import Ref
+from pallas_kernels.hopper.layouts import Layout, Ref
 from pallas_kernels.hopper.level_products import LevelTile
 from pallas_kernels.hopper.level_words import PRODUCT_UNIT
-from pallas_kernels.hopper.tensor_cores import PRODUCT, operand_buffer
+from pallas_kernels.hopper.tensor_cores import BY_ROW, PRODUCT, operand_buffer
 
 _MOST_UNWIDENED_ROWS = 32
 
@@ -35,7 +35,13 @@ def tokens_buffer(shape: tuple[int, ...], dtype: DTypeLike, cut: Cut) -> Ref:
     return operand_buffer(shape, dtype, swizzle=64 if _stay_unwidened(cut, shape[-2], dtype) else 128)
 
 
-class Stages(NamedTuple):
+def tokens_layout(tokens_smem: Ref, cut: Cut) -> Layout:
+    """For storing to such a buffer, as `BY_ROW`."""
+    is_narrow = _stay_unwidened(cut, tokens_smem.shape[-2], tokens_smem.dtype)
+    return layouts.tiled(warps=[4, 1], lanes=[2, 16], vector=2) if is_narrow else BY_ROW
+
+
+class StreamBuffers(NamedTuple):
     """The stream's shared memory."""
 
     tiles: Ref
@@ -46,12 +52,12 @@ class Stages(NamedTuple):
     numbers_landed: Ref
 
     @staticmethod
-    def types(cut: Cut, shape: tuple[int, int, int, int], with_tokens: bool) -> "Stages":
+    def types(cut: Cut, shape: tuple[int, int, int, int], with_tokens: bool) -> "StreamBuffers":
         """`shape` counts channels. `with_tokens`, each stage also awaits a copy of its part of the tokens."""
         stages, matrices, features, channels = shape
         stored = channels // cut.packing
         numbers = [plgpu.SMEM((features // TILE_ROWS, TILE_ROWS * cut.groups), dtype) for dtype in cut.numbers]
-        return Stages(
+        return StreamBuffers(
             tiles=operand_buffer((*shape[:3], stored), cut.dtype, math.gcd(stored * cut.dtype.itemsize, 128)),
             landed=plgpu.Barrier(num_barriers=stages, num_arrivals=matrices + with_tokens),
             numbers=[numbers] * matrices,
@@ -65,7 +71,7 @@ class WeightStream(NamedTuple):
     """Which run of as many features as a tile has."""
     first_tile: jax.Array | int
     tiles: int
-    smem: Stages
+    smem: StreamBuffers
     x_gmem: Ref
     """`[rows, channels]`, or None if `x_smem` is not a ring but holds the channels of all these tiles."""
     x_smem: Ref
@@ -106,7 +112,9 @@ class WeightStream(NamedTuple):
             stage, first_channel = lax.rem(step, self._stages), (self.first_tile + step) * self._channels
             tiles = [self.smem.tiles.at[stage, i] for i in range(len(self.matrices))]
             if self._cut.numbers:
-                tiles = [LevelTile(self._cut, *refs, first_channel) for refs in zip(tiles, self.smem.numbers, strict=True)]
+                tiles = [
+                    LevelTile(self._cut, *refs, first_channel) for refs in zip(tiles, self.smem.numbers, strict=True)
+                ]
             part = (slice(None), pl.ds(step * self._channels, self._channels)) if self.x_gmem is None else stage
             plgpu.barrier_wait(self.smem.landed.at[stage])
             sums = add(sums, tiles, self.x_smem.at[part])

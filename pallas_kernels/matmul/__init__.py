@@ -24,7 +24,9 @@ def why_unsupported(batch: int, weights: Matrix, gate: Matrix | None, dtype: DTy
         return f"the matmul kernel needs a batch of 1 to {MAX_BATCH}, got {batch}"
     if features % 8 or channels % 64:
         return f"the matmul kernel needs a multiple of 8 rows and of 64 columns, got {features} by {channels}"
-    return cut.unsupported_pair(weights, gate) or cut.unsupported_block(weights, BLOCK_FEATURES * (1 + (gate is not None)))
+    return cut.unsupported_pair(weights, gate) or cut.unsupported_block(
+        weights, BLOCK_FEATURES * (1 + (gate is not None))
+    )
 
 
 def project(

@@ -19,12 +19,11 @@ from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.tiles import ROW_GROUP
 from pallas_kernels.hopper import l2_cache, layouts
 from pallas_kernels.hopper.bands import Bands
-from pallas_kernels.hopper.layouts import Ref
-from pallas_kernels.hopper.tensor_cores import BY_ROW, PRODUCT, operand_buffer
-from pallas_kernels.hopper.weight_stream import Stages, WeightStream, tokens_buffer
+from pallas_kernels.hopper.layouts import Layout, Ref
+from pallas_kernels.hopper.tensor_cores import PRODUCT, operand_buffer
+from pallas_kernels.hopper.weight_stream import StreamBuffers, WeightStream, tokens_buffer, tokens_layout
 from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.plan import BLOCK_FEATURES, Tiling, plan_projection
-
 
 
 class Operands(NamedTuple):
@@ -39,7 +38,7 @@ class Operands(NamedTuple):
 class ProjectionBuffers(NamedTuple):
     """A block's shared memory. What a projection does not need is None."""
 
-    weights: Stages
+    weights: StreamBuffers
     x: Ref  # a ring like the weights'; with a fused norm, all of this block's channels at once
     out: Ref
     raw_x: Ref = None
@@ -95,7 +94,9 @@ def _allocate(plan: Tiling, operands: Operands, dtype: jnp.dtype, out_dtype: jnp
     x_shape = (plan.rows, plan.part_channels) if plan.fused_norm else (plan.stages, plan.rows, plan.tile_channels)
     out_shape = (plan.finisher_rows, BLOCK_FEATURES)
     shared = ProjectionBuffers(
-        weights=Stages.types(cut, (plan.stages, matrices, BLOCK_FEATURES, plan.tile_channels), not plan.fused_norm),
+        weights=StreamBuffers.types(
+            cut, (plan.stages, matrices, BLOCK_FEATURES, plan.tile_channels), not plan.fused_norm
+        ),
         x=tokens_buffer(x_shape, dtype, cut),
         out=plgpu.SMEM(out_shape, out_dtype),
     )
@@ -133,8 +134,9 @@ def _kernel(plan: Tiling, eps: float, gmem: Operands, out_gmem: Ref, shared: Pro
     # Every read starts before anything is waited for. The norm's go first, lest they queue behind a ring of weights.
     if gmem.gain is not None:
         own_channels = pl.ds(part * plan.part_channels, plan.part_channels)
+        by_row = tokens_layout(shared.x, gmem.matrices[0].cut)
         plgpu.copy_gmem_to_smem(x_gmem, shared.raw_x, shared.raw_x_landed)
-        gain = layouts.load(gmem.gain.at[layer, own_channels], BY_ROW.reduce(0))
+        gain = layouts.load(gmem.gain.at[layer, own_channels], by_row.reduce(0))
     weights.start()
     if gmem.residual is not None:
         residual_gmem = gmem.residual.at[rows_to_finish, features]
@@ -142,7 +144,7 @@ def _kernel(plan: Tiling, eps: float, gmem: Operands, out_gmem: Ref, shared: Pro
     bias = None if gmem.bias is None else layouts.load_float32(gmem.bias.at[layer, features], PRODUCT.reduce(1))
 
     if gmem.gain is not None:
-        _normalize(shared, gain, own_channels, eps)
+        _normalize(shared, gain, own_channels, eps, by_row)
     products = weights.products()
     store = functools.partial(_store, shared, out_gmem.at[rows_to_finish, features], bias)
     if plan.parts == 1:
@@ -158,14 +160,14 @@ def _kernel(plan: Tiling, eps: float, gmem: Operands, out_gmem: Ref, shared: Pro
     plgpu.barrier_wait(shared.products_read)
 
 
-def _normalize(shared: ProjectionBuffers, gain: Array, channels: pl.Slice, eps: float) -> None:
+def _normalize(shared: ProjectionBuffers, gain: Array, channels: pl.Slice, eps: float, by_row: Layout) -> None:
     """Fills `shared.x` with these channels of the normalised `shared.raw_x`."""
     plgpu.barrier_wait(shared.raw_x_landed)
     gain = gain.astype(jnp.float32)
-    whole = layouts.load_float32(shared.raw_x, BY_ROW)
+    whole = layouts.load_float32(shared.raw_x, by_row)
     scale = lax.rsqrt((whole * whole).sum(axis=1) * (1 / whole.shape[1]) + eps)
-    x = layouts.load_float32(shared.raw_x.at[:, channels], BY_ROW)
-    x = x * layouts.spread(scale, [0], x.shape, BY_ROW) * layouts.spread(gain, [1], x.shape, BY_ROW)
+    x = layouts.load_float32(shared.raw_x.at[:, channels], by_row)
+    x = x * layouts.spread(scale, [0], x.shape, by_row) * layouts.spread(gain, [1], x.shape, by_row)
     shared.x[...] = x.astype(shared.x.dtype)
     plgpu.commit_smem()
 

@@ -14,11 +14,13 @@ _SATURATING_BLOCKS = 44
 """So many blocks that read only weights keep the memory busy. More just take longer to start."""
 
 _BUSY_BLOCKS = 128
+"""Unpacking levels keeps a multiprocessor as busy as reading does, so nearly every one should have a block."""
 
 _MOST_PARTS = 4
 _MOST_BLOCKS_IN_WIDE_CLUSTERS = 96
 """Clusters of more than two blocks cannot be placed on every SM, and a second wave costs half as much again."""
 
+_MOST_BYTES_BESIDE_THE_RING = 170 * 1024
 _MOST_STAGE_BYTES = 48 * 1024
 _MOST_WEIGHT_BYTES_IN_FLIGHT = 128 * 1024
 """For one block. A deeper ring was slower."""
@@ -59,8 +61,10 @@ class Tiling:
 
 def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, normed: bool) -> Tiling:
     rows, clusters, channels = round_up(batch, ROW_GROUP), -(-features // BLOCK_FEATURES), cut.columns
+    numbers_bytes = cut.bytes_of_numbers(matrices * BLOCK_FEATURES)
     if cut.numbers:
-        parts = _parts_of_levels(clusters, cut)
+        crowded = numbers_bytes + 4 * rows * BLOCK_FEATURES * (2 + matrices) > _MOST_BYTES_BESIDE_THE_RING
+        parts = 1 if crowded else _parts_of_levels(clusters, cut)
     else:
         parts = _parts(clusters, channels, x_per_weight=rows / (matrices * BLOCK_FEATURES))
     one_wave = clusters * parts <= device.multiprocessors()
@@ -70,13 +74,14 @@ def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, norme
     ring_bytes = device.SHARED_MEMORY_BYTES // (1 if one_wave else 2) - 2048
     ring_bytes -= 4 * rows * BLOCK_FEATURES * (2 + matrices * (parts > 1))  # the result, the residual and the parts
     ring_bytes -= (4 + 2) * rows * channels * fused_norm  # x before and after the norm
-    ring_bytes -= cut.bytes_of_numbers(matrices * BLOCK_FEATURES)
+    ring_bytes -= numbers_bytes
     weight_bytes = matrices * BLOCK_FEATURES * cut.row_bytes // channels
     bytes_per_channel = weight_bytes + (0 if fused_norm else 2 * rows)
 
     # Wide tiles suit the memory better than many tiles do.
     widest = min(_MOST_STAGE_BYTES, ring_bytes // 2) // bytes_per_channel
-    widths = [width for width in _tile_widths(cut) if channels // parts % width == 0]
+    widest = widest if cut.numbers else min(widest, 256)
+    widths = [width for width in (512, 256, 128, 64) if channels // parts % width == 0]
     tile_channels = next((width for width in widths if width <= widest), widths[-1])
     stages = min(
         max(2, ring_bytes // (bytes_per_channel * tile_channels)),
@@ -86,13 +91,7 @@ def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, norme
     return Tiling(rows, channels, parts, tile_channels, stages, fused_norm)
 
 
-def _tile_widths(cut: Cut) -> list[int]:
-    """In channels, the best first."""
-    return [512, 256, 128, 64][not cut.numbers :]
-
-
 def _parts_of_levels(clusters: int, cut: Cut) -> int:
-    """Widening keeps a multiprocessor as busy as reading does, so all of them should have a block or two."""
     fitting = [parts for parts in range(1, _MOST_PARTS + 1) if cut.columns % (256 * parts) == 0] or [1]
     return next((parts for parts in fitting if clusters * parts >= _BUSY_BLOCKS), fitting[-1])
 

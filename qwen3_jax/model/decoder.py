@@ -55,12 +55,7 @@ class Decoder(nnx.Module):
     @sharding.on_mesh
     def embed(self, tokens: ArrayLike) -> Float32[Array, "*tokens hidden"]:
         """A traced id outside the vocabulary cannot raise, so it gives NaN."""
-        ids = inputs.token_ids("tokens", tokens, self.config.vocab_size)
-
-        def rows(array: Array) -> Array:  # The fill of floats is NaN, which a scale passes on to its levels.
-            return array.at[ids].get(mode="fill", wrap_negative_indices=False)
-
-        return Matrix.of(self.embedding.get_value()).map(rows).weights().astype(jnp.float32)
+        return Matrix.of(self.embedding.get_value()).lookup(inputs.token_ids("tokens", tokens, self.config.vocab_size))
 
     @sharding.on_mesh
     def run_layers(

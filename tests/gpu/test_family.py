@@ -16,16 +16,19 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize(
-    ("config", "batch", "kv_dtype", "backend", "tolerance"),
+    ("config", "batch", "kv_dtype", "backend", "tolerance", "levels"),
     [
-        (shapes.EXPERTS, 1, None, "megakernel", 1e-4),
-        (shapes.WIDE_HYBRID, 1, None, "megakernel", 1e-4),
-        (dataclasses.replace(shapes.WIDE_HYBRID, experts=None), 3, "int8", "pallas", 0.05),
-        (shapes.CLASSIC, 1, None, "pallas", 1e-4),
+        (shapes.EXPERTS, 1, None, "megakernel", 1e-4, None),
+        (shapes.WIDE_HYBRID, 1, None, "megakernel", 1e-4, None),
+        (shapes.WIDE_HYBRID, 1, None, "megakernel", 1e-4, "int4"),
+        (shapes.QWEN3_5_27B, 1, None, "megakernel", 1e-4, "int4"),
+        (shapes.EXPERTS, 1, None, "megakernel", 1e-4, "fp8"),
+        (dataclasses.replace(shapes.WIDE_HYBRID, experts=None), 3, "int8", "pallas", 0.05, None),
+        (shapes.CLASSIC, 1, None, "pallas", 1e-4, None),
     ],
 )
-def test_generation_agrees_with_one_pass(config, batch, kv_dtype, backend, tolerance):
-    model = qj.random_model(config, dtype="float32")
+def test_generation_agrees_with_one_pass(config, batch, kv_dtype, backend, tolerance, levels):
+    model = qj.random_model(config, dtype="float32", quantize=levels)
     prompt = np.random.default_rng(0).integers(320, size=(batch, 70))
     result = qj.generate(model, prompt, max_new_tokens=20, logprobs=0, kv_dtype=kv_dtype)
     assert result.backend == backend

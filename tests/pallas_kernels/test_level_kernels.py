@@ -75,6 +75,7 @@ CASES = {
     "9 groups of 64": Case("int4", 576, 576, 9, terms="gain"),
     "groups of 32, no offsets": Case("int4", 128, 5120, 160, offsets=False),
     "groups of 96": Case("int4", 64, 1152, 12),
+    "0.6B qkv": Case("int4", 4096, 1024, 8, terms="gain"),
     "the least": Case("int4", 8, 64, 1),
     "int8 head": Case("int8", 9496, 1024, 8, "bfloat16", "gain", offsets=False),
     "int8, 19 groups with offsets": Case("int8", 200, 2432, 19, terms="gate"),
@@ -95,7 +96,9 @@ def test_one_token(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "tokens"), list(zip(CASES, [8, 16, 3, 128, 40, 2, 32, 24, 64, 16, 8, 72, 8, 100, 5], strict=True)))
+@pytest.mark.parametrize(
+    ("name", "tokens"), list(zip(CASES, [8, 16, 3, 128, 40, 2, 32, 24, 8, 64, 16, 8, 72, 8, 100, 5], strict=True))
+)
 def test_several_tokens(name, tokens):
     dtype = "float16" if tokens in (2, 40) else "bfloat16"
     operands, run = CASES[name].operands(tokens, dtype), support.with_poisoned_outputs(kernel(dtype))
@@ -152,7 +155,9 @@ def test_several_tokens_interpreted(levels):
     assert support.relative_error(got, in_float64(**operands)) < 2 * support.ROUNDING["bfloat16"]
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("5 groups", 1), ("FP8 with offsets", 1), ("9 groups of 64", 8), ("the least", 40)])
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("5 groups", 1), ("FP8 with offsets", 1), ("9 groups of 64", 8), ("the least", 40)]
+)
 def test_lowers(name, tokens):
     support.lower_for_cuda(kernel("bfloat16"), CASES[name].operands(tokens, "bfloat16"))
 

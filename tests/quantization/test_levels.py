@@ -12,11 +12,13 @@ import qwen3_jax as qj
 from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.multiply import multiply
 from qwen3_jax.backends import choose_backend, obstacles
+from qwen3_jax.generation.step import step
 from qwen3_jax.model.params import abstract_by_path, by_path, nested
 from qwen3_jax.quantization.scheme import Scheme, quantized_as
 from qwen3_jax.text.chat.fingerprint import model_fingerprint
 from tests.conftest import TINY
 from tests.family import shapes
+from tests.pallas_kernels.support import FUSED_REFERENCES
 from tests.quantization.support import plain, random_levels, random_matrix, temporary_bytes, widened
 from tests.sharding.common import assert_close
 
@@ -107,7 +109,7 @@ def test_casting(model):
 
 def test_the_fingerprint_sees_every_array_but_not_how_groups_are_split():
     def fingerprint(matrix):
-        return model_fingerprint(types.SimpleNamespace(params={"weight": matrix}))
+        return model_fingerprint(types.SimpleNamespace(params={"weight": matrix}, updates={}))
 
     matrix = random_matrix((2, 4, 16), "int4", 2)
     assert fingerprint(matrix.split(8)) == fingerprint(matrix)
@@ -136,16 +138,24 @@ def test_a_faulty_matrix_is_refused_by_its_path(model, path, change, message):
         qj.Decoder(TINY, nested(params))
 
 
-def test_only_the_attention_kernels_run(monkeypatch):
+def test_the_kernels_take_levels_or_say_why_not(monkeypatch):
     monkeypatch.setattr(obstacles, "to_any_kernel", lambda model: None)
-    model = abstract(shapes.EXPERTS, "int8")
-    choice = choose_backend("auto", model, 1)
-    assert (choice.name, choice.fused, choice.reason) == (
-        "pallas",
-        False,
-        "fused kernels do not read quantized weights",
+    model, cache = abstract(shapes.EXPERTS, "int4"), types.SimpleNamespace(dtype=jnp.bfloat16)
+    assert choose_backend("auto", model, 1).name == "megakernel"
+    choice = choose_backend("auto", model, 4)
+    assert (choice.name, choice.fused, choice.module_kernels(model, cache).experts) == ("pallas", True, "pallas")
+
+    fine = jax.eval_shape(lambda model: qj.quantize(model, "int4", group_size=16), shapes.abstract(shapes.EXPERTS))
+    choice = choose_backend("auto", fine, 1)
+    assert (choice.name, choice.fused, choice.module_kernels(fine, cache).experts) == ("pallas", False, "xla")
+    with pytest.raises(qj.Qwen3Error, match="'megakernel' cannot run: these levels need a multiple of 32 in a group"):
+        choose_backend("megakernel", fine, 1)
+
+
+def test_the_fused_step_reads_each_matrix_in_its_own_levels():
+    """With each operation's reference in the place of its kernel."""
+    model, tokens = random_levels(shapes.EXPERTS), np.int32([[5, 9, 300], [7, 1, 2]])
+    logits, *_ = jax.jit(step, static_argnums=1)(
+        model, FUSED_REFERENCES, tokens, np.int32([3, 3]), model.init_cache(2, 8)
     )
-    assert choice.module_kernels(model, types.SimpleNamespace(dtype=jnp.bfloat16)) == ("pallas", "pallas", "xla")
-    assert not choose_backend("pallas", model, 1).fused
-    with pytest.raises(qj.Qwen3Error, match="'megakernel' cannot run: fused kernels do not read quantized"):
-        choose_backend("megakernel", model, 1)
+    np.testing.assert_allclose(logits, widened(model)(tokens), atol=1e-4)

@@ -93,7 +93,9 @@ class MixtureShare:
         block, down = self.block, self.block.weights.down
         # Past an expert's last column its tile has zeros, so what follows its activations need only be finite.
         if padding := reach(block.plan.cuts):
-            x.smem[pl.ds(block.plan.messages["activation"], padding)] = layouts.full([padding], 0, layouts.flat(padding))
+            x.smem[pl.ds(block.plan.messages["activation"], padding)] = layouts.full(
+                [padding], 0, layouts.flat(padding)
+            )
 
         def add(projection: Projection, start: jax.Array | int) -> None:
             part = x.smem.at[pl.ds(start, projection.cut.padded_columns)]

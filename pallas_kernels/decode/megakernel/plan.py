@@ -166,7 +166,9 @@ def _messages(weights: Weights) -> dict[str, int]:
     return sizes | {"activation": activations}
 
 
-def _buffers(weights: Weights, messages: dict[str, int], blocks: int, parts: tuple[int, int, int]) -> dict[str, tuple[int, ...]]:
+def _buffers(
+    weights: Weights, messages: dict[str, int], blocks: int, parts: tuple[int, int, int]
+) -> dict[str, tuple[int, ...]]:
     """`parts` is the shape of the pieces of attention that a block merges: its streams', and the new token's."""
     cuts = {path: Cut.of(matrix) for path, matrix in weights.matrices.items()}
     shapes: dict[str, tuple[int, ...]] = {
