@@ -1,7 +1,7 @@
 """Fast, readable Qwen3 inference in JAX. Start with `load` for text, or `load_model` for tokens."""
 
 from qwen3_jax.cache import Cache, Snapshot
-from qwen3_jax.checkpoint import convert, load_model, save
+from qwen3_jax.checkpoint import convert, load_lora, load_model, save, save_lora
 from qwen3_jax.config import DeltaNetConfig, ExpertsConfig, ModelConfig, RopeScaling, named_config
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, Generation, TokenScores, decode_step, generate, prefill, score
@@ -44,6 +44,7 @@ __all__ = [
     "generate",
     "init_lora",
     "load",
+    "load_lora",
     "load_model",
     "merge_lora",
     "named_config",
@@ -51,5 +52,6 @@ __all__ = [
     "quantize",
     "random_model",
     "save",
+    "save_lora",
     "score",
 ]

@@ -11,14 +11,14 @@ from qwen3_jax.errors import Qwen3Error
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def require_memory(what: str, nbytes: int, alternatives: str = "") -> None:
-    """Raises if `nbytes` on each device are more than a device has. `alternatives` is a sentence to add to that."""
+def require_memory(what: str, nbytes: int) -> None:
+    """Raises if `nbytes` on each device are more than a device has."""
     device = jax.local_devices()[0]
     limit = device_memory(device)
     if limit is not None and nbytes > limit:
         raise Qwen3Error(
             f"{what} needs {nbytes / 1e9:,.2f} GB, but the device ({device.device_kind}) has {limit / 1e9:,.2f} GB "
-            f"for JAX. Use a smaller size or type, or shard it over more devices{alternatives and '. '}{alternatives}"
+            "for JAX. Use a smaller size or type, or shard it over more devices"
         )
 
 

@@ -47,6 +47,8 @@ def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | N
     config = model.config
     if model.edits or records:
         return "fused kernels do not provide reading or editing activations"
+    if not config.has_head:
+        return "fused kernels need a head, and the model has none"
     if model.updates:
         return "fused kernels do not apply an adapter that is not merged"
     if is_quantized(getattr(model.layers.mlp, "shared_gate", None)):

@@ -1,8 +1,10 @@
 """Which folders a checkpoint may be written to."""
 
+import contextlib
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from qwen3_jax.checkpoint import layout
@@ -57,6 +59,14 @@ def check_room(destination: Path, nbytes: int) -> None:
             f"writing {destination} needs {nbytes / 1e9:,.2f} GB, but its disk has {disk.free / 1e9:,.2f} GB free. "
             "Make room, or choose another disk"
         )
+
+
+@contextlib.contextmanager
+def explained(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Qwen3Error(f"writing {destination} failed, and what was there is unchanged: {error}") from error
 
 
 def _holds(destination: Path, source: Path) -> bool:

@@ -1,18 +1,22 @@
 """A checkpoint that has been found, in either format: first its config, then its weights."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from qwen3_jax.checkpoint import hub, layout, shards
 from qwen3_jax.checkpoint.manifest import Manifest, read_manifest
+from qwen3_jax.checkpoint.peft import Adapter, open_adapter
 from qwen3_jax.checkpoint.quantizing_reader import quantizing
 from qwen3_jax.checkpoint.reader import Reader
 from qwen3_jax.checkpoint.safetensors_reader import SafetensorsReader
 from qwen3_jax.checkpoint.source import Location, Source, find
 from qwen3_jax.config import ModelConfig, RopeScaling, read_config, read_packings
+from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
 from qwen3_jax.model.params import Abstract, abstract_by_path, in_dtype
 from qwen3_jax.quantization.scheme import Scheme, quantized_as
@@ -23,6 +27,11 @@ class Checkpoint(Location):
     config: ModelConfig
     config_fields: dict[str, Any]
     manifest: Manifest | None
+    adapter: Adapter | None
+
+    @property
+    def tokenizer_location(self) -> Location:
+        return self.adapter.location if self.adapter and self.adapter.has_tokenizer else self
 
     @property
     def quantized(self) -> str | None:
@@ -37,10 +46,10 @@ class Checkpoint(Location):
         if self.quantized is None:
             return plain
         try:
-            stored = in_dtype(self._reader().stored_params(), dtype)
+            stored = in_dtype(self._as_stored.stored_params(), dtype)
         except shards.MissingWeights:
             return quantized_as(Scheme(self.quantized), plain)
-        return {path: stored[path] for path in plain}
+        return {path: stored.get(path, plain[path]) for path in plain}
 
     def open_weights(self, progress: bool, scheme: Scheme | None = None) -> Reader:
         """Downloads what a hub snapshot still lacks, and checks the weights against the config without reading them.
@@ -60,21 +69,66 @@ class Checkpoint(Location):
         hub.download_files(self.hub_id, commit, files, progress)
         return self._reader(scheme)
 
-    def _reader(self, scheme: Scheme | None = None) -> Reader:
+    def _reader(self, scheme: Scheme | None) -> Reader:
+        keep_fp8 = scheme is not None and scheme.name == "fp8"
+        return quantizing(self._new_reader(keep_fp8) if keep_fp8 else self._as_stored, scheme)
+
+    @functools.cached_property
+    def _as_stored(self) -> Reader:
+        return self._new_reader(keep_fp8=False)
+
+    def _new_reader(self, keep_fp8: bool) -> Reader:
         if self.manifest is None:
-            packings, keep_fp8 = read_packings(self.config_fields), scheme is not None and scheme.name == "fp8"
-            return quantizing(SafetensorsReader(self.folder, self.config, packings, keep_fp8), scheme)
+            return SafetensorsReader(self.folder, self.config, read_packings(self.config_fields), keep_fp8)
         from qwen3_jax.checkpoint.orbax_reader import OrbaxReader  # Spares other loads the import of TensorStore.
 
-        return quantizing(OrbaxReader(self.folder, self.config, self.manifest), scheme)
+        return OrbaxReader(self.folder, self.config, self.manifest)
 
 
 def open_checkpoint(
-    source: Source, revision: str | None, rope_scaling: RopeScaling | Mapping[str, Any] | None = None
+    source: Source,
+    revision: str | None,
+    rope_scaling: RopeScaling | Mapping[str, Any] | None = None,
+    adapter: Source | None = None,
 ) -> Checkpoint:
+    """An adapter may be named apart, lie beside the weights, or be the source itself and name its base."""
     location = find(source, revision)
+    found = None if adapter is None else open_adapter(find(adapter, needs=layout.ADAPTER_CONFIG))
+    if (location.folder / layout.ADAPTER_CONFIG).exists():
+        if found and found.location.folder != location.folder:
+            raise Qwen3Error(f"{source} has an adapter of its own, and only one is applied. Merge it with convert")
+        found = open_adapter(location)
+        if not _has_weights(location):
+            location = _base_of(found)
     # First, as a newer format may have a config that this release cannot read.
     manifest = read_manifest(location.folder)
     path = location.folder / layout.CONFIG
-    config = read_config(path, rope_scaling)
-    return Checkpoint(**vars(location), config=config, config_fields=read_json_object(path), manifest=manifest)
+    config, fields = read_config(path, rope_scaling), read_json_object(path)
+    return Checkpoint(**vars(location), config=config, config_fields=fields, manifest=manifest, adapter=found)
+
+
+def _has_weights(location: Location) -> bool:
+    """Some trainers save the base's `config.json` with an adapter, so that alone does not tell."""
+
+    def are_among(names: Iterable[str]) -> bool:
+        return any(name in (layout.MANIFEST, layout.SHARD_INDEX) or shards.may_hold_the_model(name) for name in names)
+
+    if not (location.folder / layout.CONFIG).exists():
+        return False
+    if are_among(os.listdir(location.folder)):
+        return True
+    return location.hub_id is not None and are_among(hub.file_names(location.hub_id, location.folder.name))
+
+
+def _base_of(adapter: Adapter) -> Location:
+    name, place = adapter.settings.base_model_name_or_path, adapter.location.hub_id or adapter.location.folder
+    advice = "Name the base as the model, and the adapter with adapter= (--adapter)"
+    if not name:
+        raise Qwen3Error(f"{place} holds only an adapter, which does not name its base. {advice}")
+    try:
+        base = find(name, None if os.path.isdir(name) else adapter.settings.revision, needs=layout.CONFIG)
+    except Qwen3Error as error:
+        raise Qwen3Error(f"{place} holds only an adapter, and its base cannot be found. {advice}: {error}") from None
+    if (base.folder / layout.ADAPTER_CONFIG).exists():
+        raise Qwen3Error(f"{place} holds only an adapter, and its base, {name}, has one too. {advice}")
+    return base

@@ -8,9 +8,8 @@ from qwen3_jax.errors import Qwen3Error
 
 _KINDS = [
     (
-        ("adapter_config.json", "adapter_model.*"),
-        "a PEFT (LoRA) adapter, not a whole model. Merge it into its base model with PEFT's merge_and_unload(), "
-        "save that with save_pretrained(), and load the result",
+        ("adapter_model.safetensors",),
+        "the weights of a PEFT adapter, not a whole model. Name a folder that has adapter_config.json beside them",
     ),
     (
         ("*.gguf",),
@@ -18,7 +17,7 @@ _KINDS = [
         "such as Qwen/Qwen3-0.6B for Qwen/Qwen3-0.6B-GGUF",
     ),
     (
-        ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl"),
+        ("pytorch_model*.bin", "adapter_model.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl"),
         "pickled weights, which are not read because unpickling can run code. Use a safetensors copy; "
         "if you trust the file, transformers' from_pretrained() and save_pretrained() make one",
     ),

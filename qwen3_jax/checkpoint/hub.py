@@ -24,7 +24,7 @@ def download_small_files(hub_id: str, revision: str | None) -> tuple[Path, list[
 
     With no connection, a cached snapshot will do if it has the config.
     """
-    essential = [layout.CONFIG, layout.MANIFEST]
+    essential = [layout.CONFIG, layout.MANIFEST, layout.ADAPTER_CONFIG]
     snapshot = functools.partial(huggingface_hub.snapshot_download, hub_id, revision=revision, tqdm_class=_NoBar)
     with _explained(hub_id, revision):
         try:

@@ -23,6 +23,9 @@ COMPANIONS = (
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
 MANIFEST = "qwen3_jax.json"
 """Marks an Orbax folder, and holds its format version."""
 ORBAX_WEIGHTS = "weights"

@@ -14,8 +14,9 @@ from qwen3_jax.checkpoint.source import Source
 from qwen3_jax.config import RopeScaling
 from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.model import Decoder
+from qwen3_jax.model.adapt import beside, merge_into
 from qwen3_jax.model.footprint import require_memory_for
-from qwen3_jax.model.params import in_dtype, nested
+from qwen3_jax.model.params import by_path, in_dtype, nested
 from qwen3_jax.progress import progress_bar
 from qwen3_jax.quantization.scheme import Scheme, optional_scheme, quantized_as
 
@@ -25,6 +26,7 @@ def load_model(
     dtype: DTypeLike = "auto",
     *,
     quantize: str | None = None,
+    adapter: Source | None = None,
     revision: str | None = None,
     rope_scaling: RopeScaling | Mapping[str, Any] | None = None,
     mesh: Mesh | None = None,
@@ -33,11 +35,12 @@ def load_model(
     """The model in a Hugging Face folder, an Orbax folder or a hub repository. It needs no tokenizer.
 
     `quantize` is as for `qj.quantize`, and is applied as the weights are read, so the original never has to fit.
+    An `adapter` in PEFT's files is merged into the weights, or if those are quantized applied beside them.
     `rope_scaling` replaces the checkpoint's, and is spelt as in `config.json`. With a `mesh`, whose axes are "data"
     and "model", the weights are sharded over "model", and only the parts for this process's devices are read.
     """
     dtype, scheme = resolve_dtype(dtype), optional_scheme(quantize)
-    return read_model(open_checkpoint(source, revision, rope_scaling), dtype, scheme, mesh, progress)
+    return read_model(open_checkpoint(source, revision, rope_scaling, adapter), dtype, scheme, mesh, progress)
 
 
 def read_model(
@@ -45,13 +48,24 @@ def read_model(
 ) -> Decoder:
     # Every refusal that the config allows comes before the download. It gives only roughly a quantized model's size.
     sharding.check_mesh(mesh, checkpoint.config)
-    if not checkpoint.quantized:
-        require_memory_for(quantized_as(scheme, checkpoint.expected_params(dtype)), mesh)
+    expected = None if checkpoint.quantized else quantized_as(scheme, checkpoint.expected_params(dtype))
+    if expected:
+        require_memory_for(expected, mesh)
+    lora = checkpoint.adapter.read(checkpoint.config, progress) if checkpoint.adapter else None
 
     reader = checkpoint.open_weights(progress, scheme)
     params = in_dtype(reader.stored_params(), dtype)
-    require_memory_for(params, mesh)
+    if params != expected:
+        require_memory_for(params, mesh)
     wanted = sharding.placed(mesh, params)
     with progress_bar("Loading weights", placement.bytes_to_read(wanted), enabled=progress) as bar:
-        params = placement.read_to_devices(reader, wanted, bar.update)
-    return Decoder(reader.config, nested(params), mesh)
+        model = Decoder(reader.config, nested(placement.read_to_devices(reader, wanted, bar.update)), mesh)
+    if lora is None:
+        return model
+    model = model.with_lora(beside(model, lora))
+    if model.quantized:
+        return model
+    config, updates, params = model.config, model.updates, by_path(model.params)
+    del model  # So that merging needs room for one more parameter, not for a second model.
+    merge_into(params, updates, mesh)
+    return Decoder(config, nested(params), mesh)

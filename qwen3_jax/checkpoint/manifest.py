@@ -18,11 +18,13 @@ class Manifest(pydantic.BaseModel):
     repeats_tied_head: bool = False
     quantized: str | None = None
     """The levels that most weights have, by which a model is sized before it is downloaded."""
+    headless: bool | None = None
+    """True for a model that was saved without its output head."""
     weight_files: dict[str, int]
     """The size of each file below the weights' folder, by its path from the checkpoint's folder."""
 
 
-def write_manifest(folder: Path, repeats_tied_head: bool, quantized: str | None) -> None:
+def write_manifest(folder: Path, repeats_tied_head: bool, quantized: str | None, has_head: bool) -> None:
     files = sorted(path for path in (folder / layout.ORBAX_WEIGHTS).rglob("*") if path.is_file())
     # Some ways to copy a folder drop empty files, and reading needs none of those.
     sizes = {path.relative_to(folder).as_posix(): size for path in files if (size := path.stat().st_size)}
@@ -30,6 +32,7 @@ def write_manifest(folder: Path, repeats_tied_head: bool, quantized: str | None)
         format_version=FORMAT_VERSION if quantized else 1,
         repeats_tied_head=repeats_tied_head,
         quantized=quantized,
+        headless=None if has_head else True,
         weight_files=sizes,
     )
     (folder / layout.MANIFEST).write_text(

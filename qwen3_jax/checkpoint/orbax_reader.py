@@ -4,6 +4,7 @@ Orbax's own `load` holds each array twice on the host and reports no progress.
 """
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -31,7 +32,7 @@ class OrbaxReader:
     def __init__(self, folder: Path, config: ModelConfig, manifest: Manifest) -> None:
         orbax_paths.check_readable(folder)
         _check_files(folder, manifest)
-        self.config = config
+        self.config = config = dataclasses.replace(config, has_head=not manifest.headless)
         self.repeats_tied_head = manifest.repeats_tied_head
         self._folder = folder
         with self._explained("the list of arrays"):

@@ -30,8 +30,6 @@ from qwen3_jax.model.params import Abstract, shapes_by_path
 _RUN_ELEMENTS = 1 << 20
 # Each run of a transposed tensor is a pass over all of it, so these are longer.
 _TRANSPOSED_RUN_ELEMENTS = 1 << 23
-# The vision tower, and the layer that drafts further tokens.
-_NOT_TEXT = ("model.visual.", "visual.", "mtp.")
 _STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -50,6 +48,8 @@ class SafetensorsReader:
         self._tensors = with_packed_matrices(stored, config, packings)
         self.repeats_tied_head = config.tied_head and names.HEAD in self._tensors
         self.config = self._settle_head(config) if self.repeats_tied_head else config
+        if not config.tied_head and not config.head_bias and not any("lm_head." in name for name in self._tensors):
+            self.config = dataclasses.replace(config, has_head=False)
         self._pieces = names.pieces_by_path(self.config)
         self._check_tensors()
         parts, shapes = self._parts(), shapes_by_path(self.config)
@@ -132,11 +132,6 @@ class SafetensorsReader:
             return f"It has {embeddings[0]}, so the model was saved inside a wrapper. Unwrap it, and save it again"
         if packed := [name for name in self._tensors if name.endswith((".qweight", ".weight_packed"))]:
             return f"It has {packed[0]}, which is quantized. Give config.json the quantization_config that says how"
-        if lacking == {names.HEAD}:
-            return (
-                "It is a model without its output head, as embedding and reward models are, and cannot predict tokens. "
-                "If its head is its embedding, set tie_word_embeddings to true in config.json"
-            )
         return f"{MISMATCH_ADVICE}, and that no shard is missing"
 
 
@@ -168,7 +163,7 @@ def _read_run(tensor: StoredWeight, start: int, columns: list[slice], out: np.nd
 def _tensors_by_name(files: list[Path]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for tensor in (tensor for file in files for tensor in list_tensors(file)):
-        if tensor.name.startswith(_NOT_TEXT):
+        if tensor.name.startswith(names.NOT_TEXT):
             continue
         for part in _by_expert(tensor):
             if (name := names.plain_name(part.name)) in tensors:

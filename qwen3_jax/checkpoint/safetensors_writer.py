@@ -54,7 +54,7 @@ def write_safetensors(weights: LazyParams, folder: Path, advance: Advance) -> No
         if repeats_head and names.EMBEDDING in unfused:
             unfused[names.HEAD] = unfused[names.EMBEDDING]
         tensors = _stored_tensors(weights.config, unfused, packings)
-        _write_file(tensors, folder / file_name)
+        write_file(tensors, folder / file_name)
         index |= dict.fromkeys(tensors, file_name)
         total += sum(tensor.nbytes for tensor in tensors.values())
         advance(size)
@@ -119,7 +119,7 @@ def _write_json(fields: dict[str, Any], path: Path) -> None:
     path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
 
-def _write_file(tensors: dict[str, np.ndarray], path: Path) -> None:
+def write_file(tensors: dict[str, np.ndarray], path: Path) -> None:
     # The library makes its file private; this gives it the permissions of any other new file.
     path.touch()
     mode = path.stat().st_mode

@@ -18,7 +18,7 @@ class MissingWeights(Qwen3Error):
 def choose_shards(folder: Path, file_names: Iterable[str]) -> list[str]:
     """The index only picks among files: it is often stale or absent, so the files' own headers say what they hold."""
     file_names = list(file_names)
-    present = {name for name in file_names if _may_hold_the_model(name)}
+    present = {name for name in file_names if may_hold_the_model(name)}
     if layout.SINGLE_FILE in present:
         return [layout.SINGLE_FILE]
     index = _read_index(folder)
@@ -46,7 +46,7 @@ def choose_shards(folder: Path, file_names: Iterable[str]) -> list[str]:
     raise MissingWeights(f"{folder} has no weights: {expected} is missing. Download or copy it again")
 
 
-def _may_hold_the_model(name: str) -> bool:
+def may_hold_the_model(name: str) -> bool:
     # "._" files are macOS's metadata; "consolidated" ones repeat the model under other tensor names.
     return name.endswith(".safetensors") and "/" not in name and not name.startswith((".", "adapter", "consolidated"))
 

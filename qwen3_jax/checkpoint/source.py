@@ -44,18 +44,19 @@ def locate(source: Source, revision: str | None = None) -> Path:
     return location.folder
 
 
-def find(source: Source, revision: str | None = None) -> Location:
-    """A folder that exists wins over a hub id with the same spelling."""
+def find(source: Source, revision: str | None = None, needs: str | None = None) -> Location:
+    """A folder that exists wins over a hub id with the same spelling. By default it needs either kind of config."""
+    configs = [needs] if needs else [layout.CONFIG, layout.ADAPTER_CONFIG]
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise Qwen3Error(f"the model must be a folder or a hub id such as 'Qwen/Qwen3-0.6B', got {source!r}")
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         if revision is not None:
             raise Qwen3Error(f"revision={revision!r} is for hub ids, but {path} is a local folder; leave it out")
-        return Location(_checked(path.resolve()))
+        return Location(_checked(path.resolve(), configs))
     if os.path.exists(path):
         foreign.refuse(str(path), [path.name])
-        raise Qwen3Error(f"{path} is a file. Name the folder that holds config.json and the weights")
+        raise Qwen3Error(f"{path} is a file. Name the folder that holds {configs[0]} and the weights")
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         raise Qwen3Error(f"there is no folder {path.absolute()}. {_suggestion(path)}")
     try:
@@ -66,9 +67,9 @@ def find(source: Source, revision: str | None = None) -> Location:
                 f"there is no folder {path.absolute()}. {_suggestion(path)} As a hub id: {error}"
             ) from None
         raise
-    if not (folder / "config.json").exists():
+    if not any((folder / name).exists() for name in configs):
         foreign.refuse(source, hub.file_names(source, folder.name))
-        raise Qwen3Error(f"{source} on the hub has no config.json, so it is not a checkpoint that can be loaded")
+        raise Qwen3Error(f"{source} on the hub has no {configs[0]}, so it is not a checkpoint that can be loaded")
     return Location(folder, source, tuple(unfetched))
 
 
@@ -82,18 +83,18 @@ def _unread_files(folder: Path) -> set[str]:
     return unread
 
 
-def _checked(folder: Path) -> Path:
+def _checked(folder: Path, configs: list[str]) -> Path:
     try:
         names = os.listdir(folder)
     except OSError as error:
         raise Qwen3Error(f"cannot read the folder {folder}: {error.strerror}") from None
-    if "config.json" in names:
+    if set(configs) & set(names):
         return folder
     foreign.refuse(str(folder), names)
-    inner = [*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")]
-    inner = inner or list(folder.parent.glob("config.json"))
+    inner = [*folder.glob(f"*/{configs[0]}"), *folder.glob(f"snapshots/*/{configs[0]}")]
+    inner = inner or list(folder.parent.glob(configs[0]))
     advice = f"Did you mean {min(inner).parent}?" if inner else "It is not a checkpoint, or is an incomplete one"
-    raise Qwen3Error(f"{folder} has no config.json. {advice}")
+    raise Qwen3Error(f"{folder} has no {configs[0]}. {advice}")
 
 
 def _suggestion(path: Path) -> str:

@@ -5,20 +5,21 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.checkpoint import atomic, layout, orbax_paths
-from qwen3_jax.checkpoint.destination import check_destination, check_room, resolve_destination
-from qwen3_jax.checkpoint.folder import open_checkpoint
+from qwen3_jax.checkpoint.destination import check_destination, check_room, explained, resolve_destination
+from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.hosts import on_first_process
 from qwen3_jax.checkpoint.lazy_params import LazyParams
+from qwen3_jax.checkpoint.load import read_model
 from qwen3_jax.checkpoint.manifest import write_manifest
 from qwen3_jax.checkpoint.reader import read_region, whole
 from qwen3_jax.checkpoint.safetensors_writer import write_safetensors
@@ -28,10 +29,11 @@ from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
 from qwen3_jax.interrupts import uninterrupted
-from qwen3_jax.model import Decoder
-from qwen3_jax.model.params import abstract, by_path, check_params, in_dtype
+from qwen3_jax.model import Decoder, quantize
+from qwen3_jax.model.adapt import merge_into
+from qwen3_jax.model.params import abstract, by_path, check_params, in_dtype, nested
 from qwen3_jax.progress import progress_bar
-from qwen3_jax.quantization.scheme import commonest_levels, optional_scheme
+from qwen3_jax.quantization.scheme import Scheme, commonest_levels, optional_scheme
 
 Format = Literal["orbax", "safetensors"]
 
@@ -44,7 +46,18 @@ class LoadedModel(Protocol):
 
     @property
     def source(self) -> Path | None:
-        """The folder with its tokenizer, chat template and generation defaults."""
+        """The folder with its config and generation defaults."""
+
+    @property
+    def tokenizer_source(self) -> Path | None:
+        """The one with its tokenizer and chat template."""
+
+
+class _Sources(NamedTuple):
+    """The folders that small files are copied from. An adapter may bring its own tokenizer."""
+
+    model: Path
+    tokenizer: Path
 
 
 def convert(
@@ -54,6 +67,7 @@ def convert(
     to: Format = "orbax",
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
+    adapter: Source | None = None,
     revision: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -62,16 +76,25 @@ def convert(
 
     The weights keep their bits, unless `dtype` or `quantize` is given; those of Qwen's FP8 checkpoints become bfloat16.
     No accelerator is used, except to quantize. Under `jax.distributed`, the same holds as for `save`.
+    With an adapter, the model is loaded whole, merged, and then quantized if that is asked for.
     """
     destination = _folder_for(to, destination)
     wanted_dtype = None if dtype is None else resolve_dtype(dtype)
     scheme = optional_scheme(quantize)
-    checkpoint = open_checkpoint(source, revision)
-    checkpoint.require(*layout.COMPANIONS)
-    with _explained(destination):
+    checkpoint = open_checkpoint(source, revision, adapter=adapter)
+    for location in (checkpoint, checkpoint.tokenizer_location):
+        location.require(*layout.COMPANIONS)
+    with explained(destination):
         check_destination(destination, checkpoint.folder, overwrite)
+    weights = (_merged if checkpoint.adapter else _as_read)(checkpoint, wanted_dtype, scheme, progress)
+    sources = _Sources(checkpoint.folder, checkpoint.tokenizer_location.folder)
+    _write(weights, sources, destination, to, overwrite=overwrite, progress=progress)
+    return destination
+
+
+def _as_read(checkpoint: Checkpoint, dtype: np.dtype | None, scheme: Scheme | None, progress: bool) -> LazyParams:
     reader = checkpoint.open_weights(progress, scheme)
-    params = reader.stored_params() if wanted_dtype is None else in_dtype(reader.stored_params(), wanted_dtype)
+    params = reader.stored_params() if dtype is None else in_dtype(reader.stored_params(), dtype)
 
     def fetch(path: str, layer: int | None) -> Any:
         region = whole(params[path].shape)
@@ -80,9 +103,18 @@ def convert(
         one_layer = read_region(reader, path, (slice(layer, layer + 1), *region[1:]), params[path])
         return jax.tree.map(lambda array: array[0], one_layer)
 
-    weights = LazyParams(reader.config, params, fetch, reader.repeats_tied_head)
-    _write(weights, checkpoint.folder, destination, to, overwrite=overwrite, progress=progress)
-    return destination
+    return LazyParams(reader.config, params, fetch, reader.repeats_tied_head)
+
+
+def _merged(checkpoint: Checkpoint, dtype: np.dtype | None, scheme: Scheme | None, progress: bool) -> LazyParams:
+    if dtype is None:
+        stored = checkpoint.open_weights(progress).stored_params().values()
+        dtype = np.dtype(jnp.result_type(*(param.dtype for param in stored if not isinstance(param, Matrix))))
+    model = read_model(checkpoint, dtype, None, None, progress)
+    params = by_path(model.params)
+    merge_into(params, model.updates, None)
+    model = Decoder(model.config, nested(params))
+    return _of_model(quantize(model, scheme.name) if scheme else model, spans_hosts=False)
 
 
 def save(
@@ -108,20 +140,25 @@ def save(
     if model.updates:
         raise Qwen3Error("the model has an adapter. Save merge_lora(base, lora), or only the adapter with save_lora")
     check_params(model.config, model.params)
-    params = by_path(model.params)
-    arrays = jax.tree.leaves(params)
+    arrays = jax.tree.leaves(model.params)
     if any(isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct) for array in arrays):
         raise Qwen3Error("the model has shapes but no values; call save outside jit, grad and eval_shape")
     spans_hosts = any(isinstance(array, jax.Array) and not array.is_fully_addressable for array in arrays)
     if spans_hosts and to != "orbax":
         raise Qwen3Error("a model that spans several hosts can be saved only with to='orbax'; convert that afterwards")
+    source = getattr(model_or_llm, "source", None)
+    sources = source and _Sources(source, getattr(model_or_llm, "tokenizer_source", source))
+    _write(_of_model(model, spans_hosts), sources, destination, to, overwrite=overwrite, progress=progress)
+    return destination
+
+
+def _of_model(model: Decoder, spans_hosts: bool) -> LazyParams:
+    params = by_path(model.params)
 
     def fetch(path: str, layer: int | None) -> Any:
         return params[path] if spans_hosts else jax.tree.map(lambda array: _to_host(array, layer), params[path])
 
-    weights = LazyParams(model.config, {path: abstract(param) for path, param in params.items()}, fetch)
-    _write(weights, getattr(model_or_llm, "source", None), destination, to, overwrite=overwrite, progress=progress)
-    return destination
+    return LazyParams(model.config, {path: abstract(param) for path, param in params.items()}, fetch)
 
 
 def _to_host(param: jax.Array | np.ndarray, layer: int | None) -> np.ndarray:
@@ -138,25 +175,28 @@ def _to_host(param: jax.Array | np.ndarray, layer: int | None) -> np.ndarray:
 
 
 def _write(
-    weights: LazyParams, source: Path | None, destination: Path, to: Format, *, overwrite: bool, progress: bool
+    weights: LazyParams, sources: _Sources | None, destination: Path, to: Format, *, overwrite: bool, progress: bool
 ) -> None:
+    source = sources.model if sources else None
     # Orbax writes only with every process of a distributed program taking part.
     all_processes = to == "orbax" and jax.process_count() > 1
     folder, total = atomic.staging_folder(destination), sum(weights.sizes.values())
 
     def begin() -> None:
-        with _explained(destination):
+        with explained(destination):
             check_destination(destination, source, overwrite)
             cleanup.enter_context(atomic.staged(destination))
             # Again, as staging puts back a folder that a killed run had moved aside.
             check_destination(destination, source, overwrite)
             check_room(destination, total)
-            _write_small_files(weights, source, folder)
+            _write_small_files(weights, sources, folder)
 
     def finish() -> None:
-        with _explained(destination):
+        with explained(destination):
             if to == "orbax":
-                write_manifest(folder, weights.repeats_tied_head, commonest_levels(weights.params))
+                write_manifest(
+                    folder, weights.repeats_tied_head, commonest_levels(weights.params), weights.config.has_head
+                )
                 _check_opens(folder)
             # Again, as files may have been put there in the meantime.
             check_destination(destination, source, overwrite)
@@ -164,7 +204,7 @@ def _write(
 
     with contextlib.ExitStack() as cleanup:
         on_first_process(begin, all_processes)
-        with _explained(destination), progress_bar("Writing weights", total, enabled=progress) as bar:
+        with explained(destination), progress_bar("Writing weights", total, enabled=progress) as bar:
             if to == "orbax":
                 with uninterrupted():  # Importing Orbax takes over a second, and half an import cannot be retried.
                     from qwen3_jax.checkpoint.orbax_writer import write_orbax
@@ -175,22 +215,24 @@ def _write(
         on_first_process(finish, all_processes)
 
 
-def _write_small_files(weights: LazyParams, source: Path | None, folder: Path) -> None:
-    original = read_json_object(source / layout.CONFIG) if source else None
+def _write_small_files(weights: LazyParams, sources: _Sources | None, folder: Path) -> None:
+    original = read_json_object(sources.model / layout.CONFIG) if sources else None
     if original and "vision_config" in original:
         warnings.warn("only the text model is written: the vision and mtp tensors are left out", stacklevel=2)
     plain = "final_norm/gain" if isinstance(weights.params["embedding"], Matrix) else "embedding"
     fields = config_fields(weights.config, weights.params[plain].dtype.name, original)
     (folder / layout.CONFIG).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-    if source:
-        _copy_companions(source, folder)
+    if sources:
+        _copy_companions(sources, folder)
 
 
-def _copy_companions(source: Path, folder: Path) -> None:
-    for path in (path for pattern in layout.COMPANIONS for path in source.glob(pattern) if path.exists()):
-        copy = folder / path.relative_to(source)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+def _copy_companions(sources: _Sources, folder: Path) -> None:
+    for pattern in layout.COMPANIONS:
+        source = sources.model if pattern == layout.GENERATION_CONFIG else sources.tokenizer
+        for path in filter(Path.exists, source.glob(pattern)):
+            copy = folder / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 def _check_opens(folder: Path) -> None:
@@ -208,11 +250,3 @@ def _folder_for(to: str, destination: str | os.PathLike[str]) -> Path:
     if to == "orbax":
         orbax_paths.check_writable(folder)
     return folder
-
-
-@contextlib.contextmanager
-def _explained(destination: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Qwen3Error(f"writing {destination} failed, and what was there is unchanged: {error}") from error

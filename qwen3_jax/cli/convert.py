@@ -7,7 +7,7 @@ import typer
 from qwen3_jax import checkpoint
 from qwen3_jax.checkpoint.write import Format
 from qwen3_jax.cli import terminal
-from qwen3_jax.cli.flags import QuantizeFlag
+from qwen3_jax.cli.flags import AdapterFlag, QuantizeFlag
 
 
 def convert(
@@ -18,11 +18,12 @@ def convert(
         str | None, typer.Option(help="bfloat16, float16 or float32. By default the weights keep their bits.")
     ] = None,
     quantize: QuantizeFlag = None,
+    adapter: AdapterFlag = None,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub id.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint at DEST.")] = False,
 ) -> None:
     """Convert a checkpoint between safetensors and Orbax, with its tokenizer."""
     folder = checkpoint.convert(
-        source, dest, to=to, dtype=dtype, quantize=quantize, revision=revision, overwrite=overwrite
+        source, dest, to=to, dtype=dtype, quantize=quantize, adapter=adapter, revision=revision, overwrite=overwrite
     )
     terminal.show_message(f"Wrote {folder}")

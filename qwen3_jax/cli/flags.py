@@ -20,6 +20,7 @@ from qwen3_jax.text.runtime import Runtime
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 QuantizeFlag = Annotated[str | None, typer.Option(help="Round the matrices to int4, int8 or fp8 as they are read.")]
+AdapterFlag = Annotated[str | None, typer.Option(help="A folder or hub id with a LoRA adapter in PEFT's files.")]
 SystemFlag = Annotated[str | None, typer.Option(help="A system message.")]
 
 
@@ -29,6 +30,7 @@ class ModelFlags:
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None
     dtype: Annotated[str, typer.Option(help="Of the weights: auto, bfloat16, float16 or float32.")] = "auto"
     quantize: QuantizeFlag = None
+    adapter: AdapterFlag = None
     kv_dtype: Annotated[str | None, typer.Option(help="Of the cache: int8, or a type of the weights.")] = None
     backend: Annotated[str, typer.Option(help="auto, xla, pallas or megakernel.")] = "auto"
     window: Annotated[int | None, typer.Option(help="Keep only this many of the last tokens.")] = None
@@ -42,12 +44,15 @@ class ModelFlags:
     ] = True
 
     def open(self) -> Unloaded:
-        return Unloaded(self.model, revision=self.revision, rope_scaling=self._rope_scaling(), **self._settings())
+        files = {"revision": self.revision, "adapter": self.adapter, "rope_scaling": self._rope_scaling()}
+        return Unloaded(self.model, **files, **self._settings())
 
     def named_shape(self) -> Runtime | None:
         """A model without weights, if `--model` names one of our configs and no folder."""
         if self.model.lower() not in config_names() or os.path.exists(self.model):
             return None
+        if self.adapter is not None:
+            raise Qwen3Error(f"--adapter needs a checkpoint, but --model {self.model} is only a shape. Name its base.")
         config, scaling = named_config(self.model), self._rope_scaling()
         return weightless_runtime(config if scaling is None else config.with_rope_scaling(scaling), **self._settings())
 

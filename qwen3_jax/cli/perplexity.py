@@ -42,7 +42,8 @@ def perplexity(
     context = context or (min(_DEFAULT_CONTEXT, limit) if limit else len(tokens))
     unloaded.reader.check_fits(context, f"--context is {context}")
 
-    loss = -text_logprobs(unloaded.load_runtime(), tokens, context).mean(dtype=np.float64)
+    logprobs, *_ = text_logprobs(unloaded.load_runtime(), tokens, context)
+    loss = -logprobs.mean(dtype=np.float64)
     figures = {"perplexity": float(np.exp(loss)), "loss": float(loss), "tokens": len(tokens) - 1, "context": context}
     if as_json:
         terminal.show_json(figures)

@@ -95,6 +95,8 @@ class ModelConfig:
     """Whether each head's output is multiplied by a sigmoid gate, which is projected with the queries."""
     experts: ExpertsConfig | None = None
     delta_net: DeltaNetConfig | None = None
+    has_head: bool = True
+    """False if the weights lack one, as an embedding model's may. Such a model gives no logits."""
 
     def __post_init__(self) -> None:
         sizes = ["vocab_size", "hidden_size", "mlp_size", "num_layers", "num_heads", "num_kv_heads", "head_dim"]

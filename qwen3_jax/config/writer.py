@@ -27,7 +27,7 @@ def config_fields(config: ModelConfig, dtype: str, original: Mapping[str, Any] |
     # Some architectures' default pad id lies outside a small vocabulary, which transformers refuses.
     fields = (_current(original) or {"pad_token_id": None}) | outer | own
     read_back = parse_config(fields)
-    options = [name for name in vars(config) if name not in ("rope_scaling", "max_context")]
+    options = [name for name in vars(config) if name not in ("rope_scaling", "max_context", "has_head")]
     if lost := [name for name in options if getattr(read_back, name) != getattr(config, name)]:
         found = ", ".join(f"{name}={getattr(config, name)}" for name in lost)
         raise Qwen3Error(f"the config.json of a {config.architecture} model has no way to say {found}")

@@ -100,7 +100,7 @@ def _targeted(config: ModelConfig, targets: str | Iterable[str]) -> list[LoraMod
         raise Qwen3Error(f"targets must be names of modules, such as ('q_proj', 'v_proj'), got {targets!r:.80}")
     for target in listed:
         if target == ALL_LINEAR:  # A router is no linear module in transformers.
-            named = {module for module in modules if module.name != "mlp.gate"}
+            named = {module for module in modules if not module.is_router}
         else:
             named = {module for module in modules if ends_with(target, str(module), "targets")}
         if not named:

@@ -79,6 +79,11 @@ class Decoder(nnx.Module):
     @sharding.on_mesh
     def unembed(self, x: Float32[Array, "*tokens hidden"]) -> Float32[Array, "*tokens vocab"]:
         """The final norm and the head."""
+        if not self.config.has_head:
+            raise Qwen3Error(
+                "this checkpoint has no lm_head.weight, as embedding models often have none, so it can embed texts but "
+                "not predict tokens. If its head is its embedding, set tie_word_embeddings to true in config.json"
+            )
         head = self.embedding if self.head is None else self.head
         x = sharding.by_rows(self.mesh, jnp.asarray(x, jnp.float32))
         logits = sharding.by_vocabulary(self.mesh, multiply(self.final_norm.operand(x), Matrix.of(head.get_value())))
@@ -95,7 +100,7 @@ class Decoder(nnx.Module):
         self.embedding = nnx.Param(params["embedding"])
         self.layers = Layer(config, params["layers"])
         self.final_norm = Norm(config.norm, config.norm_eps, **params["final_norm"])
-        self.head = None if config.tied_head else nnx.Param(params["head"])
+        self.head = nnx.Param(params["head"]) if "head" in params else None
         self.head_bias = nnx.Param(params["head_bias"]) if config.head_bias else None
         self.edits: dict[str, tuple[Edit, ...]] = nnx.data({})
         self.updates: dict[str, LowRank] = nnx.data({})

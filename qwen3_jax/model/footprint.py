@@ -15,9 +15,11 @@ from qwen3_jax.quantization.scheme import Scheme, levels_name, quantized_as
 
 def require_memory_for(params: Mapping[str, Abstract], mesh: Mesh | None) -> None:
     """Refuses parameters, by path, that do not fit on their devices, and says what fewer bits would take."""
-    smaller = [f"{size / 1e9:,.2f} GB with quantize={name!r}" for name, size in in_fewer_bits(params, mesh).items()]
-    alternatives = f"It would take {', or '.join(smaller)}" if smaller else ""
-    require_memory(f"the model in {storage(params)}", sharding.bytes_on_a_device(mesh, params), alternatives)
+    try:
+        require_memory(f"the model in {storage(params)}", sharding.bytes_on_a_device(mesh, params))
+    except Qwen3Error as error:
+        smaller = [f"{size / 1e9:,.2f} GB with quantize={name!r}" for name, size in in_fewer_bits(params, mesh).items()]
+        raise Qwen3Error(f"{error}. It would take {', or '.join(smaller)}" if smaller else str(error)) from None
 
 
 def in_fewer_bits(params: Mapping[str, Abstract], mesh: Mesh | None) -> dict[str, int]:

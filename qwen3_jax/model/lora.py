@@ -62,6 +62,10 @@ class LoraModule(NamedTuple):
     def __str__(self) -> str:
         return f"model.layers.{self.layer}.{self.name}"
 
+    @property
+    def is_router(self) -> bool:
+        return self.name == "mlp.gate"
+
 
 class TensorPlace(NamedTuple):
     shape: tuple[int, ...]

@@ -11,6 +11,8 @@ from qwen3_jax.model.params import shapes_by_path
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+NOT_TEXT = ("model.visual.", "visual.", "mtp.")
+"""The vision tower, and the layer that drafts further tokens."""
 
 _WHOLE = {
     "embedding": EMBEDDING,

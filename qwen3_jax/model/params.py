@@ -41,7 +41,7 @@ def param_shapes(config: ModelConfig) -> dict[str, Any]:
         "embedding": (vocab, hidden),
         "layers": {name: _stacked(len(config.layers_with(name)), part) for name, part in layer.items()},
         "final_norm": _norm(config, hidden),
-        **({} if config.tied_head else {"head": (vocab, hidden)}),
+        **({} if config.tied_head or not config.has_head else {"head": (vocab, hidden)}),
         **({"head_bias": (vocab,)} if config.head_bias else {}),
     }
 

@@ -2,10 +2,13 @@
 
 import asyncio
 import copy
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
+
+import numpy as np
 
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model import Decoder
@@ -28,10 +31,14 @@ from qwen3_jax.text.tokenizer.messages import Message
 class LLM:
     """Strings in, strings out. Made by `load`."""
 
-    def __init__(self, name: str, source: Path, reader: RequestReader, runtime: Runtime):
+    def __init__(
+        self, name: str, source: Path, reader: RequestReader, runtime: Runtime, tokenizer_source: Path | None = None
+    ):
         self._name, self._reader, self._runtime = name, reader, runtime
         self.source = source
-        """The folder with the tokenizer and the other small files."""
+        """The folder with the config and the other small files."""
+        self.tokenizer_source = tokenizer_source or source
+        """The same, unless an adapter has brought a tokenizer of its own."""
         self.tokenizer = reader.tokenizer
 
     @property
@@ -40,7 +47,8 @@ class LLM:
 
     def with_model(self, model: Decoder) -> Self:
         """This tokenizer and these settings around another model of the same config, say an edited or tuned one."""
-        if not isinstance(model, Decoder) or model.config != self.model.config:
+        untied = dataclasses.replace(self.model.config, tied_head=False)  # As an adapter may leave it.
+        if not isinstance(model, Decoder) or dataclasses.replace(model.config, tied_head=False) != untied:
             raise Qwen3Error(
                 "with_model needs a Decoder with the config of llm.model, such as Decoder(llm.model.config, params); "
                 f"got {getattr(model, 'config', type(model).__name__)}."
@@ -137,6 +145,18 @@ class LLM:
         Takes `logprobs`, `enable_thinking` and `tools`, as `generate` does.
         """
         return scoring.score_continuations(self._runtime, self._reader, prompt, continuations, options)
+
+    def score_pairs(self, pairs: Sequence[tuple[Prompt, str]], **options: Unpack[scoring.ScoreOptions]) -> list[Score]:
+        """`score` for any number of `(context, continuation)`, in their order. They are read without a cache."""
+        return scoring.score_pairs(self._runtime, self._reader, pairs, options)
+
+    def score_text(self, text: str, *, context: int | None = None) -> Score:
+        """How likely each token but the first is. After `context` tokens, by default the model's, it starts afresh."""
+        return scoring.score_text(self._runtime, self._reader, text, context)
+
+    def embed(self, texts: str | Sequence[str]) -> np.ndarray:
+        """Each text's last hidden state after the final norm: float32 `[texts, hidden]`, or `[hidden]` for a str."""
+        return scoring.embed(self._runtime, self._reader, texts)
 
     def chat(self, system: str | None = None, **options: Unpack[Options]) -> Chat:
         """A new conversation. `options` are `generate`'s, and hold for each turn that does not set them itself."""

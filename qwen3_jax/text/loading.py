@@ -32,6 +32,7 @@ def load(
     *,
     dtype: DTypeLike = "auto",
     quantize: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     kv_dtype: DTypeLike | None = None,
     backend: str = "auto",
     revision: str | None = None,
@@ -49,6 +50,7 @@ def load(
         dtype: of the activations, and of weights that are not quantized: "bfloat16", "float16" or "float32"; "auto"
             suits the device.
         quantize: round the matrices to "int4", "int8" or "fp8" as they are read.
+        adapter: a folder or hub id with a LoRA adapter in PEFT's files. It is merged, unless the weights are quantized.
         kv_dtype: of the cache: one of those or "int8". `dtype` by default.
         backend: "xla", "pallas" or "megakernel"; "auto" is the fastest that can run.
         revision: a branch, tag or commit on the hub.
@@ -65,6 +67,7 @@ def load(
         source,
         dtype=dtype,
         quantize=quantize,
+        adapter=adapter,
         kv_dtype=kv_dtype,
         backend=backend,
         revision=revision,
@@ -88,19 +91,20 @@ class Unloaded:
         revision: str | None = None,
         rope_scaling: RopeScaling | Mapping[str, Any] | None = None,
         quantize: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
         **settings: Any,
     ):
         self._scheme = optional_scheme(quantize)
         # Opened once, so that the tokenizer and the weights come from one commit even if the branch moves meanwhile.
-        self._checkpoint = open_checkpoint(source, revision, rope_scaling)
+        self._checkpoint = open_checkpoint(source, revision, rope_scaling, adapter)
         self._name = os.fspath(source)
         self.runtime = weightless_runtime(self._checkpoint.config, self._checkpoint, quantize=quantize, **settings)
 
     @functools.cached_property
     def reader(self) -> RequestReader:
         """Made at first use, as describing or timing a model needs no tokenizer."""
-        self._checkpoint.require(*layout.COMPANIONS)
-        tokenizer = Tokenizer(self._checkpoint.folder)
+        self._checkpoint.tokenizer_location.require(*layout.COMPANIONS)
+        tokenizer = Tokenizer(self._checkpoint.tokenizer_location.folder)
         context = None if self.runtime.window else self._checkpoint.config.max_context
         return RequestReader(
             tokenizer, self.defaults(tokenizer.eos_token_id), context, self._checkpoint.config.vocab_size
@@ -112,7 +116,8 @@ class Unloaded:
 
     def load(self) -> LLM:
         reader = self.reader  # A fault in its files is found before the weights are read.
-        return LLM(self._name, self._checkpoint.folder, reader, self.load_runtime())
+        checkpoint = self._checkpoint
+        return LLM(self._name, checkpoint.folder, reader, self.load_runtime(), checkpoint.tokenizer_location.folder)
 
     def load_runtime(self) -> Runtime:
         shape = self.runtime.model

@@ -89,6 +89,8 @@ class Score:
     """The sum over its tokens."""
     tokens: list[int] = dataclasses.field(repr=False)
     logprobs: list[TokenLogprob] = dataclasses.field(repr=False)
+    greedy: bool = False
+    """Whether each of its tokens was the likeliest in its place."""
 
     @property
     def perplexity(self) -> float:

@@ -1,16 +1,22 @@
-"""Log-probabilities of given texts."""
+"""Log-probabilities and embeddings of given texts."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypedDict
 
 import jax
 import numpy as np
 
-from qwen3_jax import generation
+from qwen3_jax import generation, sharding
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.generation.scoring import logprobs_of
+from qwen3_jax.inputs import whole_number
+from qwen3_jax.interrupts import interruptible
+from qwen3_jax.model import Decoder
 from qwen3_jax.text.batching import padded, prefill_progress
 from qwen3_jax.text.logprobs import token_logprobs
 from qwen3_jax.text.options import checked_options
+from qwen3_jax.text.packing import last_residuals
 from qwen3_jax.text.request import Prompt, RequestReader, as_batch
 from qwen3_jax.text.results import Score
 from qwen3_jax.text.runtime import Runtime
@@ -19,6 +25,10 @@ from qwen3_jax.text.tokenizer.messages import Tool
 # Each row of a batch has its own copy of the prompt's cache, so a batch is limited by the slots it takes.
 _BATCH_SLOTS = 8192
 _BATCH_ROWS = 32
+_CPU_HEAD_ROWS, _ACCELERATOR_HEAD_ROWS = 64, 512
+
+Arrays = Sequence[np.ndarray]
+"""For each token its log-probability, the likeliest tokens in its place (at least one), and theirs."""
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -53,22 +63,72 @@ def score_continuations(
                 runtime.model, tokens, cache, backend=runtime.backend, donate=True, progress=progress
             )
 
-    scores = []
+    scores, alternatives = [], _alternatives(runtime, given)
     size = max(1, min(_BATCH_ROWS, _BATCH_SLOTS // cache.capacity))
     for first in range(0, len(rows), size):
         group = rows[first : first + size]
         tokens, lengths = padded([context[-1:] + row for row in group])
-        arrays = _score(runtime, tokens, lengths, cache=cache.repeat(len(group)), logprobs=given.get("logprobs", 0))
+        cache_rows = cache.repeat(len(group))
+        with prefill_progress(tokens.shape[1], runtime.progress) as progress:
+            found = _read(runtime, tokens, lengths, alternatives, cache=cache_rows, donate=True, progress=progress)
         for index, row in enumerate(group):
-            each = token_logprobs(reader.tokenizer, context[-1], row, index, *arrays)
-            logprob = sum(token.logprob for token in each)
-            scores.append(Score(text=continuations[first + index], logprob=logprob, tokens=row, logprobs=each))
+            own = [array[index, : len(row)] for array in found]
+            scores.append(_score(reader, continuations[first + index], context[-1:] + row, own, alternatives))
     return scores
 
 
-def text_logprobs(runtime: Runtime, tokens: Sequence[int], segment: int) -> np.ndarray:
+def score_pairs(
+    runtime: Runtime, reader: RequestReader, pairs: Sequence[tuple[Prompt, str]], options: ScoreOptions
+) -> list[Score]:
+    given: Any = checked_options(options, ScoreOptions)
+    if isinstance(pairs, str) or not isinstance(pairs, Iterable):
+        raise Qwen3Error(f"pairs must be a list of (context, continuation), got {pairs!r:.80}.")
+    pairs, alternatives = list(pairs), _alternatives(runtime, given)
+    encoded = [_encode_pair(runtime, reader, pair, f"pairs[{index}]", given) for index, pair in enumerate(pairs)]
+    # No last token is read, so one pass serves all single tokens after a context.
+    sharers: dict[tuple[int, ...], list[int]] = {}
+    for index, (context, continuation) in enumerate(encoded):
+        sharers.setdefault((*context, *continuation[:-1]), []).append(index)
+    texts, scores = list(sharers), {}
+    for row in _last_residuals(runtime, texts):
+        tails = {i: x[-len(encoded[i][1]) :] for text, x in row.items() for i in sharers[texts[text]]}
+        targets = np.concatenate([encoded[i][1] for i in tails], dtype=np.int32)
+        found = _predict(runtime.model, np.concatenate([*tails.values()]), targets, alternatives)
+        ends = np.cumsum([len(tail) for tail in tails.values()])
+        for index, *own in zip(tails, *(np.split(array, ends) for array in found), strict=False):
+            context, continuation = encoded[index]
+            scores[index] = _score(reader, pairs[index][1], context[-1:] + continuation, own, alternatives)
+    return [scores[index] for index in range(len(pairs))]
+
+
+def score_text(runtime: Runtime, reader: RequestReader, text: str, context: int | None) -> Score:
+    tokens = reader.tokenizer.encode(text)
+    if len(tokens) < 2:
+        raise Qwen3Error(f"text has {len(tokens)} tokens, and the first is not predicted. Give a longer text.")
+    context = reader.context or len(tokens) if context is None else whole_number("context", context, least=2)
+    reader.check_fits(context, f"context is {context}")
+    return _score(reader, text, tokens, text_logprobs(runtime, tokens, context), 0)
+
+
+def embed(runtime: Runtime, reader: RequestReader, texts: str | Sequence[str]) -> np.ndarray:
+    if isinstance(texts, str):
+        return embed(runtime, reader, [texts])[0]
+    listed = list(texts) if isinstance(texts, Iterable) else [texts]
+    if not all(isinstance(text, str) for text in listed):
+        raise Qwen3Error(f"texts must be a str or a list of them, got {texts!r:.80}.")
+    rows = [reader.encode(text, f"texts[{index}]", add_special_tokens=True) for index, text in enumerate(listed)]
+    for index, tokens in enumerate(rows):
+        _check_readable(runtime, tokens, f"texts[{index}]")
+    vectors = np.empty((len(rows), runtime.model.config.hidden_size), np.float32)
+    for row in _last_residuals(runtime, rows):
+        last = np.stack([x[-1] for x in row.values()])
+        vectors[[*row]] = _in_blocks(functools.partial(_final_norm, runtime.model), last)
+    return _refuse_nan(vectors, "embeddings")
+
+
+def text_logprobs(runtime: Runtime, tokens: Sequence[int], segment: int) -> Arrays:
     """For every token but the first. The text is cut into segments that share one token, each read from scratch."""
-    parts: list[np.ndarray] = []
+    parts: list[Arrays] = []
     with prefill_progress(len(tokens), runtime.progress) as progress:
 
         def report(done: int, _: int) -> None:
@@ -78,21 +138,91 @@ def text_logprobs(runtime: Runtime, tokens: Sequence[int], segment: int) -> np.n
         for start in range(0, len(tokens) - 1, segment - 1):
             row = np.array([tokens[start : start + segment]], np.int32)
             options = runtime.cache_options(min(segment, len(tokens)), 1)
-            scores = generation.score(runtime.model, row, backend=runtime.backend, progress=report, **options)
-            parts.append(_refuse_nan(np.asarray(scores.logprobs))[0])
-    return np.concatenate(parts)
+            parts.append(_read(runtime, row, None, 0, progress=report, **options))
+    return [np.concatenate(arrays, axis=1)[0] for arrays in zip(*parts, strict=True)]
 
 
-def _score(runtime: Runtime, tokens: np.ndarray, lengths: np.ndarray, **options: Any) -> tuple[Any, Any, Any]:
-    with prefill_progress(tokens.shape[1], runtime.progress) as progress:
-        scores = generation.score(
-            runtime.model, tokens, lengths, backend=runtime.backend, donate=True, progress=progress, **options
-        )
+def _alternatives(runtime: Runtime, given: dict[str, Any]) -> int:
+    return whole_number("logprobs", given.get("logprobs", 0), least=0, most=runtime.model.config.vocab_size)
+
+
+def _encode_pair(
+    runtime: Runtime, reader: RequestReader, pair: Any, name: str, given: Any
+) -> tuple[list[int], list[int]]:
+    is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[1], str)
+    if not is_pair or not isinstance(pair[0], Sequence) or as_batch(pair[0])[1]:
+        raise Qwen3Error(f"{name} must be a context, as a str or messages, and a str to follow it, got {pair!r:.80}.")
+    context = reader.encode_prompt(pair[0], f"the context of {name}", given)
+    continuation = reader.encode(pair[1], f"the continuation of {name}", add_special_tokens=False)
+    _check_readable(runtime, context + continuation, name)
+    return context, continuation
+
+
+def _check_readable(runtime: Runtime, tokens: list[int], name: str) -> None:
+    """With no cache there is no window, so the model's context is the limit."""
+    config = runtime.model.config
+    if len(tokens) > config.max_context:
+        raise Qwen3Error(f"{name} has {len(tokens)} tokens, but the model's context is {config.max_context}. Use less.")
+    if max(tokens) >= config.vocab_size:
+        raise Qwen3Error(f"{name} has the token {max(tokens)}, but the model knows only {config.vocab_size}.")
+
+
+def _read(
+    runtime: Runtime, tokens: np.ndarray, lengths: np.ndarray | None, alternatives: int, **options: Any
+) -> Arrays:
+    """Through a cache."""
+    count = max(alternatives, 1)
+    scores = generation.score(runtime.model, tokens, lengths, logprobs=count, backend=runtime.backend, **options)
     logprobs, top_tokens, top_logprobs = jax.device_get((scores.logprobs, scores.top_tokens, scores.top_logprobs))
     return _refuse_nan(logprobs), top_tokens, top_logprobs
 
 
-def _refuse_nan(logprobs: np.ndarray) -> np.ndarray:
-    if np.isnan(logprobs).any():
-        raise Qwen3Error("The logits were NaN. The weights may be damaged, or float16 overflowed: try bfloat16.")
-    return logprobs
+def _last_residuals(runtime: Runtime, texts: Sequence[Sequence[int]]) -> Iterator[dict[int, np.ndarray]]:
+    total, done = sum(map(len, texts)), 0
+    with prefill_progress(total, runtime.progress) as progress:
+        for row in last_residuals(runtime.model, texts):
+            yield row
+            if progress:
+                progress(done := done + sum(map(len, row.values())), total)
+
+
+def _predict(model: Decoder, x: np.ndarray, targets: np.ndarray, alternatives: int) -> Arrays:
+    run = functools.partial(_logprobs, model, alternatives=max(alternatives, 1))
+    logprobs, top_tokens, top_logprobs = _in_blocks(run, x, targets)
+    return _refuse_nan(logprobs), top_tokens, top_logprobs
+
+
+@interruptible()
+def _in_blocks(run: Callable[..., Any], *arrays: np.ndarray) -> Any:
+    """`run` on rows of the arrays, always as many at a time, so that it compiles once."""
+    rows, block = len(arrays[0]), _CPU_HEAD_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_HEAD_ROWS
+    filled = np.arange(rows + -rows % block).clip(max=rows - 1).reshape(-1, block)
+    results = jax.device_get([run(*(array[indices] for array in arrays)) for indices in filled])
+    return jax.tree.map(lambda *blocks: np.concatenate(blocks)[:rows], *results)
+
+
+@jax.jit(static_argnames="alternatives")
+@sharding.on_mesh
+def _logprobs(model: Decoder, x: jax.Array, targets: jax.Array, alternatives: int) -> Any:
+    return logprobs_of(targets, model.unembed(x), alternatives)
+
+
+@jax.jit
+@sharding.on_mesh
+def _final_norm(model: Decoder, x: jax.Array) -> jax.Array:
+    return model.final_norm(x)
+
+
+def _score(reader: RequestReader, text: str, tokens: list[int], found: Arrays, alternatives: int) -> Score:
+    """The first of `tokens` is only context."""
+    (previous, *scored), (logprobs, top_tokens, top_logprobs) = tokens, found
+    asked_for = logprobs[None], top_tokens[None, :, :alternatives], top_logprobs[None, :, :alternatives]
+    each = token_logprobs(reader.tokenizer, previous, scored, 0, *asked_for)
+    total, greedy = sum(token.logprob for token in each), top_tokens[:, 0].tolist() == scored
+    return Score(text=text, logprob=total, tokens=scored, logprobs=each, greedy=greedy)
+
+
+def _refuse_nan(values: np.ndarray, name: str = "logits") -> np.ndarray:
+    if np.isnan(values).any():
+        raise Qwen3Error(f"The {name} were NaN. The weights may be damaged, or float16 overflowed: try bfloat16.")
+    return values

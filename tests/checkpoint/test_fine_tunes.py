@@ -90,11 +90,15 @@ def test_info_needs_only_the_config(tmp_path, capsys):
 
 
 def test_a_model_without_its_head(folder):
-    tensors = support.tensors_in(folder)
+    tensors, expected = support.tensors_in(folder), qj.load(folder).embed("a text")
     del tensors["lm_head.weight"]
     support.replace_tensors(folder, {name.removeprefix("model."): tensor for name, tensor in tensors.items()})
-    with pytest.raises(qj.Qwen3Error, match=r"without its output head.*tie_word_embeddings"):
-        qj.load_model(folder)
+    for source in (folder, *(qj.convert(folder, folder.parent / to, to=to) for to in ("orbax", "safetensors"))):
+        llm = qj.load(source)
+        np.testing.assert_array_equal(llm.embed("a text"), expected)
+    for predict in (lambda: llm.generate("a"), lambda: llm.model([[1]]), lambda: llm.score_pairs([("a", "b")])):
+        with pytest.raises(qj.Qwen3Error, match=r"no lm_head.weight.*tie_word_embeddings"):
+            predict()
     assert config_with(folder, tie_word_embeddings=True).tied_head
 
 

@@ -254,7 +254,8 @@ def test_a_missing_shard(untied):
     [
         ("Qwen3-Q8_0.gguf", "GGUF.*Use the safetensors"),
         ("pytorch_model-00001-of-00002.bin", "pickled.*Use a safetensors copy"),
-        ("adapter_model.safetensors", "adapter.*merge_and_unload"),
+        ("adapter_model.safetensors", "adapter.*adapter_config.json beside"),
+        ("adapter_model.bin", "pickled"),
     ],
 )
 def test_other_kinds_of_weights_are_refused_by_name(name, message, with_config, tied):

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 import qwen3_jax as qj
 from qwen3_jax.checkpoint import locate
 from tests.checkpoint import support
+from tests.lora.cases import with_noise
 
 COMMIT = "a" * 40
 
@@ -74,7 +75,6 @@ def hub(tmp_path, monkeypatch):
         "gated": files,
         "gguf": {"model-Q4.gguf": b"GGUF"},
         "pickled": {"config.json": files["config.json"], "pytorch_model.bin": b"4"},
-        "adapter": {"adapter_config.json": b"{}", "adapter_model.safetensors": b"5"},
     }
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     point_at(monkeypatch, server.server_port)
@@ -113,6 +113,15 @@ def test_an_orbax_folder_on_the_hub(hub, converted, tied_model):
     assert support.same_weights(qj.load_model("someone/orbax", "float32"), tied_model)
 
 
+def test_an_adapter_on_the_hub_names_its_base(hub, untied_model, closed_port, monkeypatch, tmp_path):
+    lora = with_noise(qj.init_lora(untied_model))
+    hub.repositories["adapter"] = support.contents(qj.save_lora(lora, tmp_path / "lora", base="someone/model"))
+    merged = qj.merge_lora(untied_model, lora)
+    assert support.same_weights(qj.load_model("someone/adapter", "float32"), merged)
+    point_at(monkeypatch, closed_port)
+    assert support.same_weights(qj.load_model("someone/model", "float32", adapter="someone/adapter"), merged)
+
+
 @pytest.mark.parametrize(
     ("name", "revision", "message"),
     [
@@ -122,7 +131,6 @@ def test_an_orbax_folder_on_the_hub(hub, converted, tied_model):
         ("down", None, "answered HTTP 503"),
         ("gguf", None, "GGUF"),
         ("pickled", None, "pickled"),
-        ("adapter", None, "adapter, not a whole model"),
         ("a--b", None, "neither a folder nor a valid hub id"),
     ],
 )

@@ -17,7 +17,7 @@ def scored(run, monkeypatch):
         monkeypatch.setattr(
             sys.modules["qwen3_jax.cli.perplexity"],
             "text_logprobs",
-            lambda runtime, tokens, segment: found.extend(tokens) or np.zeros(1),
+            lambda runtime, tokens, segment: found.extend(tokens) or [np.zeros(1)],
         )
         run("perplexity", *arguments, **options)
         return found

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import qwen3_jax as qj
+from tests.lora.cases import with_noise
 from tests.model.transformations import TRANSFORMATIONS
 from tests.pallas_kernels.support import relative_error
 
@@ -72,10 +73,7 @@ def test_logprobs_and_their_gradient(name):
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_an_adapted_models_tokens_on_each_back_end(quantize):
     base = qj.random_model(CONFIG, dtype="bfloat16", quantize=quantize)
-    noise = np.random.default_rng(0)
-    lora = jax.tree.map(
-        lambda x: 0.1 * noise.standard_normal(x.shape, np.float32), qj.init_lora(base, 8, 8, "all-linear")
-    )
+    lora = with_noise(qj.init_lora(base, 8, 8, "all-linear"))
     model, prompt = base.with_lora(lora), tokens_of(16)[:1]
     with pytest.raises(qj.Qwen3Error, match=r"cannot run: .*adapter"):
         qj.generate(model, prompt, backend="megakernel")

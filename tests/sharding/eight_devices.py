@@ -18,6 +18,7 @@ from qwen3_jax.text.batching import padded
 from tests.checkpoint import support
 from tests.checkpoint.support import same_weights
 from tests.family import shapes
+from tests.lora.cases import with_noise
 from tests.quantization import support as levels
 from tests.sharding.common import CONFIG, LENGTHS, TOKENS, assert_close, largest_share
 from tests.text import toy
@@ -207,6 +208,25 @@ def test_quantizing_on_a_mesh_gives_the_levels_of_one_device():
         assert largest_share(model.params["layers"]["mlp"]) == 1 / 2
         assert levels.same_weights(model, alone)
     assert largest_share(qj.dequantize(model).params["layers"]["mlp"]) == 1 / 2
+
+
+@pytest.mark.parametrize(("kind", "quantize"), [(EXPLICIT, None), (AUTO, "int8")])
+def test_an_adapter_on_a_mesh(folders, alone, kind, quantize, tmp_path):
+    def loss(lora, model):
+        return model.with_lora(lora).logprobs(TOKENS, LENGTHS).sum()
+
+    lora = with_noise(qj.init_lora(alone, targets=["k_proj", "down_proj"]))
+    lora = dataclasses.replace(lora, replaced={"lm_head.weight": alone.params["embedding"]})
+    options = {"dtype": "float32", "quantize": quantize}
+    one, mesh = qj.load_model(folders["orbax"], **options), make_mesh(kind, data=2, model=2)
+    model = qj.load_model(folders["orbax"], mesh=mesh, **options)
+    on_mesh = qj.load_lora(qj.save_lora(lora, tmp_path), model)
+    gradient = jax.jit(jax.grad(loss))
+    jax.tree.map(assert_close, gradient(on_mesh, model), gradient(lora, one))
+    loaded = qj.load_model(folders["orbax"], mesh=mesh, adapter=tmp_path, **options)
+    assert_close(forward(loaded), forward(one.with_lora(lora)))
+    merged = qj.merge_lora(model, on_mesh).params
+    assert largest_share([merged["head"], merged["layers"]["mlp"]]) == 1 / 2
 
 
 def test_meshes_that_do_not_fit(folders):

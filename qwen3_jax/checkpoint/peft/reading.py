@@ -1,0 +1,118 @@
+"""Finding an adapter, and reading it against a model's config."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from qwen3_jax.checkpoint import foreign, hub, layout
+from qwen3_jax.checkpoint.peft.settings import PREFIX, AdapterSettings, read_settings
+from qwen3_jax.checkpoint.source import Location, Source, find
+from qwen3_jax.checkpoint.tensor_file import FLOAT_CODES, StoredTensor, list_tensors
+from qwen3_jax.config import ModelConfig
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.model import Decoder, Lora, names, vocab_size
+from qwen3_jax.model.adapt import beside
+from qwen3_jax.model.lora import ANOTHER_BASE, LoraFactors, adaptable_modules, tensor_places
+
+_ONLY_LAYERS = "LoRA is implemented for the layers' matrices, but not for routed experts, the embedding or the head"
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    location: Location
+    settings: AdapterSettings
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Trainers save theirs with the adapter, and it may have another chat template than the base's."""
+        files = {*self.location.unfetched, *(path.name for path in self.location.folder.iterdir())}
+        return "tokenizer_config.json" in files and bool(files & {"tokenizer.json", "vocab.json"})
+
+    def read(self, config: ModelConfig, progress: bool) -> Lora:
+        """On the host, in float32."""
+        tensors = self._tensors(progress)
+        # Patterns are written for the names that the model had in training.
+        layers = next((each.name.partition("layers.")[0] for each in tensors.values() if "layers." in each.name), None)
+        stem = "model." if layers is None else layers.removeprefix(PREFIX)
+        found: dict[str, list[tuple[int, np.ndarray, np.ndarray, float]]] = {}
+        for module, place in adaptable_modules(config).items():
+            own_name = stem + str(module).removeprefix("model.")
+            # Only older versions of transformers have a router that PEFT takes for a linear module.
+            is_linear = not module.is_router or f"{module}.lora_A.weight" in tensors
+            if is_linear and self.settings.adapts(own_name):
+                (rank, alpha), (outputs, inputs) = self.settings.rank_and_alpha(own_name), place.shape
+                a = self._take(tensors, f"{module}.lora_A.weight", (rank, inputs))
+                b = self._take(tensors, f"{module}.lora_B.weight", (outputs, rank))
+                found.setdefault(module.name, []).append((module.layer, a, b, alpha))
+        replaced = {
+            name: self._take(tensors, name, place.shape)
+            for name, place in tensor_places(config).items()
+            if name in tensors and self._is_whole(tensors[name], name)
+        }
+        for tensor in tensors.values():
+            raise Qwen3Error(f"{tensor} has no place in this model. {_why_not(tensor)}")
+        if not found and not replaced:
+            raise Qwen3Error(f"the adapter in {self.location.folder} changes nothing of this model. {ANOTHER_BASE}")
+        factors = {name: _stacked(*zip(*each, strict=True)) for name, each in found.items()}
+        return Lora(factors, replaced, self.settings.use_rslora)
+
+    def _tensors(self, progress: bool) -> dict[str, StoredTensor]:
+        folder, hub_id = self.location.folder, self.location.hub_id
+        file = folder / layout.ADAPTER_WEIGHTS
+        if hub_id and not file.exists():
+            hub.download_files(hub_id, folder.name, [file.name], progress)
+        if not file.exists():
+            others = hub.file_names(hub_id, folder.name) if hub_id else [path.name for path in folder.iterdir()]
+            foreign.refuse(hub_id or str(folder), [name for name in others if name.startswith("adapter")])
+            raise Qwen3Error(f"{hub_id or folder} has {layout.ADAPTER_CONFIG}, but {file.name} is missing")
+        named = {names.plain_name(tensor.name.removeprefix(PREFIX)): tensor for tensor in list_tensors(file)}
+        return {name: tensor for name, tensor in named.items() if not name.startswith(names.NOT_TEXT)}
+
+    def _is_whole(self, tensor: StoredTensor, name: str) -> bool:
+        """PEFT may store the embedding and the head without being asked to."""
+        return name in (names.EMBEDDING, names.HEAD) or self.settings.saves(tensor.name)
+
+    def _take(self, tensors: dict[str, StoredTensor], name: str, shape: tuple[int, ...]) -> Any:
+        if (tensor := tensors.pop(name, None)) is None:
+            raise Qwen3Error(
+                f"{self.location.folder / layout.ADAPTER_WEIGHTS} lacks the tensor {PREFIX}{name}, which "
+                f"{layout.ADAPTER_CONFIG} calls for in this model. {ANOTHER_BASE}"
+            )
+        if tensor.shape != shape:
+            raise Qwen3Error(
+                f"{tensor} has the shape {list(tensor.shape)}, but this model and {layout.ADAPTER_CONFIG} call for "
+                f"{list(shape)}. {ANOTHER_BASE}"
+            )
+        if tensor.dtype_code not in FLOAT_CODES:
+            raise Qwen3Error(f"{tensor} has the type {tensor.dtype_code}. Save the adapter in 16 or 32 bits")
+        return tensor.read_rows(0, shape[0]).astype(np.float32, copy=False)
+
+
+def load_lora(folder: Source, model: Decoder, *, revision: str | None = None) -> Lora:
+    """The adapter in a folder or hub repository that PEFT or `save_lora` wrote, checked against the model."""
+    vocab_size(model)
+    return beside(model, open_adapter(find(folder, revision, needs=layout.ADAPTER_CONFIG)).read(model.config, True))
+
+
+def open_adapter(location: Location) -> Adapter:
+    return Adapter(location, read_settings(location.folder / layout.ADAPTER_CONFIG))
+
+
+def _stacked(
+    layers: tuple[int, ...], a: tuple[np.ndarray, ...], b: tuple[np.ndarray, ...], alphas: tuple[float, ...]
+) -> LoraFactors:
+    ranks = tuple(map(len, a))
+
+    def padded(factors: tuple[np.ndarray, ...]) -> Any:
+        return np.stack([np.pad(factor, [(0, max(ranks) - len(factor)), (0, 0)]) for factor in factors])
+
+    return LoraFactors(padded(a), padded(tuple(factor.T for factor in b)).mT, layers, ranks, alphas)
+
+
+def _why_not(tensor: StoredTensor) -> str:
+    if tensor.name.endswith(".bias"):
+        return f"Biases are read only as part of modules_to_save. {ANOTHER_BASE}"
+    if any(part in tensor.name for part in (".experts.", ".embed_tokens.", ".lm_head.")):
+        return f"{_ONLY_LAYERS}. Merge the adapter with PEFT's merge_and_unload(), and load the result"
+    return f"{ANOTHER_BASE}, and that {layout.ADAPTER_CONFIG} names its module"

@@ -1,0 +1,80 @@
+"""An adapter as the two files that PEFT loads."""
+
+import json
+import os
+import statistics
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from qwen3_jax.checkpoint import atomic, layout
+from qwen3_jax.checkpoint.destination import explained, resolve_destination
+from qwen3_jax.checkpoint.hosts import on_first_process
+from qwen3_jax.checkpoint.peft.settings import PREFIX
+from qwen3_jax.checkpoint.safetensors_writer import write_file
+from qwen3_jax.checkpoint.source import Source
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.interrupts import uninterrupted
+from qwen3_jax.model.lora import Lora, LoraModule, check_lora
+
+
+def save_lora(
+    lora: Lora, folder: str | os.PathLike[str], *, base: Source | None = None, overwrite: bool = False
+) -> Path:
+    """Writes PEFT's two files, and leaves the folder's other files alone; returns the folder.
+
+    `base` is the hub id or folder of the model that it adapts. With it, the adapter's folder can be loaded by itself.
+    """
+    check_lora(lora)
+    if not isinstance(base, str | os.PathLike | None):
+        raise Qwen3Error(f"base must be a hub id or a folder, got {base!r:.80}")
+    if any(isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(lora)):
+        raise Qwen3Error("the adapter has shapes but no values; call save_lora outside jit, grad and eval_shape")
+    destination = resolve_destination(folder)
+    weights, config = destination / layout.ADAPTER_WEIGHTS, destination / layout.ADAPTER_CONFIG
+    tensors, fields = _tensors(jax.device_get(lora)), _settings(lora, base)
+
+    def write() -> None:
+        if not overwrite and (weights.exists() or config.exists()):
+            raise Qwen3Error(f"{destination} already holds an adapter. To replace it, pass overwrite=True")
+        with explained(destination), uninterrupted():
+            destination.mkdir(parents=True, exist_ok=True)
+            with atomic.replaced_file(config) as new_config, atomic.replaced_file(weights) as new_weights:
+                new_config.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+                write_file(tensors, new_weights)
+
+    on_first_process(write, jax.process_count() > 1)
+    return destination
+
+
+def _tensors(lora: Lora) -> dict[str, np.ndarray]:
+    tensors = dict(lora.replaced)
+    for name, factors in lora.factors.items():
+        for layer, rank, a, b in zip(factors.layers, factors.ranks, factors.a, factors.b, strict=True):
+            module = LoraModule(layer, name)
+            tensors |= {f"{module}.lora_A.weight": a[:rank], f"{module}.lora_B.weight": b[:, :rank]}
+    return {PREFIX + name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+
+
+def _settings(lora: Lora, base: Source | None) -> dict[str, Any]:
+    ranks: dict[str, int] = {}
+    alphas: dict[str, float] = {}
+    for name, factors in lora.factors.items():
+        modules = [str(LoraModule(layer, name)) for layer in factors.layers]
+        ranks |= zip(modules, factors.ranks, strict=True)
+        alphas |= zip(modules, (int(alpha) if alpha % 1 == 0 else alpha for alpha in factors.alphas), strict=True)
+    rank, alpha = (statistics.mode(each.values()) if each else 8 for each in (ranks, alphas))
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base and (os.path.abspath(base) if os.path.isdir(base) else os.fspath(base)),
+        "r": rank,
+        "lora_alpha": alpha,
+        "use_rslora": lora.rslora,
+        "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
+        "alpha_pattern": {module: own for module, own in alphas.items() if own != alpha},
+        "target_modules": list(ranks),
+        "modules_to_save": sorted({tensor.rpartition(".")[0] for tensor in lora.replaced}) or None,
+    }
