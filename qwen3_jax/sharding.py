@@ -106,22 +106,24 @@ def placed(mesh: Mesh | None, params: Mapping[str, Any]) -> dict[str, Any]:
     return {path: place(path, param) for path, param in params.items()}
 
 
-def put(mesh: Mesh, path: str, param: Any) -> Any:
-    """A parameter as `placed` has it."""
-    target = placed(mesh, {path: param})[path]
-    if isinstance(param, Matrix) and param.groups != target.groups:
-        param = param.split(target.groups)
-    return jax.tree.map(lambda array, like: jax.device_put(array, like.sharding), param, target)
+def remade(mesh: Mesh | None, path: str, make: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
+    """`make(*arrays, **options)`, jitted with static options: the parameter at this path, as `placed` has it."""
+    return _remade(mesh, path, make, tuple(options.items()), *arrays)
 
 
-def remade(mesh: Mesh | None, path: str, make: Callable[..., Any], old: Any, *arrays: Any, **options: Any) -> Any:
-    """`make(old, *arrays, **options)`: a parameter in the place of an old one, as `placed` has it."""
+@jax.jit(static_argnums=(0, 1, 2, 3))
+def _remade(mesh: Mesh | None, path: str, make: Callable[..., Any], options: tuple, *arrays: Any) -> Any:
     if mesh is None:
-        return make(old, *arrays, **options)
-    # With Auto axes the compiler shards the work, whatever the axes of the model's mesh are.
-    automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    arrays = jax.device_put(arrays, NamedSharding(automatic, P()))
-    return put(mesh, path, make(put(automatic, path, old), *arrays, **options))
+        return make(*arrays, **dict(options))
+
+    def made() -> Any:
+        param = make(*map(_retyped, arrays), **dict(options))
+        return param.split(placed(mesh, {path: param})[path].groups) if isinstance(param, Matrix) else param
+
+    def specs(param: Any) -> Any:
+        return jax.tree.map(lambda _: cast(NamedSharding, param_sharding(mesh, path, param.shape)).spec, param)
+
+    return _with_auto_axes(mesh, made, specs)
 
 
 def bytes_on_a_device(mesh: Mesh | None, params: Mapping[str, Any]) -> int:
@@ -208,18 +210,29 @@ def run_sharded(mesh: AnyMesh | None, function: Callable[..., Any], *args: Any, 
     """
     if mesh is None or mesh.empty:
         return function(*args, **kwargs)
-    given = mesh.abstract_mesh
-    automatic = given.update(axis_types=(AxisType.Auto,) * len(given.axis_names))
+
+    def run() -> Any:
+        return function(*_retyped(args), **_retyped(kwargs))
+
+    return _with_auto_axes(mesh, run, functools.partial(_result_specs, mesh))
+
+
+def _retyped(tree: Any) -> Any:
+    """Inside `_with_auto_axes`: arrays from outside it."""
 
     def retyped(leaf: Any) -> Any:
         is_explicit = isinstance(leaf, jax.Array) and jax.typeof(leaf).sharding.mesh.explicit_axes
         return jax.sharding.reshard(leaf, P()) if is_explicit else leaf
 
-    leaves, structure = jax.tree.flatten((args, kwargs))
+    return jax.tree.map(retyped, tree)
+
+
+def _with_auto_axes(mesh: AnyMesh, run: Callable[[], Any], specs_of: Callable[[Any], Any]) -> Any:
+    given = mesh.abstract_mesh
+    automatic = given.update(axis_types=(AxisType.Auto,) * len(given.axis_names))
     with jax.sharding.use_abstract_mesh(automatic):
-        args, kwargs = jax.tree.unflatten(structure, map(retyped, leaves))
-        results = function(*args, **kwargs)
-        specs = _result_specs(mesh, results)
+        results = run()
+        specs = specs_of(results)
         results = jax.tree.map(jax.lax.with_sharding_constraint, results, specs)
     if not given.explicit_axes or jax.sharding.get_abstract_mesh() == automatic:  # The latter: a nested call.
         return results

@@ -122,7 +122,6 @@ def matches(pattern: str, name: str, argument: str) -> bool:
         raise Qwen3Error(f"{argument} has a faulty regular expression: {error.msg}") from None
 
 
-@jax.jit(static_argnames="dtype")
 def _merged(weight: Array | Matrix, update: LowRank, dtype: np.dtype) -> Array:
     def of_layer(layer: tuple[Matrix, LowRank]) -> Array:
         matrix, (a, b) = layer

@@ -128,7 +128,6 @@ def with_replaced_tensors(
     return config, nested(flat)
 
 
-@jax.jit(static_argnames=("pieces", "dtype"))
 def _written(param: Array | Matrix, tensors: list[Array], pieces: tuple[names.Piece, ...], dtype: np.dtype) -> Array:
     param = Matrix.of(param).weights().astype(dtype)
     for piece, tensor in zip(pieces, tensors, strict=True):

@@ -47,11 +47,9 @@ def _with_new(model: Decoder, forms: dict[str, Any], make: Callable[..., Any]) -
     return model.with_params(nested(params))
 
 
-@jax.jit(static_argnums=(1, 2))
 def _quantized(weight: Any, form: Matrix, sharded: bool) -> Matrix:
     return quantized_stack(rows_of(weight), form, sharded=sharded)
 
 
-@jax.jit(static_argnums=(1, 2))
 def _dequantized(matrix: Matrix, form: jax.ShapeDtypeStruct, sharded: bool) -> jax.Array:
     return in_blocks(lambda *block: rows_of(matrix)(*block).astype(form.dtype), form, sharded=sharded)
