@@ -211,7 +211,7 @@ def test_a_wrong_tensor_is_named_with_its_file(change, message, tied):
 def test_an_untied_model_needs_its_head_to_predict(tied):
     change_json(tied / "config.json", tie_word_embeddings=False)
     with pytest.raises(qj.Qwen3Error, match=f"has no {HEAD}.*tie_word_embeddings"):
-        qj.generate(load(tied), [[1, 2]])
+        qj.generate(load(tied), [[1, 2]], max_new_tokens=2)
 
 
 def test_a_weight_that_float16_cannot_hold(tied):
