@@ -1,4 +1,4 @@
-"""The peak of resident memory while a bfloat16 checkpoint is loaded in fewer bits, and then generates. Linux only.
+"""The peak of memory while a bfloat16 checkpoint is loaded in fewer bits, and then generates. Linux only.
 
     python benchmarks/quantized_load.py [--model qwen3-8b] [--quantize int4]
 
@@ -55,6 +55,9 @@ def write(name: str, folder: Path) -> None:
 
 
 def peak_gigabytes() -> float:
+    """Of a GPU's memory, or without one of resident memory."""
+    if statistics := jax.devices()[0].memory_stats():
+        return statistics["peak_bytes_in_use"] / 1e9
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 

@@ -43,6 +43,21 @@ GROUPS = {
         Job("releases.decode_and_prefill", (size,), gibibytes)
         for size, gibibytes in (("30b-a3b", 74), ("8b", 27), ("0.6b", 7), ("hybrid-0.8b", 7))
     ],
+    "levels": [
+        Job("levels.decode_and_prefill", (size, weights, further), gibibytes)
+        for size, weights, further, gibibytes in (
+            ("32b", "bfloat16", (), 65),
+            ("30b-a3b", "bfloat16", (), 60),
+            ("8b", "bfloat16", ("xla", "batch 8", "prefill"), 21),
+            ("32b", "int4", (), 22),
+            ("30b-a3b", "int4", (), 19),
+            ("8b", "int4", ("xla", "batch 8", "prefill"), 12),
+            ("8b", "int8", ("xla",), 11.5),
+            ("8b", "fp8", ("xla",), 11.5),
+            ("0.6b", "bfloat16", (), 3),
+            ("0.6b", "int4", (), 3),
+        )
+    ],
     "family-peers": [
         Job("peer.decode_and_prefill", ("30b-a3b", 4096, False), 62),
         Job("peer.decode_and_prefill", ("hybrid-0.8b", 4096, False), 4),

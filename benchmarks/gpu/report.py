@@ -27,6 +27,12 @@ _STEP_TARGETS = (
     *((f"8b {count} more at 8192", 7.2, 6.2) for count in (8, 16)),
     ("8b first token of 128", 15, 9),
     ("0.6b decode_step", 0.8, 0.55),
+    *((f"8b {levels} megakernel", 2.92, 2.65) for levels in ("int8", "fp8")),
+    ("8b int4 megakernel", 1.86, 1.58),
+    ("32b int4 megakernel", 7.0, 6.1),
+    ("30b-a3b int4 megakernel", 1.6, 1.2),
+    ("0.6b int4 megakernel", 0.46, 0.36),
+    ("8b int4 batch 8", 3.2, 2.4),
 )
 
 
@@ -128,6 +134,11 @@ def _targets(f: Figures) -> Iterator[Target]:
         yield Target(f"{size}, speed over eager transformers'", f[f"{size} 1x128 transformers eager"] / ours, times, 1)
     for name, must, aim in _STEP_TARGETS:
         yield Target(name, f[name], ms, must, aim, True)
+    slower = f["8b int4 prefill"] / f["8b bfloat16 prefill"]
+    yield Target("8B, prefill of 4,096, int4's time over bfloat16's", slower, times, 1.25, 1.1, True)
+    for levels in ("int8", "fp8", "int4"):
+        slower = f[f"8b {levels} xla"] / f["8b bfloat16 xla"]
+        yield Target(f"8B on xla, {levels}'s time over bfloat16's", slower, times, 1, None, True)
     for name in [name for name in f if name.endswith(" before")]:
         now = name.removesuffix(" before")
         yield Target(f"{now}, time over the earlier checkout's", f[now] / f[name], times, 1.03, None, True)
