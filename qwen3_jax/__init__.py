@@ -1,7 +1,7 @@
 """Fast, readable Qwen3 inference in JAX. Start with `load` for text, or `load_model` for tokens."""
 
 from qwen3_jax.cache import Cache, Snapshot
-from qwen3_jax.checkpoint import convert, load_lora, load_model, save, save_lora
+from qwen3_jax.checkpoint import convert, load_draft, load_lora, load_model, save, save_lora
 from qwen3_jax.config import DeltaNetConfig, ExpertsConfig, ModelConfig, RopeScaling, named_config
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import FinishReason, Generation, TokenScores, decode_step, generate, prefill, score
@@ -44,6 +44,7 @@ __all__ = [
     "generate",
     "init_lora",
     "load",
+    "load_draft",
     "load_lora",
     "load_model",
     "merge_lora",

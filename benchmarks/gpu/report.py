@@ -10,8 +10,8 @@ from benchmarks.gpu.harness import Figures
 from benchmarks.gpu.shapes import config_json
 from qwen3_jax import Decoder
 from qwen3_jax.config import parse_config
+from qwen3_jax.model.footprint import step_weight_bytes
 from qwen3_jax.model.params import abstract_params
-from qwen3_jax.text.summary import step_weight_bytes
 
 SIZES = ("0.6b", "1.7b", "4b", "8b")
 ENGINES = ("transformers eager", "transformers compiled", "PyTorch CUDA graph", "xla", "pallas", "megakernel")

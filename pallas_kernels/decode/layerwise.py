@@ -32,6 +32,8 @@ class Decoded(NamedTuple):
     recurrent: Recurrent | None
     delta_inputs: Float32[Array, "delta_layers batch tokens key_heads rows"] | None = None
     """What `replay` needs. The megakernel does not give it."""
+    residuals: Float32[Array, "layers batch tokens hidden"] | None = None
+    """The stream after each layer; not from the megakernel either. The compiler drops those that nothing reads."""
 
 
 def run_layers(
@@ -46,8 +48,8 @@ def run_layers(
     has_attention = [layer in w.kv_layers for layer in range(w.layers)]
     size = next(n for n in range(1, w.layers + 1) if has_attention[:n] * (w.layers // n) == has_attention)
 
-    def run_group(carry: tuple, places: list) -> tuple[tuple, Array | None]:
-        (x, stack, recurrent), delta_inputs = carry, []
+    def run_group(carry: tuple, places: list) -> tuple[tuple, tuple]:
+        (x, stack, recurrent), delta_inputs, residuals = carry, [], []
         for attends, layer, among_its_kind in zip(has_attention, *places, strict=False):
             if attends:
                 x, stack = halves.attention(x, stack, among_its_kind)
@@ -55,7 +57,8 @@ def run_layers(
                 x, recurrent, inputs = halves.delta_net(x, recurrent, position.counts(stack), among_its_kind)
                 delta_inputs.append(inputs)
             x = halves.mlp(x, layer)
-        return (x, stack, recurrent), jnp.stack(delta_inputs) if delta_inputs else None
+            residuals.append(x.reshape(*tokens.shape, -1))
+        return (x, stack, recurrent), (jnp.stack(delta_inputs) if delta_inputs else None, jnp.stack(residuals))
 
     x = Matrix.of(w.embedding).lookup(tokens.ravel())
     among_their_kind = [has_attention[:layer].count(attends) for layer, attends in enumerate(has_attention)]
@@ -64,8 +67,8 @@ def run_layers(
     # But XLA would compile the sorting of a batch by expert anew for each layer.
     unroll = implementation == "pallas" and not (w.experts and len(x) > 1)
     (x, stack, recurrent), by_group = lax.scan(run_group, (x, stack, recurrent), places, unroll=unroll)
-    delta_inputs = None if by_group is None else by_group.reshape(-1, *by_group.shape[2:])
-    return Decoded(x.reshape(*tokens.shape, -1), stack, recurrent, delta_inputs)
+    by_layer = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), by_group)
+    return Decoded(x.reshape(*tokens.shape, -1), stack, recurrent, *by_layer)
 
 
 def unembed(w: Weights, x: Float32[Array, "batch tokens hidden"], implementation: Implementation) -> Array:

@@ -26,10 +26,10 @@ def run(
     record: tuple[str, ...],
     head: bool,
 ) -> tuple[Float32[Array, "batch time ..."], Cache, Activations]:
-    """As `Decoder.run_layers` from the embedding on, and with `head` up to the logits. It can record `DELTA_INPUTS`."""
+    """As `Decoder.run_layers` from the embedding on, and with `head` up to the logits. It can record only two sites."""
     step: Any = decode.decode_tokens if head else decode.run_layers
     out = step(fused_weights(model, cache.key_balance), tokens, cache.kv, cache.recurrent, position, implementation)
-    recorded = {DELTA_INPUTS: out.delta_inputs} if DELTA_INPUTS in record else {}
+    recorded = {site: {DELTA_INPUTS: out.delta_inputs, "residual": out.residuals}[site] for site in record}
     return out.x, dataclasses.replace(cache, kv=out.stack, recurrent=out.recurrent), recorded
 
 

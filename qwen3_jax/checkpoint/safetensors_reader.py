@@ -50,9 +50,9 @@ class SafetensorsReader:
         self.config = self._settle_head(config) if self.repeats_tied_head else config
         if not config.tied_head and not config.head_bias and not any("lm_head." in name for name in self._tensors):
             self.config = dataclasses.replace(config, has_head=False)
-        self._pieces = names.pieces_by_path(self.config)
+        self._pieces, shapes = self._layout()
         self._check_tensors()
-        parts, shapes = self._parts(), shapes_by_path(self.config)
+        parts = self._parts()
         self._params: dict[str, Abstract] = {path: _plain(parts[path], shapes[path]) for path in parts}
         if any(keep_fp8 or packing.format != "fp8" for packing in packings):
             self._params |= stacks.quantized_stacks(parts, shapes)
@@ -73,6 +73,10 @@ class SafetensorsReader:
                 run = operator.itemgetter((*place, slice(start - rows.start, min(start + step, last) - rows.start)))
                 tensor_row = start - piece.param_start + piece.tensor_start
                 yield functools.partial(_read_run, tensor, tensor_row, columns, jax.tree.map(run, out))
+
+    def _layout(self) -> tuple[dict[str, list[names.Piece]], dict[str, tuple[int, ...]]]:
+        """Each parameter's pieces, and its shape."""
+        return names.pieces_by_path(self.config), shapes_by_path(self.config)
 
     def _parts(self) -> dict[str, list[StoredWeight]]:
         """For each parameter, the tensors that it is made of."""

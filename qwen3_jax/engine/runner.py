@@ -79,8 +79,8 @@ class Runner:
         counts = batch_rows.column([end - first for _, first, end in pieces], rows)
         cache = self._cache(jobs, [piece.first for piece in pieces], rows)
         unused = self._zeros(served, (rows, served.model.config.hidden_size), np.float32)
-        arguments = served.model, served.choice(1), tokens, counts, unused, cache
-        last, cache = read_chunk(*arguments, token_count=tokens.size)
+        arguments = served.model, served.choice(1), tokens, counts, unused, cache, ()
+        last, cache, _ = read_chunk(*arguments, token_count=tokens.size)
         self._keep(cache, jobs)
         job, _, end = pieces[0]
         if end == job.snapshot_at:

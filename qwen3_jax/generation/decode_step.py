@@ -51,5 +51,5 @@ def decode_step(
 def _decode_step(model: Decoder, choice: Choice, token: Array, cache: Cache, checked: bool) -> tuple[Array, Cache]:
     """If the ids are `checked`, a bad one keeps every row as it is, since the call is about to raise."""
     valid = ((token >= 0) & (token < model.config.vocab_size)).all() if checked else True
-    logits, cache = step_within_limit(model, choice, token[:, None], valid * jnp.ones_like(token), cache, head=True)
+    logits, cache, _ = step_within_limit(model, choice, token[:, None], valid * jnp.ones_like(token), cache, head=True)
     return logits[:, 0], cache

@@ -10,6 +10,7 @@ from qwen3_jax.generation import loop
 from qwen3_jax.generation.chunks import Progress
 from qwen3_jax.generation.results import Generation
 from qwen3_jax.generation.rules import LogitsFn
+from qwen3_jax.generation.speculation.choosing import AnyDraft
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model import Decoder
 from qwen3_jax.sampling import Sampling
@@ -37,6 +38,8 @@ def generate(
     logits_fn: LogitsFn | None = None,
     record: str | Sequence[str] = (),
     progress: Progress | None = None,
+    draft: AnyDraft | None = None,
+    draft_tokens: int | None = None,
 ) -> Generation:
     """Continues `[batch, time]` tokens, padded on the right, with the whole loop on the device. Works inside `jax.jit`.
 
@@ -51,6 +54,9 @@ def generate(
         logits_fn: `logits_fn(logits, tokens, step)` runs in the loop, after the penalties and before the temperature.
         record: Names of activations to keep, as in `Decoder.activations`.
         progress: `progress(done, total)` is called after each chunk of the prompt, unless under a trace.
+        draft: Proposes tokens, which one step then checks together: "lookup", a smaller model with the same
+            tokenizer, or what `load_draft` gives. The output is the same, and comes sooner if the draft is often right.
+        draft_tokens: The most that it proposes at a time. Each kind has its own default.
     """
     run = loop.start(
         model,
@@ -72,6 +78,8 @@ def generate(
         logits_fn=logits_fn,
         record=record,
         progress=progress,
+        draft=draft,
+        draft_tokens=draft_tokens,
     )
-    run = loop.advance(model, run, max_new_tokens)
+    run = loop.advance(model, run)
     return Generation(**vars(run.output), cache=run.cache, backend=run.choice.name)

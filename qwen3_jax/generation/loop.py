@@ -19,6 +19,9 @@ from qwen3_jax.generation.next_token import choose_token
 from qwen3_jax.generation.prefill import no_residual, read_prompt
 from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.rules import LogitsFn, Rules, checked_rules
+from qwen3_jax.generation.speculation.choosing import AnyDraft, check_draft, declines, speculation_for
+from qwen3_jax.generation.speculation.prompt import empty_memory, first_drafting, read_prompt_with
+from qwen3_jax.generation.speculation.round import Drafting, Speculation, draft_counts, run_round, steps_to_wait
 from qwen3_jax.generation.state import State, first_state, ids_in_prompt, require_output_memory
 from qwen3_jax.generation.step import step, token_limit
 from qwen3_jax.model import Decoder, vocab_size
@@ -40,6 +43,8 @@ class Run:
     """The residual stream at each prompt's last token. None if activations are recorded, as then the loop reads it."""
     starts_there: bool
     """Whether the first new token is yet to be chosen from `prompt_end`, which spares a pass over the weights."""
+    speculation: Speculation | None = None
+    drafting: Drafting | None = None
 
     @property
     def output(self) -> Output:
@@ -62,6 +67,8 @@ def start(
     logits_fn: LogitsFn | None = None,
     record: str | Sequence[str] = (),
     progress: Progress | None = None,
+    draft: AnyDraft | None = None,
+    draft_tokens: int | None = None,
     buffer_size: int | None = None,
     rules: Rules | None = None,
     earlier_tokens: np.ndarray | None = None,
@@ -81,33 +88,52 @@ def start(
     if logprobs is not None:
         logprobs = inputs.whole_number("logprobs", logprobs, least=0, most=vocab)
     inputs.optional_function("progress", progress)
+    check_draft(model, draft, draft_tokens)
     choice = choose_backend(backend, model, len(tokens) * n, records=bool(record))
     rules = rules or checked_rules(len(tokens) * n, sampling, key, max_new_tokens, eos_token_ids, logits_fn, vocab)
     cache = writable_cache(model, cache, tokens, lengths, max_new_tokens, **cache_options)
     require_output_memory(model, cache, n, buffer_size, logprobs, record)
 
+    speculation = memory = drafting = None
+    if draft is not None and not declines(window=cache.window, record=record, logits_fn=rules.logits_fn):
+        speculation = speculation_for(model, choice, draft, draft_tokens, cache.batch * n)
+        memory = empty_memory(model, speculation.draft, cache.batch, cache.capacity)
+
     overflows = lengths > token_limit(model, cache) - inputs.on_host(cache.lengths)
     # A prompt of one token is left to the loop, so that going on from a cache gives what an unbroken run does.
     starts_there = tokens.shape[1] > 1 and not record
-    if tokens.shape[1] > 1:
-        prompt_end, cache = read_prompt(model, choice, tokens, lengths - bool(record), cache, progress=progress)
-    else:
+    if tokens.shape[1] == 1:
         prompt_end = no_residual(model, cache)
+    elif speculation and speculation.draft.layers:
+        prompt_end, cache, memory = read_prompt_with(
+            speculation.draft, memory, model, choice, tokens, lengths, cache, progress
+        )
+    else:
+        prompt_end, cache = read_prompt(model, choice, tokens, lengths - bool(record), cache, progress=progress)
+    if speculation:
+        drafting = first_drafting(model, tokens, lengths, memory, cache.capacity, n)
     if n > 1:
         cache = cache.repeat(n)
     last = inputs.namespace(tokens, lengths).take_along_axis(tokens, lengths[:, None] - 1, axis=1)[:, 0]
     in_prompt = ids_in_prompt(tokens, lengths, earlier_tokens, vocab)
-    state = first_state(model, cache, last, in_prompt, overflows, buffer_size, logprobs, record)
-    return Run(
+    state = first_state(model, cache, last, in_prompt, overflows, buffer_size, logprobs, record, draft is not None)
+    run = Run(
         choice, burst_length(model), jax.device_put(rules), state, cache, None if record else prompt_end, starts_there
     )
+    return dataclasses.replace(run, speculation=speculation, drafting=drafting)
 
 
-def advance(model: Decoder, run: Run, steps: int) -> Run:
-    """Launches up to `steps` more steps, from 1 up. This uses up `run.cache`, while `run.output` stays readable."""
+def advance(model: Decoder, run: Run, steps: int = 2**31 - 1) -> Run:
+    """Launches up to `steps` more steps, from 1 up. This uses up `run.cache`, while `run.output` stays readable.
+
+    A draft's round counts as the most tokens that it gives a row. The last may go past `steps` by the draft's width.
+    """
     arguments = run.rules, run.state, run.cache, run.prompt_end, np.bool_(run.starts_there), np.int32(steps)
-    state, cache = _advance(model, run.choice, run.burst, *arguments, token_count=run.cache.batch)
-    return dataclasses.replace(run, state=state, cache=cache, starts_there=False)
+    tokens = run.cache.batch * (run.speculation.width + 1 if run.speculation else 1)
+    state, cache, drafting = _advance(
+        model, run.choice, run.burst, *arguments, run.speculation, run.drafting, token_count=tokens
+    )
+    return dataclasses.replace(run, state=state, cache=cache, drafting=drafting, starts_there=False)
 
 
 def burst_length(model: Decoder) -> int:
@@ -124,11 +150,12 @@ def burst_length(model: Decoder) -> int:
 class _Carry(NamedTuple):
     state: State
     cache: Cache
+    drafting: Any
     steps: Array
     """How many are left of this launch."""
 
 
-@compiler.jit(static_argnames=("choice", "burst"), donate_argnames="cache")
+@compiler.jit(static_argnames=("choice", "burst"), donate_argnames=("cache", "drafting"))
 @sharding.on_mesh
 def _advance(
     model: Decoder,
@@ -140,34 +167,58 @@ def _advance(
     prompt_end: Array | None,
     starts_there: Array,
     count: Array,
-) -> tuple[State, Cache]:
-    """Up to `count` steps: in bursts with no branch in them for as long as that works, and the rest one by one."""
+    speculation: Speculation | None,
+    drafting: Drafting | None,
+) -> tuple[State, Cache, Drafting | None]:
+    """Up to `count` steps: a draft's rounds while they pay, and plain steps otherwise."""
     if prompt_end is not None:
         state = lax.cond(starts_there, lambda: _first_token(model, rules, state, cache, prompt_end), lambda: state)
         count -= starts_there
+    carry = _Carry(state, cache, drafting, count)
+    if speculation is None:
+        return _plain_steps(model, choice, burst, rules, carry)[:3]
 
-    def has_steps(carry: _Carry, needed: int) -> Array:
-        return (carry.steps >= needed) & (
-            carry.state.running & (rules.max_new_tokens - carry.state.made >= needed)
-        ).any()
+    def drafts(carry: _Carry) -> Array:
+        return (carry.steps > 0) & draft_counts(model, speculation, rules, *carry[:3]).any()
+
+    def next_round(before: _Carry) -> _Carry:
+        state, cache, drafting = run_round(model, choice, speculation, rules, *before[:3])
+        return _Carry(state, cache, drafting, before.steps - (state.made - before.state.made).max())
+
+    def rounds_then_pause(carry: _Carry) -> _Carry:
+        carry = lax.while_loop(drafts, next_round, carry)
+        pause = jnp.minimum(jnp.maximum(steps_to_wait(carry.state, carry.drafting), burst), carry.steps)
+        return _plain_steps(model, choice, burst, rules, carry._replace(steps=pause))._replace(
+            steps=carry.steps - pause
+        )
+
+    return lax.while_loop(lambda carry: _has_steps(rules, carry, 1), rounds_then_pause, carry)[:3]
+
+
+def _has_steps(rules: Rules, carry: _Carry, needed: int) -> Array:
+    return (carry.steps >= needed) & (carry.state.running & (rules.max_new_tokens - carry.state.made >= needed)).any()
+
+
+def _plain_steps(model: Decoder, choice: Choice, burst: int, rules: Rules, carry: _Carry) -> _Carry:
+    """In bursts with no branch in them for as long as that works, and the rest one by one."""
 
     def next_token(carry: _Carry, branch: bool = True) -> _Carry:
         state, cache, moved = _next_token(model, choice, rules, carry.state, carry.cache, branch=branch)
-        return _Carry(state, cache, carry.steps - moved.any())
+        return _Carry(state, cache, carry.drafting, carry.steps - moved.any())
 
     def run_burst(before: _Carry) -> tuple[_Carry, Array]:
         after = lax.fori_loop(0, burst, lambda _, carry: next_token(carry, branch=False), before)
         return after, after.steps == before.steps - burst
 
-    carry = _Carry(state, cache, count)
+    state, cache = carry[:2]
     # A sampled step of a burst may have to be run again, which would put its token into a recurrent state twice.
     sampled = rules.keys is not None
     if (burst > 1 or (jax.default_backend() == "gpu" and sampled)) and not (sampled and cache.recurrent):
         works = (may_need_no_branch(rules.sampling, model.config.vocab_size) | ~state.running).all()
         carry, _ = lax.while_loop(
-            lambda pair: pair[1] & has_steps(pair[0], burst), lambda pair: run_burst(pair[0]), (carry, works)
+            lambda pair: pair[1] & _has_steps(rules, pair[0], burst), lambda pair: run_burst(pair[0]), (carry, works)
         )
-    return lax.while_loop(lambda carry: has_steps(carry, 1), next_token, carry)[:2]
+    return lax.while_loop(lambda carry: _has_steps(rules, carry, 1), next_token, carry)
 
 
 def _first_token(model: Decoder, rules: Rules, state: State, cache: Cache, prompt_end: Array) -> State:

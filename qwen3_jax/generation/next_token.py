@@ -11,6 +11,7 @@ from qwen3_jax.generation.rules import Rules
 from qwen3_jax.generation.state import State, appended
 from qwen3_jax.model.hooks import Activations, same_shape
 from qwen3_jax.sampling import Logits, penalize, sample
+from qwen3_jax.sampling.filters import Sample
 from qwen3_jax.sampling.noise import token_keys
 from qwen3_jax.sampling.penalties import IN_OUTPUT
 
@@ -29,9 +30,8 @@ def choose_token(
 
     Each row counts its own tokens, so they need not keep in step.
     """
-    keys = None if rules.keys is None else token_keys(rules.keys, state.made)
-    adjusted, wanted = _adjusted(logits, rules, state), state.running & rows
-    token, sound, settled = sample(adjusted, rules.sampling, keys, rows=wanted, branch=branch)
+    wanted = state.running & rows
+    token, sound, settled = draw(rules, state, logits, branch=branch, rows=wanted)
     moved = wanted & settled
 
     endings = {
@@ -52,6 +52,11 @@ def choose_token(
         history=state.history.at[jnp.arange(len(token)), token].add(noted, mode="drop", unique_indices=True),
         output=dataclasses.replace(output, finish_reasons=reasons),
     ), moved
+
+
+def draw(rules: Rules, state: State, logits: Logits, *, branch: bool, rows: ArrayLike = True) -> Sample:
+    keys = None if rules.keys is None else token_keys(rules.keys, state.made)
+    return sample(_adjusted(logits, rules, state), rules.sampling, keys, rows=rows, branch=branch)
 
 
 def _adjusted(logits: Logits, rules: Rules, state: State) -> Logits:

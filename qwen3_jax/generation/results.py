@@ -37,6 +37,10 @@ class Output:
     top_logprobs: Float32[Array, "batch new alternatives"] | None
     activations: dict[str, Float32[Array, "layers batch new ..."]]
     """Entry `t` is from the step that chose token `t`, which read the token before it."""
+    drafted_tokens: Int32[Array, " batch"] | None = None
+    """How many a draft proposed, if one was given."""
+    accepted_tokens: Int32[Array, " batch"] | None = None
+    """How many of those are among `tokens`."""
 
 
 @jax.tree_util.register_dataclass

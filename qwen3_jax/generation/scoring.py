@@ -72,7 +72,7 @@ def logprobs_of(tokens: Int32[Array, " rows"], logits: Float32[Array, "rows voca
 def _score_chunk(
     model: Decoder, choice: Choice, alternatives: int, tokens: Array, targets: Array, counts: Array, cache: Cache
 ) -> tuple[Cache, Logprobs]:
-    x, cache = step_within_limit(model, choice, tokens, counts, cache, head=False)
+    x, cache, _ = step_within_limit(model, choice, tokens, counts, cache, head=False)
     real = jnp.arange(tokens.shape[1]) < counts[:, None]
     found = over_logits(model.unembed, functools.partial(logprobs_of, alternatives=alternatives), x, targets)
     return cache, jax.tree.map(lambda array: jnp.where(real if array.ndim == 2 else real[..., None], array, 0), found)

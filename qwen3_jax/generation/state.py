@@ -59,7 +59,7 @@ def appended(
 
 
 # Keeping the unused model and cache makes the state appear on their devices.
-@jax.jit(static_argnames=("width", "alternatives", "record"), keep_unused=True)
+@jax.jit(static_argnames=("width", "alternatives", "record", "drafts"), keep_unused=True)
 @sharding.on_mesh
 def first_state(
     model: Decoder,
@@ -70,6 +70,7 @@ def first_state(
     width: int,
     alternatives: int | None,
     record: tuple[str, ...],
+    drafts: bool,
 ) -> State:
     """`last`, `in_prompt` and `overflows` are by prompt, and the cache has a row for each sample."""
     batch, samples = cache.batch, cache.batch // len(last)
@@ -87,6 +88,8 @@ def first_state(
         top_tokens=None if alternatives is None else jnp.zeros((batch, width, alternatives), jnp.int32),
         top_logprobs=None if alternatives is None else jnp.zeros((batch, width, alternatives), jnp.float32),
         activations={site: activations(site) for site in record},
+        drafted_tokens=jnp.zeros(batch, jnp.int32) if drafts else None,
+        accepted_tokens=jnp.zeros(batch, jnp.int32) if drafts else None,
     )
     history = in_prompt.astype(jnp.int32) * IN_PROMPT
     return State(jnp.zeros(batch, jnp.int32), jnp.repeat(last, samples), jnp.repeat(history, samples, axis=0), output)

@@ -4,10 +4,13 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
+from pallas_kernels.common.multiply import CPU_FEW_TOKENS
+from pallas_kernels.matmul import MAX_BATCH
 from qwen3_jax.backends import Choice, fused_step, run_on
 from qwen3_jax.cache import Cache, Snapshot
 from qwen3_jax.errors import Qwen3Error
@@ -37,12 +40,30 @@ def step(
 
 
 def step_within_limit(
-    model: Decoder, choice: Choice, tokens: Array, counts: Array, cache: Cache, *, head: bool
-) -> tuple[Array, Cache]:
+    model: Decoder,
+    choice: Choice,
+    tokens: Array,
+    counts: Array,
+    cache: Cache,
+    record: tuple[str, ...] = (),
+    *,
+    head: bool,
+) -> Stepped:
     """`step`, in which the tokens that do not fit are dropped, and give NaN."""
     free = (token_limit(model, cache) - cache.lengths).clip(0)
-    x, cache, _ = step(model, choice, tokens, jnp.minimum(counts, free), cache, head=head)
-    return jnp.where((jnp.arange(tokens.shape[1]) < free[:, None])[..., None], x, jnp.nan), cache
+    after = step(model, choice, tokens, jnp.minimum(counts, free), cache, record, head)
+    return after._replace(x=jnp.where((jnp.arange(tokens.shape[1]) < free[:, None])[..., None], after.x, jnp.nan))
+
+
+def few_tokens() -> int:
+    """Up to this many, in all rows together, a step reads each matrix just once and where it lies."""
+    return CPU_FEW_TOKENS if jax.default_backend() == "cpu" else MAX_BATCH
+
+
+def residuals_of(model: Decoder, recorded: Activations, layers: tuple[int, ...]) -> Float32[Array, "batch time all"]:
+    """The streams after these layers, side by side. As in `transformers`, the last layer's has had the final norm."""
+    streams, last = recorded["residual"], model.config.num_layers - 1
+    return jnp.concatenate([model.final_norm(streams[i]) if i == last else streams[i] for i in layers], axis=-1)
 
 
 def token_limit(model: Decoder, cache: Cache) -> int:

@@ -9,7 +9,8 @@ from pallas_kernels.common.matrix import Matrix
 from qwen3_jax import sharding
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.memory import require_memory
-from qwen3_jax.model.params import Abstract, is_quantized
+from qwen3_jax.model.decoder import Decoder
+from qwen3_jax.model.params import Abstract, is_quantized, tree_bytes
 from qwen3_jax.quantization.scheme import Scheme, levels_name, quantized_as
 
 
@@ -37,3 +38,13 @@ def storage(params: Mapping[str, Abstract]) -> str:
     levels = sorted({levels_name(param) for param in params.values() if isinstance(param, Matrix)})
     plain = params["final_norm/gain"].dtype.name
     return f"{', '.join(levels)} and {plain}" if levels else plain
+
+
+def step_weight_bytes(model: Decoder, tokens: int = 1) -> int:
+    """What a step reads: no embedding that is not also the head, and at most the experts that it can choose."""
+    config, params = model.config, model.params
+    unread = 0 if config.tied_head else tree_bytes(params["embedding"])
+    if experts := config.experts:
+        idle = max(0, experts.count - tokens * experts.chosen)
+        unread += tree_bytes(params["layers"]["mlp"]["experts"]) * idle // experts.count
+    return tree_bytes(params) - unread

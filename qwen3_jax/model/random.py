@@ -15,11 +15,13 @@ from jaxtyping import Array, Float, Float32, UInt32
 from pallas_kernels.common.matrix import Matrix, Part
 from qwen3_jax import sharding
 from qwen3_jax.config import ModelConfig, named_config
+from qwen3_jax.config.drafts import DFlashConfig
 from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.inputs import whole_number
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model.decoder import Decoder
+from qwen3_jax.model.dflash import DFlash, dflash_shapes
 from qwen3_jax.model.footprint import require_memory_for
 from qwen3_jax.model.params import Params, abstract_by_path, nested
 from qwen3_jax.quantization.blocks import Index, quantized_stack
@@ -105,3 +107,14 @@ def _uniform(salt: UInt32[Array, ""], shape: tuple[int, ...], corner: tuple = ()
         bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
         bits ^= bits >> 16
     return (bits >> 8).astype(jnp.float32) / 2**23 - 1
+
+
+def random_dflash(config: DFlashConfig, seed: int = 0, *, dtype: DTypeLike = "auto") -> DFlash:
+    shapes, dtype = dflash_shapes(config), resolve_dtype(dtype)
+
+    @jax.jit
+    def make(salts: Array) -> Params:
+        noises = {path: _uniform(salt, shapes[path]) for salt, path in zip(salts, shapes, strict=True)}
+        return {path: _shaped(config.layers, path, noise).astype(dtype) for path, noise in noises.items()}
+
+    return DFlash(config, make(np.random.default_rng(seed).integers(2**32, size=len(shapes), dtype="uint32")))

@@ -56,13 +56,3 @@ def parameter_count(model: Decoder) -> int:
 
 def weight_bytes(model: Decoder) -> int:
     return tree_bytes(model.params)
-
-
-def step_weight_bytes(model: Decoder, batch: int = 1) -> int:
-    """What a decode step reads: no embedding that is not also the head, and at most the experts that it can choose."""
-    config, params = model.config, model.params
-    unread = 0 if config.tied_head else tree_bytes(params["embedding"])
-    if experts := config.experts:
-        idle = max(0, experts.count - batch * experts.chosen)
-        unread += tree_bytes(params["layers"]["mlp"]["experts"]) * idle // experts.count
-    return weight_bytes(model) - unread
