@@ -16,6 +16,7 @@ from benchmarks.gpu.harness import Figures, Measure, median_seconds
 _LOGIT_TOLERANCE, _GRADIENT_TOLERANCE = 0.05, 0.1
 """Of the norm of the float32 model's logits, and of each of its gradients. Attention there is plain JAX."""
 _SEGMENT = 500
+_COMPILE_QUICKLY = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def _tokens(model: qj.Decoder, length: int) -> jax.Array:
@@ -61,7 +62,10 @@ def forward_and_gradient(size: str, length: int) -> Measure:
     }
     with ThreadPoolExecutor(8) as threads:
         timed = {name: threads.submit(jax.jit(case[0]).lower(model, tokens).compile) for name, case in cases.items()}
-        references = {f: threads.submit(jax.jit(f).lower(exact, tokens).compile) for f in (forward, gradient, packed)}
+        references = {
+            f: threads.submit(jax.jit(f, compiler_options=_COMPILE_QUICKLY).lower(exact, tokens).compile)
+            for f in (forward, gradient, packed)
+        }
     errors = {}
     for name, (_, reference, tolerance) in cases.items():
         errors[name] = float(
