@@ -3,7 +3,8 @@
     python benchmarks/cpu_scoring.py [HuggingFaceTB/SmolLM2-135M-Instruct] [--pairs 200] [--context 1024]
 
 The text is the manual's. transformers gets its rows sorted by length, in batches of 16, and makes logits only where
-they are scored. The two sides take turns, and each one's best round counts.
+they are scored. The two sides take turns, and each one's best round counts. On a busy machine, pin the run to one core
+with `taskset` and go by the processor's seconds.
 """
 
 import argparse
@@ -24,7 +25,8 @@ BATCH, TOLERANCE = 16, 1e-3
 
 class Peer:
     def __init__(self, source: str):
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        # AutoTokenizer would replace a rule of SmolLM2's tokenizer.json.
+        self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 
     def hidden(self, rows: list[list[int]], batch: int) -> list[torch.Tensor]:
@@ -55,20 +57,18 @@ class Peer:
 
 
 def compare(name: str, ours: Callable[[], object], theirs: Callable[[], np.ndarray], rounds: int) -> None:
-    seconds, error = np.zeros((rounds, 2)), 0.0
+    seconds, error = np.zeros((rounds, 2, 2)), 0.0
     for turn in seconds:
         results = []
         for side, run in enumerate((ours, theirs)):
-            start = time.perf_counter()
+            start = np.array([time.perf_counter(), time.process_time()])
             results.append(np.asarray(run()))
-            turn[side] = time.perf_counter() - start
+            turn[side] = [time.perf_counter(), time.process_time()] - start
         error = np.maximum(error, np.abs(results[0] - results[1]).max())
-    best = seconds.min(0)
-    print(
-        f"{name}: {best[0]:.1f} s ({seconds[0, 0]:.1f} s with compiling), transformers {best[1]:.1f} s; "
-        f"largest error {error:.1e}; load {os.getloadavg()[0]:.1f}",
-        flush=True,
-    )
+    times = {"ours": seconds[:, 0].min(0), "with compiling": seconds[0, 0], "transformers": seconds[:, 1].min(0)}
+    print(f"{name}: largest error {error:.1e}, load {os.getloadavg()[0]:.1f}")
+    for side, (clock, processor) in times.items():
+        print(f"    {side}: {clock:.1f} s by the clock, {processor:.1f} s of the processor", flush=True)
     assert error < TOLERANCE
 
 
@@ -88,7 +88,7 @@ def main() -> None:
     words, random, pairs = manual.split(), np.random.default_rng(0), []
     for _ in range(arguments.pairs):
         start, middle, end = np.cumsum(
-            [random.integers(len(words) - 200), int(150 ** random.random()), random.integers(1, 9)]
+            [random.integers(len(words) - 200), int(100 ** random.random()), random.integers(1, 9)]
         )
         pairs.append((" ".join(words[start:middle]), " " + " ".join(words[middle:end])))
     text = llm.tokenizer.decode(llm.tokenizer.encode(manual)[: int(3.5 * arguments.context)])
