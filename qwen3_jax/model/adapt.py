@@ -85,7 +85,7 @@ def merge_into(params: dict[str, Any], updates: dict[str, LowRank], mesh: Mesh |
 
 
 def beside(model: Decoder, lora: Lora) -> Lora:
-    """The adapter where a training step would leave it, so that the second step compiles nothing."""
+    """The adapter where a training step would leave it, so that its next value compiles nothing."""
     gain = model.final_norm.gain.get_value()
     is_placed = isinstance(gain, jax.Array) and not isinstance(gain, jax.core.Tracer) and gain.committed
     if model.mesh is not None:

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -41,6 +42,28 @@ def test_sampling_gives_the_merged_models_tokens_and_a_new_value_compiles_nothin
     expected = jax.nn.log_softmax(qj.merge_lora(base, other)(whole)[:, 7:])
     assert_array_equal(result.tokens, expected.argmax(-1))
     assert_allclose(result.logprobs, expected.max(-1), atol=1e-4)
+
+
+def test_optax_trains_it_and_an_llm_answers_with_each_new_value(tmp_path, compilations):
+    llm, optimizer = qj.load(toy.write_checkpoint(tmp_path), dtype="float32"), optax.adam(0.03)
+    tokens = np.array([llm.tokenizer.encode("abcd")])
+
+    @jax.jit
+    def step(lora, state, model):
+        updates, state = optimizer.update(jax.grad(lambda x: -model.with_lora(x).logprobs(tokens).sum())(lora), state)
+        return optax.apply_updates(lora, updates), state
+
+    def answer(lora):
+        return llm.with_model(llm.model.with_lora(lora)).generate("a", max_new_tokens=3, temperature=0).text
+
+    lora = qj.init_lora(llm.model, targets="all-linear")
+    assert answer(lora) != "bcd"
+    lora, state = step(lora, jax.device_put(optimizer.init(lora), jax.devices()[0]), llm.model)
+    compilations.clear()
+    for _ in range(40):
+        lora, state = step(lora, state, llm.model)
+    assert answer(lora) == "bcd"
+    assert compilations == []
 
 
 @pytest.mark.parametrize(("dtype", "quantize"), [("bfloat16", "int4"), ("float16", None)])

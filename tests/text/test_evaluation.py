@@ -82,6 +82,15 @@ def test_embeddings_alone_and_in_a_ragged_batch(llm):
     assert llm.embed([]).shape == (0, 32)
 
 
+@pytest.mark.live
+def test_embeddings_are_transformers_last_hidden_states(llm, toy_folder):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    peer = transformers.AutoModel.from_pretrained(toy_folder, dtype=torch.float32).requires_grad_(False)
+    texts = [words(count, 1) for count in (3, 22, 1, 9, 3)]
+    expected = [peer(torch.tensor([llm.tokenizer.encode(text)])).last_hidden_state[0, -1].numpy() for text in texts]
+    assert_allclose(llm.embed(texts), expected, atol=1e-4)
+
+
 def test_packing_places_each_text_once_in_few_widths():
     lengths = np.random.default_rng(0).geometric(1 / 150, 500).tolist()
     rows = list(packing.packed(lengths, 512))
