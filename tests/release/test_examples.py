@@ -25,7 +25,8 @@ STAND_INS = {
     "[6403, 1980, 253, 0, 0]": "[64, 19, 253, 0, 0]",
     "max_new_tokens=100_000": "max_new_tokens=1100",
 }
-MODELS = ["Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B", "Qwen/Qwen3-32B", toy.SMOLLM2, "models/my-qwen", "shared/qwen3-32b"]
+MODELS = [f"Qwen/Qwen3-{size}" for size in ("0.6B", "8B", "8B-AWQ", "8B-FP8", "32B")]
+MODELS += [toy.SMOLLM2, "models/my-qwen", "shared/qwen3-32b"]
 SETTINGS = ["jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"]
 
 
@@ -59,7 +60,7 @@ def taken_for_granted(page, folder):
             return {"tuned": model}
         case "insides":
             return {"optax": optax}
-        case "long-contexts":
+        case "long-contexts" | "quantization":
             return {"qj": qj, "model": model, "tokens": tokens}
     return {}
 
