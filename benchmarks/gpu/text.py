@@ -6,7 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -27,7 +29,7 @@ def write_checkpoint(folder: Path) -> None:
     _write_tokenizer(folder, model.config.vocab_size)
 
 
-def llm_around(model: qj.Decoder, **settings: str) -> qj.LLM:
+def llm_around(model: qj.Decoder, **settings: Any) -> qj.LLM:
     """As `qj.load` would give it, without the weights' trip to the disk."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -86,3 +88,23 @@ def streaming_and_cold_start() -> Measure:
 
     stream()
     return measure
+
+
+def lone_stream(suffix: str = "") -> Measure:
+    """Greedy, and with Qwen3's sampling. It also runs on earlier releases."""
+    llm = llm_around(qj.random_model("qwen3-0.6b", dtype="bfloat16"))
+    prompt = np.array([llm.tokenizer.encode(_PROMPT)], np.int32)
+
+    def timer(**options: Any) -> Callable[[], float]:
+        def stream() -> qj.Completion:
+            pieces = llm.with_model(llm.model).stream(_PROMPT, max_new_tokens=_TOKENS, **options)
+            assert "".join(pieces) == pieces.result.text
+            return pieces.result
+
+        checked = stream()
+        assert (checked.backend, len(checked.tokens)) == ("megakernel", _TOKENS)
+        check_tokens(llm.model, prompt, np.array([checked.tokens], np.int32), among=options.get("top_k", 1))
+        return lambda: 1e3 * median_seconds(lambda: np.testing.assert_equal(stream().tokens, checked.tokens), 3)
+
+    timers = {"greedy": timer(), "sampled": timer(temperature=0.6, top_k=20, top_p=0.95, seed=0)}
+    return lambda: {f"lone stream, {name}{suffix}": timer() for name, timer in timers.items()}

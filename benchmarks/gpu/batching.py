@@ -1,0 +1,109 @@
+"""Many requests through `LLM`: a mixed workload, and streams beside a long prompt."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import qwen3_jax as qj
+from benchmarks.gpu import workload
+from benchmarks.gpu.decoding import LOGIT_TOLERANCE, check_tokens, random_prompt
+from benchmarks.gpu.harness import Figures, Measure
+from benchmarks.gpu.text import llm_around
+from qwen3_jax.sampling.noise import gumbel, token_keys
+
+_CHECKED_EVERY = 16
+_STREAMS, _LONG_PROMPT = 32, 32768
+
+
+def mixed(size: str, quantize: str | None = None, kv_dtype: str | None = None) -> Measure:
+    model = qj.random_model(f"qwen3-{size}", dtype="bfloat16", quantize=quantize)
+    llm = llm_around(model, kv_dtype=kv_dtype, cache_memory=0.9)
+    prompts, limits = workload.mixed()
+    requests = [qj.Request(prompt, max_new_tokens=limit) for prompt, limit in zip(prompts, limits, strict=True)]
+    options = {"temperature": workload.TEMPERATURE, "ignore_eos": True, "seed": 0}
+    keys = [np.array(request.rules.key, np.uint32) for request in llm._reader.read(requests, options)]
+
+    def run() -> float:
+        unshared = llm.with_model(model)  # It has the same pool, and finds nothing in it.
+        start = time.perf_counter()
+        results = unshared.generate(requests, **options)
+        seconds = time.perf_counter() - start
+        assert [len(result.tokens) for result in results] == limits
+        assert all(result.text for result in results)
+        assert max(result.cached_tokens for result in results) < 3
+        for prompt, result, key in list(zip(prompts, results, keys, strict=True))[::_CHECKED_EVERY]:
+            if not (shortfall := _shortfall(model, prompt, result.tokens, key)) < LOGIT_TOLERANCE:
+                raise AssertionError(f"a token lies {shortfall:.2f} below the reference's draw")
+        return seconds
+
+    def measure() -> Figures:
+        name = " ".join(filter(None, [size, quantize, kv_dtype and f"{kv_dtype} cache"]))
+        return {f"{name} mixed tokens/s": sum(limits) / run(), f"{name} mixed pages": llm._runtime.engine.usage.pages}
+
+    # A first call this large brings the pool to its last size, so that only that one's programs compile.
+    with ThreadPoolExecutor() as pool:
+        pool.submit(_shortfall, model, [0], [0], keys[0])
+        llm.generate(list(random_prompt(model, 3, 24_000)), max_new_tokens=1, temperature=1.0)
+    run()
+    return measure
+
+
+def _shortfall(model: qj.Decoder, prompt: list[int], tokens: list[int], key: np.ndarray) -> float:
+    """How far any token's logit lies below that of the plain forward pass's draw, with the same noise."""
+    text = np.zeros(2 * workload.LONGEST + 1, np.int32)
+    text[: len(prompt) + len(tokens)] = prompt + tokens
+    return float(np.asarray(_shortfalls(model, text, len(prompt), key))[: len(tokens)].max())
+
+
+@jax.jit
+def _shortfalls(model: qj.Decoder, text: jax.Array, prompt_length: jax.Array, key: jax.Array) -> jax.Array:
+    x = model.hidden(model.embed(text[None, :-1]))[0]
+
+    def of_block(indices: jax.Array) -> jax.Array:
+        logits = model.unembed(x[prompt_length - 1 + indices])
+        keys = token_keys(jnp.tile(key, (len(indices), 1)), indices)
+        noisy = logits + workload.TEMPERATURE * gumbel(keys, jnp.arange(logits.shape[-1])[None])
+        return noisy.max(-1) - jnp.take_along_axis(noisy, text[prompt_length + indices, None], axis=1)[:, 0]
+
+    return jax.lax.map(of_block, jnp.arange(workload.LONGEST).reshape(-1, 128)).ravel()
+
+
+def stall() -> Measure:
+    """The longest that any of the running streams waits for a piece while a long prompt is read."""
+    model = qj.random_model("qwen3-0.6b", dtype="bfloat16")
+    llm = llm_around(model, prefix_cache=False)
+    prompts, long_prompt = random_prompt(model, _STREAMS, 100), random_prompt(model, 1, _LONG_PROMPT)
+
+    async def follow(stream: qj.Stream, times: list[float]) -> None:
+        async for _ in stream:
+            times.append(time.perf_counter())
+
+    async def run() -> Figures:
+        streams = [llm.stream(prompt, max_new_tokens=8000) for prompt in prompts]
+        times: list[list[float]] = [[] for _ in streams]
+        following = asyncio.gather(*map(follow, streams, times))
+        while min(map(len, times)) < 50 and not following.done():
+            await asyncio.sleep(0.01)
+        start = time.perf_counter()
+        result = await llm.agenerate(long_prompt[0], max_new_tokens=1)
+        end = time.perf_counter()
+        await asyncio.sleep(0.1)
+        for stream in streams:
+            stream.close()
+        await following
+        assert all(
+            each[-1] > end and stream.result.finish_reason == "cancelled"
+            for each, stream in zip(times, streams, strict=True)
+        )
+        assert result.tokens == alone.tokens
+        check_tokens(model, prompts, np.array([streams[-1].result.tokens[:200]]))
+        gaps = [np.diff(each)[np.array(each[1:]) > start].max() for each in times]
+        return {"longest stall": 1e3 * max(gaps), "long prompt beside streams": 1e3 * (end - start)}
+
+    alone = llm.generate(long_prompt[0], max_new_tokens=1)
+    asyncio.run(run())
+    return lambda: asyncio.run(run())
