@@ -14,7 +14,7 @@ from qwen3_jax.generation import FinishReason
 
 # A trip to the host costs as much as several tokens on a GPU, so a launch runs this long: briefly when someone watches
 # the text, more so while prompts wait for their turn, and otherwise only briefly enough that an interrupt is felt.
-_WATCHED_SECONDS, _BETWEEN_CHUNKS_SECONDS, _UNWATCHED_SECONDS = 0.06, 0.02, 0.2
+_ALONE_SECONDS, _WATCHED_SECONDS, _BETWEEN_CHUNKS_SECONDS, _UNWATCHED_SECONDS = 0.1, 0.05, 0.02, 0.2
 _FREED_SHARE = 1 / 16
 """While jobs wait, a launch ends once this share of its rows have reached their limits."""
 
@@ -113,7 +113,9 @@ class Rounds:
         if not any(job.made for job in jobs) or any(job.allowed for job in jobs):
             return 1
         running, seconds = self.scheduler.running, _UNWATCHED_SECONDS
-        if any(job.watched for job in running):
+        if len(running) == 1 and running[0].watched:
+            seconds = _ALONE_SECONDS
+        elif any(job.watched for job in running):
             seconds = _BETWEEN_CHUNKS_SECONDS if len(jobs) < len(running) else _WATCHED_SECONDS
         steps = min(int(seconds / self._step_seconds.get(self._rows(jobs), seconds)), MOST_STEPS)
         burst, remaining = jobs[0].served.burst, sorted(job.remaining for job in jobs)

@@ -29,7 +29,8 @@ from qwen3_jax.model.hooks import checked_sites
 from qwen3_jax.sampling import Sampling, may_need_no_branch
 
 _BURST_BYTES = 10e9
-_MOST_BURST_ROWS = 128
+_MOST_BURST_ROWS = 64
+"""With more, ranking the logits in each step, as a burst must, costs more than a look at whether that is needed."""
 
 
 @dataclasses.dataclass(frozen=True)

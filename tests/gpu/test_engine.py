@@ -1,6 +1,5 @@
 """The engine on the kernels, in bfloat16, with so few pages that requests are pushed out."""
 
-
 import numpy as np
 import pytest
 
