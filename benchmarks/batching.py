@@ -53,9 +53,7 @@ def pages() -> None:
     with mock.patch.object(Runner, "decode", noting):
         llm.generate([long, *prompts(200, 10, 100)], max_new_tokens=64, ignore_eos=True)
     pool = PAGE_SIZE * llm._runtime.engine.usage.pages
-    print(
-        f"pages in use: at most {max(seen)[0]:.2f} times their tokens, and {max(s for _, s in seen):,} of {pool:,} slots"
-    )
+    print(f"pages: up to {max(seen)[0]:.2f} times their tokens, and {max(s for _, s in seen):,} of {pool:,} slots")
 
     (beginning,) = prompts(1, 2000, 2000)
     results = new_llm().generate(

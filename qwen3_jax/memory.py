@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -9,6 +10,8 @@ import jax
 from qwen3_jax.errors import Qwen3Error
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_MEMORY_INFO = Path("/proc/meminfo")
+_UNKNOWN_BYTES = 8 * 2**30
 
 
 def require_memory(what: str, nbytes: int) -> None:
@@ -32,3 +35,15 @@ def device_memory(device: jax.Device) -> int | None:
     with contextlib.suppress(OSError, ValueError):  # Absent outside a container, and "max" without a limit.
         limits.append(int(_CONTAINER_LIMIT.read_text()))
     return min(limits, default=None)
+
+
+def free_device_memory(device: jax.Device) -> int:
+    """Bytes that arrays may still take. Where the platform does not say, it is a guess."""
+    total = device_memory(device) or _UNKNOWN_BYTES
+    if device.platform != "cpu":
+        return total - (device.memory_stats() or {}).get("bytes_in_use", 0)
+    free = total - sum(array.nbytes for array in jax.live_arrays("cpu"))
+    with contextlib.suppress(OSError):  # Only Linux has it.
+        if available := re.search(r"MemAvailable: *(\d+) kB", _MEMORY_INFO.read_text()):
+            free = min(free, 1024 * int(available[1]))
+    return free

@@ -1,10 +1,12 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from qwen3_jax import Qwen3Error, Sampling
-from qwen3_jax.sampling import penalize, sample
+from qwen3_jax.sampling import may_need_no_branch, penalize, sample
 from qwen3_jax.sampling.filters import kept
 from qwen3_jax.sampling.noise import gumbel, row_keys, token_keys
 from qwen3_jax.sampling.options import by_row
@@ -83,6 +85,14 @@ def test_a_row_draws_the_same_token_whatever_the_other_rows_need():
     mixed = draw(logits, by_row(kinds * (DRAWS // 4)), keys()).token
     for index, sampling in enumerate(kinds):
         assert_array_equal(mixed[index::4], draw(logits, sampling, keys()).token[index::4])
+
+
+@pytest.mark.parametrize(("rows", "top_k", "settles"), [(64, 9, True), (65, 9, False), (65, 0, True), (64, 99, False)])
+def test_without_a_branch_the_tokens_are_the_same_or_not_settled(rows, top_k, settles):
+    arguments = np.tile(logits_for(0), (rows, 1)), by_row([Sampling(temperature=2, top_k=top_k)] * rows), keys()[:rows]
+    found = jax.jit(functools.partial(sample, branch=False))(*arguments)
+    assert found.settled == may_need_no_branch(arguments[1], VOCAB).all() == settles
+    assert not settles or (found.token == draw(*arguments).token).all()
 
 
 def test_the_noise_of_a_row_is_independent_from_id_to_id_and_from_token_to_token():

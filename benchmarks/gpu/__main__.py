@@ -58,6 +58,15 @@ GROUPS = {
             ("0.6b", "int4", (), 3),
         )
     ],
+    "many": [
+        Job("batching.mixed", ("8b",), 44.5),
+        Job("batching.mixed", ("0.6b",), 25),
+        Job("batching.mixed", ("8b", "fp8"), 37.5),
+        Job("batching.mixed", ("0.6b", None, "int8"), 13.5),
+        Job("batching.stall", (), 11),
+        Job("text.lone_stream", (), 4.2),
+        Job("peer.mixed", ("0.6b", 30), 2),
+    ],
     "family-peers": [
         Job("peer.decode_and_prefill", ("30b-a3b", 4096, False), 62),
         Job("peer.decode_and_prefill", ("hybrid-0.8b", 4096, False), 4),
@@ -76,7 +85,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default")
     parser.add_argument("--json", type=Path, help="where to write the figures")
-    parser.add_argument("--against", type=Path, help="an earlier checkout, on which `kernels` also runs")
+    parser.add_argument(
+        "--against", type=Path, help="an earlier checkout, on which `kernels` and a lone stream also run"
+    )
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"unknown groups: {', '.join(unknown)}")
@@ -87,6 +98,7 @@ def main() -> None:
     if options.against:
         checkout = str(options.against.resolve())
         jobs += [Job(job.benchmark, (*job.arguments, " before"), job.gibibytes, checkout) for job in GROUPS["kernels"]]
+        jobs.append(Job("text.lone_stream", (" before",), 4.2, checkout))
     results = run_all(jobs, int(mebibytes) / 1024 - 1)
     figures = {name: value for found in results.values() for name, value in found.items()}
     if options.json:

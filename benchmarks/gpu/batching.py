@@ -47,7 +47,7 @@ def mixed(size: str, quantize: str | None = None, kv_dtype: str | None = None) -
     # A first call this large brings the pool to its last size, so that only that one's programs compile.
     with ThreadPoolExecutor() as pool:
         pool.submit(_shortfall, model, [0], [0], keys[0])
-        llm.generate(list(random_prompt(model, 3, 24_000)), max_new_tokens=1, temperature=1.0)
+        llm.generate(list(random_prompt(model, 40, 1900)), max_new_tokens=1, temperature=1.0)
     run()
     return measure
 

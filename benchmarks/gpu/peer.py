@@ -1,11 +1,13 @@
 """transformers and plain PyTorch on the same shapes, with random bfloat16 weights of their own and SDPA attention."""
 
 import functools
+import time
 from collections.abc import Callable
 
 import torch
 import transformers
 
+from benchmarks.gpu import workload
 from benchmarks.gpu.cuda_graph import GraphDecoder
 from benchmarks.gpu.harness import Figures, Measure, median_seconds
 from benchmarks.gpu.shapes import config_json
@@ -77,4 +79,32 @@ def decode_and_prefill(size: str, prefill_length: int = 0, compiled: bool = True
     generate(2)
     if prefill_length:
         prefill()
+    return measure
+
+
+def mixed(size: str, most_seconds: float = 600) -> Measure:
+    """Its continuous batching, which takes the memory that is free when it starts: give it the last turn of a wave."""
+    model, (prompts, limits) = _model(size), workload.mixed()
+    sampling = transformers.GenerationConfig(do_sample=True, temperature=workload.TEMPERATURE, top_k=0, eos_token_id=-1)
+
+    def measure() -> Figures:
+        with model.continuous_batching_context_manager(generation_config=sampling) as manager:
+            manager.add_request(prompts[0][::-1], max_new_tokens=4)
+            manager.get_result(timeout=most_seconds)
+            start, ended = time.perf_counter(), []
+            for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
+                manager.add_request(prompt, request_id=str(index), max_new_tokens=limit)
+            while len(ended) < len(prompts) and time.perf_counter() - start < most_seconds:
+                ended += filter(None, [manager.get_result(timeout=0.1)])
+            seconds, unfinished = (
+                time.perf_counter() - start,
+                list(manager.batch_processor.scheduler.active_requests.values()),
+            )
+            count = sum(len(request.generated_tokens) for request in [*ended, *unfinished])
+            attention = model.config._attn_implementation
+            manager.stop(hard_stop=True)
+        assert all(len(result.generated_tokens) == limits[int(result.request_id)] for result in ended)
+        name = f"{size} mixed transformers, {attention},"
+        return {f"{name} tokens/s": count / seconds, f"{name} share done": count / sum(limits)}
+
     return measure

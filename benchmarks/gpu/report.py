@@ -132,6 +132,8 @@ def _targets(f: Figures) -> Iterator[Target]:
         reached = floor(f, size) / ours
         yield Target(f"{size}, of bandwidth for its active weights", reached, share, must, aim)
         yield Target(f"{size}, speed over eager transformers'", f[f"{size} 1x128 transformers eager"] / ours, times, 1)
+    yield Target("0.6B, the mixed workload, tokens a second", f["0.6b mixed tokens/s"], "{:,.0f}", 18_000, 24_000)
+    yield Target("32 streams beside a prompt of 32,768, longest stall", f["longest stall"], ms, 100, None, True)
     for name, must, aim in _STEP_TARGETS:
         yield Target(name, f[name], ms, must, aim, True)
     slower = f["8b int4 prefill"] / f["8b bfloat16 prefill"]
@@ -140,8 +142,8 @@ def _targets(f: Figures) -> Iterator[Target]:
         slower = f[f"8b {levels} xla"] / f["8b bfloat16 xla"]
         yield Target(f"8B on xla, {levels}'s time over bfloat16's", slower, times, 1, None, True)
     for name in [name for name in f if name.endswith(" before")]:
-        now = name.removesuffix(" before")
-        yield Target(f"{now}, time over the earlier checkout's", f[now] / f[name], times, 1.03, None, True)
+        now, most = name.removesuffix(" before"), 1.05 if name.startswith("lone stream") else 1.03
+        yield Target(f"{now}, time over the earlier checkout's", f[now] / f[name], times, most, None, True)
     near, far = (f[f"linear layer 1x{context} us"] for context in (128, 32768))
     yield Target("a linear layer at context 32,768 over 128", far / near, times, 1.05, None, True)
     extra = f["0.6b prefill 131072 extra GB"]

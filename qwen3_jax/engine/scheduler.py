@@ -82,7 +82,7 @@ class Scheduler:
         """
         pieces: list[PromptPiece] = []
         for job in self.running:
-            if job.served.version == version:
+            if job.unread and job.served.version == version and len(pieces) < most:
                 end = min([job.held + job.unread, *(pause for pause in job.pauses if pause > job.held)])
                 firsts = range(job.held, end, width)[: most - len(pieces)]
                 pieces += [PromptPiece(job, first, min(first + width, end)) for first in firsts]

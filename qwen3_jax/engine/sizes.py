@@ -1,6 +1,7 @@
 """The few sizes of a batch, of a chunk of prompts and of the pool. Each combination compiles a program."""
 
 import dataclasses
+import itertools
 from typing import Self
 
 import jax
@@ -9,8 +10,8 @@ from pallas_kernels.matmul import MAX_BATCH
 from qwen3_jax import sharding
 from qwen3_jax.cache.pool import PAGE_SIZE, pages_for
 from qwen3_jax.engine.served import ServedModel
-from qwen3_jax.memory import device_memory
-from qwen3_jax.model.params import by_path, tree_bytes
+from qwen3_jax.memory import free_device_memory
+from qwen3_jax.model.params import tree_bytes
 
 # A CPU pays for each idle row and each token of padding; an accelerator needs many to be busy.
 _CPU_ROWS, _CPU_CHUNKS = (1, 4, 16, 32), ((1, 16), (1, 64), (4, 64))
@@ -49,10 +50,8 @@ class Sizes:
         rows = tuple(count for count in rows if count == 1 or count * state_bytes <= budget / 2)
         # While the pool grows, the old one is there too.
         affordable = int((budget - rows[-1] * state_bytes) / page_bytes / (1 + 1 / _GROWTH))
-        pools = [_rounded(min(max(affordable, 1), 2 * rows[-1] * pages_for(served.model.config.max_context)))]
-        while pools[0] // _GROWTH >= _FEWEST_PAGES:
-            pools.insert(0, pools[0] // _GROWTH)
-        return cls(rows, chunks, tuple(pools), page_bytes)
+        largest = _rounded(min(max(affordable, 1), 2 * rows[-1] * pages_for(served.model.config.max_context)))
+        return cls(rows, chunks, _pool_sizes(largest), page_bytes)
 
     @property
     def most_tokens(self) -> int:
@@ -64,12 +63,16 @@ def batch_sizes() -> tuple[int, ...]:
 
 
 def free_memory(served: ServedModel) -> int:
-    """Bytes on each of the model's devices. Where the platform does not count them, all but those of the weights."""
-    model = served.model
-    device = next(iter(served.empty_page.lengths.devices()))
-    in_use = (device.memory_stats() or {}).get("bytes_in_use")
-    in_use = sharding.bytes_on_a_device(model.mesh, by_path(model.params)) if in_use is None else in_use
-    return (device_memory(device) or 2**63) - in_use
+    """Bytes on each of the model's devices."""
+    return free_device_memory(next(iter(served.empty_page.lengths.devices())))
+
+
+def _pool_sizes(largest: int) -> tuple[int, ...]:
+    """The small ones are the same on every machine. None is more than `_GROWTH` times the one before."""
+    if (before := largest // _GROWTH) < _FEWEST_PAGES:
+        return (largest,)
+    small = (_FEWEST_PAGES * _GROWTH**power for power in itertools.count())
+    return (*itertools.takewhile(lambda size: size < before, small), before, largest)
 
 
 def _rounded(pages: int) -> int:

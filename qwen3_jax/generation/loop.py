@@ -29,8 +29,6 @@ from qwen3_jax.model.hooks import checked_sites
 from qwen3_jax.sampling import Sampling, may_need_no_branch
 
 _BURST_BYTES = 10e9
-_MOST_BURST_ROWS = 64
-"""With more, ranking the logits in each step, as a burst must, costs more than a look at whether that is needed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,8 +213,7 @@ def _plain_steps(model: Decoder, choice: Choice, burst: int, rules: Rules, carry
     state, cache = carry[:2]
     # A sampled step of a burst may have to be run again, which would put its token into a recurrent state twice.
     sampled = rules.keys is not None
-    gains = (burst > 1 or (jax.default_backend() == "gpu" and sampled)) and cache.batch <= _MOST_BURST_ROWS
-    if gains and not (sampled and cache.recurrent):
+    if (burst > 1 or (jax.default_backend() == "gpu" and sampled)) and not (sampled and cache.recurrent):
         works = (may_need_no_branch(rules.sampling, model.config.vocab_size) | ~state.running).all()
         carry, _ = lax.while_loop(
             lambda pair: pair[1] & _has_steps(rules, pair[0], burst), lambda pair: run_burst(pair[0]), (carry, works)

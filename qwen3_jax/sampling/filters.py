@@ -13,6 +13,8 @@ from qwen3_jax.sampling.top_k import argmax, top_k
 
 # A top_k below this is served from this many candidates; anything else takes an exact path over the whole vocabulary.
 _CANDIDATES = 64
+_MOST_RANKED_ROWS = 64
+"""With more, finding the candidates costs more than a branch does, so it is done only behind one."""
 
 
 class Sample(NamedTuple):
@@ -28,8 +30,8 @@ def sample(
 ) -> Sample:
     """A token for each of `rows`. Without `keys`, the program holds nothing but the greedy choice.
 
-    A GPU waits for the host at each branch. Without one, `top_p` and `top_k` can be served only if `top_k` is small;
-    the tokens are the same either way.
+    A GPU waits for the host at each branch. Without one, `top_p` and `top_k` can be served only if `top_k` and the
+    batch are small; the tokens are the same either way.
     """
     peak, best = argmax(logits)
     sound = peak > -jnp.inf
@@ -62,12 +64,14 @@ def sample(
 
     if branch:
         return Sample(lax.cond(ranked.any(), exactly, lambda: unranked), sound, jnp.array(True))
-    token, settled = from_candidates()
+    token, settled = from_candidates() if len(logits) <= _MOST_RANKED_ROWS else (unranked, ~ranked.any())
     return Sample(token, sound, settled)
 
 
-def may_need_no_branch(sampling: Sampling, vocab_size: int) -> Bool[Array, " #batch"]:
-    return ~_needs_ranks(sampling, vocab_size) | ((sampling.top_k > 0) & (sampling.top_k < _CANDIDATES))
+def may_need_no_branch(sampling: Sampling, vocab_size: int) -> Bool[Array, " batch"]:
+    """For a `Sampling` with a value for each row."""
+    is_small = (sampling.top_k > 0) & (sampling.top_k < _CANDIDATES) & (jnp.size(sampling.top_k) <= _MOST_RANKED_ROWS)
+    return ~_needs_ranks(sampling, vocab_size) | is_small
 
 
 def _needs_ranks(sampling: Sampling, vocab_size: int) -> Bool[Array, " #batch"]:

@@ -107,7 +107,7 @@ class RequestReader:
             )
         if isinstance(prompt, str):
             return self.encode(prompt, name, add_special_tokens=True)
-        if (ids := token_ids(name, prompt, self.vocab_size)).ndim != 1 or not ids.size:
+        if (ids := token_ids(name, _as_array(name, prompt), self.vocab_size)).ndim != 1 or not ids.size:
             raise Qwen3Error(f"{name} must be one row of token ids, got shape {ids.shape}.")
         return ids.tolist()
 
@@ -196,6 +196,13 @@ def _are_ids(prompt: Any) -> bool:
     if isinstance(prompt, np.ndarray | jax.Array):
         return prompt.dtype.kind in "iu"
     return isinstance(prompt, list | tuple | range) and bool(prompt) and isinstance(prompt[0], numbers.Integral)
+
+
+def _as_array(name: str, ids: Any) -> np.ndarray:
+    try:
+        return np.asarray(ids)
+    except ValueError:
+        raise Qwen3Error(f"{name} must be one row of token ids, got {ids!r:.80}.") from None
 
 
 def _fresh_seed() -> int:

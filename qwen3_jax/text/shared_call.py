@@ -22,6 +22,7 @@ class SharedCall(Call):
         self._jobs: dict[Job, Transcript] = {}
         self._left, self._read = 0, 0
         self._all_left = threading.Event()
+        self._starting = threading.Lock()
         self._cancelled = False
         self._error: BaseException | None = None
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -35,12 +36,14 @@ class SharedCall(Call):
         return is_done
 
     def wait(self) -> None:
-        self._start()
+        with self._starting:
+            self._start()
         self._news.get()
         self._take_news()
 
     async def await_more(self) -> None:
-        self._start()
+        with self._starting:
+            self._start()
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         self._wake_task = lambda: loop.call_soon_threadsafe(woken.set)
         try:
@@ -101,7 +104,8 @@ class SharedCall(Call):
 
     def _last_cache(self) -> tuple[Cache | None, Snapshot | None]:
         assert self._prefix
-        job = next(iter(self._jobs), None)
+        with self._starting:
+            job = next(iter(self._jobs), None)
         if job is None or not job.submitted:
             return self._prefix.cache, None
         self._all_left.wait()

@@ -74,7 +74,8 @@ def write(path: Path, chat: SavedChat, runtime: Runtime) -> None:
         raise Qwen3Error(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def read_header(path: Path) -> _ChatHeader:
+def read_header(path: Path) -> tuple[_ChatHeader, dict[str, str]]:
+    """With the metadata that it is part of."""
     if not os.path.isfile(path):
         raise Qwen3Error(f"There is no file {path}. Give the path that Chat.save wrote.")
     metadata = _metadata(path)
@@ -83,13 +84,13 @@ def read_header(path: Path) -> _ChatHeader:
     if (version := metadata.get("version")) != str(_VERSION):
         raise Qwen3Error(f"{path} has format version {version}, and this release reads {_VERSION}. Upgrade qwen3-jax.")
     try:
-        return _ChatHeader.model_validate_json(metadata.get("chat", ""))
+        return _ChatHeader.model_validate_json(metadata.get("chat", "")), metadata
     except pydantic.ValidationError:
         raise Qwen3Error(f"{path} is damaged: its messages cannot be read.") from None
 
 
 def read(path: Path, runtime: Runtime) -> SavedChat:
-    header, metadata = read_header(path), _metadata(path)
+    header, metadata = read_header(path)
     if header.model != model_fingerprint(runtime.model):
         raise Qwen3Error(f"{path} was saved with another model: the weights differ. Load the one it was saved with.")
     if _differs(metadata.get("chat_checksum"), _text_checksum(metadata["chat"])):

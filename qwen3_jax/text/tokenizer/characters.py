@@ -23,24 +23,31 @@ class CharacterStream:
         self, tokenizer: Tokenizer, previous_token: int, *, skip_special_tokens: bool = True, kept: Collection[str] = ()
     ):
         """Special tokens that are spelled as one of `kept` are not skipped."""
-        self._tokenizer, self._known = tokenizer._tokenizer, tokenizer._token_bytes
         special = special_tokens(tokenizer) if skip_special_tokens else {}
-        self._skipped = _skipped_ids(tokenizer, tuple(kept)) if skip_special_tokens else frozenset()
+        self._bytes = _token_bytes(tokenizer, frozenset(token for text, token in special.items() if text not in kept))
         self._opens_text = previous_token in special.values()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, *tokens: int) -> str:
-        written = [token for token in tokens if token not in self._skipped]
         first = b""
-        if self._opens_text and written:
-            first, self._opens_text = self._bytes(written.pop(0), opens_text=True), False
-        known = self._known
-        for token in written:
-            if token not in known:
-                known[token] = self._bytes(token, opens_text=False)
-        return self._utf8.decode(first + b"".join([known[token] for token in written]))
+        while self._opens_text and tokens:
+            if tokens[0] not in self._bytes.skipped:
+                first, self._opens_text = self._bytes.of(tokens[0], opens_text=True), False
+            tokens = tokens[1:]
+        return self._utf8.decode(first + b"".join(map(self._bytes.__getitem__, tokens)))
 
-    def _bytes(self, token: int, *, opens_text: bool) -> bytes:
+
+class _TokenBytes(dict[int, bytes]):
+    """What each token adds to a text, worked out when it is first met."""
+
+    def __init__(self, tokenizer: Tokenizer, skipped: frozenset[int]):
+        super().__init__(dict.fromkeys(skipped, b""))
+        self._tokenizer, self.skipped = tokenizer._tokenizer, skipped
+
+    def __missing__(self, token: int) -> bytes:
+        return self.setdefault(token, self.of(token, opens_text=False))
+
+    def of(self, token: int, *, opens_text: bool) -> bytes:
         alone = self._tokenizer.decode([token], skip_special_tokens=False)
         if _BROKEN in alone and _BROKEN not in (spelling := self._tokenizer.id_to_token(token) or ""):
             return _spelled_bytes(spelling)
@@ -50,9 +57,7 @@ class CharacterStream:
         return self._tokenizer.decode([token, token], skip_special_tokens=False)[len(alone) :].encode()
 
 
-@functools.lru_cache(maxsize=4)
-def _skipped_ids(tokenizer: Tokenizer, kept: tuple[str, ...]) -> frozenset[int]:
-    return frozenset(token for text, token in special_tokens(tokenizer).items() if text not in kept)
+_token_bytes = functools.lru_cache(maxsize=4)(_TokenBytes)
 
 
 def _byte_alphabet() -> dict[str, int]:

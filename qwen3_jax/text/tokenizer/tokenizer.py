@@ -31,7 +31,6 @@ class Tokenizer:
         """One more than the highest id. A model's embedding may have further, unused rows."""
         self.eos_token_id: int | None = self.token_id(config.named_tokens.get("eos_token", ""))
         self._special = {token.content: id for id, token in added.items() if token.special}
-        self._token_bytes: dict[int, bytes] = {}
         self._turn_ends: dict[ChatTemplate, int | None] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
