@@ -9,6 +9,7 @@ import numpy as np
 import typer
 
 from qwen3_jax.cli import terminal
+from qwen3_jax.cli.bench_draft import bench_draft
 from qwen3_jax.cli.flags import JsonFlag, ModelFlags, with_flag_groups
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation import loop
@@ -17,6 +18,7 @@ from qwen3_jax.memory import require_memory
 from qwen3_jax.model import random_model
 from qwen3_jax.model.footprint import step_weight_bytes, storage
 from qwen3_jax.model.params import by_path, tree_bytes
+from qwen3_jax.text.options import Options
 from qwen3_jax.text.runtime import Runtime
 
 
@@ -35,12 +37,21 @@ def bench(
     new_tokens: Annotated[int, typer.Option(min=2, help="How many tokens to generate, greedily.")] = 128,
     batch: Annotated[int, typer.Option(min=1, help="How many rows.")] = 1,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs after the one that compiles.")] = 3,
+    prompt: Annotated[list[str] | None, typer.Option(help="With --draft, a text to answer. May be repeated.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue each --prompt as it is, without the template.")] = False,
+    temperature: Annotated[float, typer.Option(help="With --prompt; 0 is greedy.")] = 0,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure prefill and decoding, and report the median.
 
     --model may also name a size, such as qwen3-8b, which gets random weights and needs no download.
+    With --draft, it answers each --prompt with the draft and without it, and compares the two.
     """
+    if source.draft is not None or prompt or raw or temperature:
+        if batch != 1:
+            raise Qwen3Error("--draft is measured on one prompt at a time. Leave --batch out.")
+        options: Options = {"max_new_tokens": new_tokens, "temperature": temperature, "seed": 0}
+        return bench_draft(source, prompt or [], options, raw=raw, repeats=repeats, as_json=as_json)
     shape = source.named_shape()
     unloaded = None if shape else source.open()
     runtime = unloaded.runtime if unloaded else shape
@@ -59,8 +70,8 @@ def bench(
         runtime = runtime.with_model(model)
     jax.block_until_ready(runtime.model)
 
-    prompt = np.random.default_rng(0).integers(config.vocab_size, size=(batch, prompt_tokens), dtype=np.int32)
-    cold, *runs = (_time(runtime, prompt, new_tokens) for _ in range(1 + repeats))
+    tokens = np.random.default_rng(0).integers(config.vocab_size, size=(batch, prompt_tokens), dtype=np.int32)
+    cold, *runs = (_time(runtime, tokens, new_tokens) for _ in range(1 + repeats))
     if not all(np.array_equal(run.tokens, cold.tokens) for run in runs):
         raise Qwen3Error("The runs gave different tokens for one prompt, so their times mean nothing.")
 

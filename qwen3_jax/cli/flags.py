@@ -31,6 +31,8 @@ class ModelFlags:
     dtype: Annotated[str, typer.Option(help="Of the weights: auto, bfloat16, float16 or float32.")] = "auto"
     quantize: QuantizeFlag = None
     adapter: AdapterFlag = None
+    draft: Annotated[str | None, typer.Option(help="lookup, a smaller model, or a DFlash checkpoint.")] = None
+    draft_tokens: Annotated[int | None, typer.Option(help="The most that --draft proposes at a time.")] = None
     kv_dtype: Annotated[str | None, typer.Option(help="Of the cache: int8, or a type of the weights.")] = None
     backend: Annotated[str, typer.Option(help="auto, xla, pallas or megakernel.")] = "auto"
     window: Annotated[int | None, typer.Option(help="Keep only this many of the last tokens.")] = None
@@ -45,7 +47,7 @@ class ModelFlags:
 
     def open(self) -> Unloaded:
         files = {"revision": self.revision, "adapter": self.adapter, "rope_scaling": self._rope_scaling()}
-        return Unloaded(self.model, **files, **self._settings())
+        return Unloaded(self.model, draft=self.draft, draft_tokens=self.draft_tokens, **files, **self._settings())
 
     def named_shape(self) -> Runtime | None:
         """A model without weights, if `--model` names one of our configs and no folder."""
@@ -53,6 +55,10 @@ class ModelFlags:
             return None
         if self.adapter is not None:
             raise Qwen3Error(f"--adapter needs a checkpoint, but --model {self.model} is only a shape. Name its base.")
+        if self.draft is not None or self.draft_tokens is not None:
+            raise Qwen3Error(
+                f"--draft needs trained weights, but --model {self.model} is only a shape. Name a checkpoint."
+            )
         config, scaling = named_config(self.model), self._rope_scaling()
         return weightless_runtime(config if scaling is None else config.with_rope_scaling(scaling), **self._settings())
 

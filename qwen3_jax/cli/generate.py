@@ -15,6 +15,8 @@ _JSON_FIELDS = (
     "finish_reason",
     "prompt_tokens",
     "backend",
+    "drafted_tokens",
+    "accepted_tokens",
     "first_token_seconds",
     "decode_tokens_per_second",
 )

@@ -33,6 +33,8 @@ def perplexity(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure how well the model predicts a text. It is read through the cache, so --kv-dtype and --window count."""
+    if source.draft is not None:
+        raise Qwen3Error("--draft helps to generate, and perplexity only reads. Leave it out.")
     with _opened(file) as (stream, name):
         unloaded = source.open()
         tokens = _first_tokens(stream, name, unloaded.reader.tokenizer, max_tokens)

@@ -83,9 +83,10 @@ def show_speed(result: Completion) -> None:
     cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
     speed = f" at {result.decode_tokens_per_second:,.1f} tokens/s" if result.decode_tokens_per_second else ""
     cut = "; cut off by the token limit" if result.finish_reason == "length" else ""
+    kept = f", {result.accepted_tokens} of {result.drafted_tokens} drafted ones kept" if result.drafted_tokens else ""
     show_aside(
         f"[{result.prompt_tokens} prompt tokens{cached}, first token after {result.first_token_seconds:.2f} s, "
-        f"{len(result.tokens)} new{speed} on {result.backend}{cut}]\n"
+        f"{len(result.tokens)} new{speed} on {result.backend}{kept}{cut}]\n"
     )
 
 

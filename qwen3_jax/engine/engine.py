@@ -15,6 +15,7 @@ from qwen3_jax.engine.job import Job
 from qwen3_jax.engine.rounds import Rounds
 from qwen3_jax.engine.sizes import Sizes
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.generation.speculation.choosing import declines
 from qwen3_jax.interrupts import uninterrupted
 
 _THREADS: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -47,6 +48,8 @@ class Engine:
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """One call's jobs, which are all refused if one could never fit."""
+        if jobs[0].served.draft is not None:
+            declines(grammar=any(job.allowed for job in jobs))
         with self._lock:
             if self._rounds is None:
                 served = jobs[0].served

@@ -20,6 +20,8 @@ class NewTokens(NamedTuple):
     backend: str
     scores: tuple[np.ndarray, ...] = ()
     """If asked for, that row of `logprobs`, `top_tokens` and `top_logprobs`, as in `Generation`."""
+    drafted: int = 0
+    accepted: int = 0
 
 
 class Listener(Protocol):

@@ -75,6 +75,10 @@ class Prefixes:
             del self._snapshots[next(iter(self._snapshots))]
 
 
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    return _agreeing(_as_bytes(first), _as_bytes(second))
+
+
 def _by_page(version: bytes, tokens: Sequence[int]) -> Iterator[tuple[bytes, bytes]]:
     digest = version
     for first in range(0, len(tokens), PAGE_SIZE):

@@ -82,10 +82,12 @@ class Rounds:
         jobs = [job for job in self.scheduler.running if job.served.version == version and not job.unread]
         if not jobs:
             return
-        steps = self._steps(jobs)
+        speculation = jobs[0].served.speculation(1)
+        beyond = speculation.width if speculation else 0  # How far a draft's last round may go past the steps.
+        steps = min(self._steps(jobs), MOST_STEPS - beyond)
         for job in jobs:
             with self._faults_end([job]):
-                self.scheduler.reserve(job, steps)
+                self.scheduler.reserve(job, steps + beyond)
         # A GPU starts on the rows in order, and should not be left with a long one at the end.
         jobs = sorted((job for job in jobs if job.pages), key=lambda job: -job.held)
         if not jobs:
@@ -93,7 +95,7 @@ class Rounds:
         rows, started, results = self._rows(jobs), time.perf_counter(), []
         with self._faults_end(jobs):
             results = self._runner.decode(jobs, rows, steps)
-        if any(job.made for job in jobs) and (done := max((len(new.tokens) for new in results), default=0)) == steps:
+        if any(job.made for job in jobs) and (done := max((len(new.tokens) for new in results), default=0)) >= steps:
             self._step_seconds[rows] = (time.perf_counter() - started) / done
         for job, new in zip(jobs, results, strict=False):
             job.tokens += new.tokens

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from pallas_kernels.common.recurrent import Recurrent
 from qwen3_jax import sharding
 from qwen3_jax.engine.job import Job, NewTokens
 from qwen3_jax.generation.results import FinishReason, Output
 from qwen3_jax.generation.rules import RowRules, Rules, rules_of_rows
+from qwen3_jax.generation.speculation.draft import map_rows
 from qwen3_jax.sampling.penalties import IN_OUTPUT, IN_PROMPT
 
 MOST_STEPS = 256
@@ -20,11 +20,16 @@ MOST_STEPS = 256
 _ALTERNATIVES_STEP = 20
 _IDLE = RowRules(max_new_tokens=0)
 
-ByRow = TypeVar("ByRow", jax.Array, Recurrent)
+ByRow = TypeVar("ByRow")
 
 
 def column(values: Sequence[int], rows: int, idle: int = 0) -> Any:
     return np.array([*values, *[idle] * (rows - len(values))], np.int32)
+
+
+def filled(values: list[Any], rows: int) -> list[Any]:
+    """What an idle row holds does not matter."""
+    return values + values[:1] * (rows - len(values))
 
 
 def page_table(jobs: Sequence[Job], rows: int, width: int) -> Any:
@@ -45,7 +50,7 @@ def history(job: Job, vocab_size: int) -> np.ndarray:
     return seen
 
 
-def empty_output(jobs: Sequence[Job], rows: int, vocab_size: int) -> Output:
+def empty_output(jobs: Sequence[Job], rows: int, vocab_size: int, drafts: bool) -> Output:
     def zeros(dtype: type, *shape: int) -> Any:
         return np.zeros((rows, MOST_STEPS, *shape), dtype)
 
@@ -59,6 +64,8 @@ def empty_output(jobs: Sequence[Job], rows: int, vocab_size: int) -> Output:
         top_tokens=zeros(np.int32, count) if asked else None,
         top_logprobs=zeros(np.float32, count) if asked else None,
         activations={},
+        drafted_tokens=column([], rows) if drafts else None,
+        accepted_tokens=column([], rows) if drafts else None,
     )
 
 
@@ -67,9 +74,21 @@ def new_tokens(output: Any, count: int, backend: str) -> list[NewTokens]:
     scores = () if output.logprobs is None else (output.logprobs, output.top_tokens, output.top_logprobs)
     ends = zip(output.lengths[:count].tolist(), output.finish_reasons.tolist(), strict=False)
     return [
-        NewTokens(output.tokens[row, :end].tolist(), reason, backend, tuple(part[row, :end] for part in scores))
+        NewTokens(
+            output.tokens[row, :end].tolist(),
+            reason,
+            backend,
+            tuple(part[row, :end] for part in scores),
+            *draft_counts(output, row),
+        )
         for row, (end, reason) in enumerate(ends)
     ]
+
+
+def draft_counts(output: Any, row: int) -> tuple[int, int]:
+    return (
+        (0, 0) if output.drafted_tokens is None else (int(output.drafted_tokens[row]), int(output.accepted_tokens[row]))
+    )
 
 
 @jax.jit(static_argnums=0)
@@ -77,7 +96,7 @@ def joined(mesh: Mesh | None, rows: list[ByRow]) -> ByRow:
     """A batch of what is too large to come from the host for each launch, in new buffers."""
 
     def join(rows: list[ByRow]) -> ByRow:
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts, _batch_axis(rows[0])).copy(), *rows)
+        return map_rows(lambda axis, *parts: jnp.concatenate(parts, axis).copy(), *rows)
 
     return sharding.run_sharded(mesh, join, rows)
 
@@ -85,12 +104,7 @@ def joined(mesh: Mesh | None, rows: list[ByRow]) -> ByRow:
 @jax.jit(static_argnums=0)
 def parted(mesh: Mesh | None, batch: ByRow) -> list[ByRow]:
     def part(batch: ByRow) -> list[ByRow]:
-        (leaves, structure), axis = jax.tree.flatten(batch), _batch_axis(batch)
-        by_leaf = [jnp.split(leaf, leaf.shape[axis], axis) for leaf in leaves]
-        return [jax.tree.unflatten(structure, row) for row in zip(*by_leaf, strict=True)]
+        by_leaf = map_rows(lambda axis, leaf: jnp.split(leaf, leaf.shape[axis], axis), batch)
+        return jax.tree.transpose(jax.tree.structure(batch), None, by_leaf)
 
     return sharding.run_sharded(mesh, part, batch)
-
-
-def _batch_axis(tree: object) -> int:
-    return 1 if isinstance(tree, Recurrent) else 0

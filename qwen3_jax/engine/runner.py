@@ -10,6 +10,7 @@ import numpy as np
 from pallas_kernels import KeyValues
 from qwen3_jax.cache import Cache, Snapshot, place_like, pool
 from qwen3_jax.engine import rows as batch_rows
+from qwen3_jax.engine.drafts import Drafts
 from qwen3_jax.engine.job import Job, NewTokens
 from qwen3_jax.engine.scheduler import PromptPiece
 from qwen3_jax.engine.served import ServedModel
@@ -28,6 +29,7 @@ class Runner:
         self._constants: dict[Any, jax.Array] = {}
         self._last_rules: tuple[list[Any], Rules] | None = None
         self._last_read: jax.Array | None = None
+        self._drafts = Drafts()
 
     @property
     def pages(self) -> int:
@@ -45,7 +47,7 @@ class Runner:
         return False
 
     def forget_pool(self) -> None:
-        self._pool, self._constants, self._last_read = None, {}, None
+        self._pool, self._constants, self._last_read, self._drafts = None, {}, None, Drafts()
 
     def grow(self, job: Job, pages: int) -> int:
         larger = [size for size in self.sizes.pools if size > self.pages]
@@ -79,9 +81,12 @@ class Runner:
         counts = batch_rows.column([end - first for _, first, end in pieces], rows)
         cache = self._cache(jobs, [piece.first for piece in pieces], rows)
         unused = self._zeros(served, (rows, served.model.config.hidden_size), np.float32)
-        arguments = served.model, served.choice(1), tokens, counts, unused, cache, ()
-        last, cache, _ = read_chunk(*arguments, token_count=tokens.size)
+        layers = speculation.draft.layers if (speculation := served.speculation(1)) else ()
+        arguments = served.model, served.choice(1), tokens, counts, unused, cache, layers
+        last, cache, residuals = read_chunk(*arguments, token_count=tokens.size)
         self._keep(cache, jobs)
+        if layers:
+            self._drafts.read(pieces, residuals)
         job, _, end = pieces[0]
         if end == job.snapshot_at:
             job.snapshot = Snapshot(place_like(np.array([end], np.int32), cache.lengths), job.recurrent)
@@ -99,17 +104,22 @@ class Runner:
                 if job.history is None:
                     job.history = place_like(batch_rows.history(job, vocab), history)
             histories = [job.history for job in jobs]
-            history = histories[0] if rows == 1 else batch_rows.joined(served.model.mesh, _filled(histories, rows))
+            history = (
+                histories[0] if rows == 1 else batch_rows.joined(served.model.mesh, batch_rows.filled(histories, rows))
+            )
+        cache = self._cache(jobs, [job.held for job in jobs], rows)
+        speculation, drafting = self._drafts.start(jobs, rows, steps, cache.capacity)
         state = State(
             made=batch_rows.column([job.made for job in jobs], rows),
             token=batch_rows.column([job.tokens[-1] for job in jobs], rows),
             history=history,
-            output=batch_rows.empty_output(jobs, rows, vocab),
+            output=batch_rows.empty_output(jobs, rows, vocab, drafts=speculation is not None),
         )
-        cache = self._cache(jobs, [job.held for job in jobs], rows)
-        run = loop.Run(choice, served.burst, self._rules(jobs, rows), state, cache, None, starts_there=False)
+        run = loop.Run(choice, served.burst, self._rules(jobs, rows), state, cache, None, False, speculation, drafting)
         run = loop.advance(served.model, run, steps)
         self._keep(run.cache, jobs)
+        if run.drafting:
+            self._drafts.keep(jobs, run.drafting)
         if penalized:
             parts = [run.state.history] if rows == 1 else batch_rows.parted(served.model.mesh, run.state.history)
             for job, part in zip(penalized, parts, strict=False):
@@ -127,7 +137,7 @@ class Runner:
         if self._pool.quantized and (balance := served.empty_page.key_balance) is not None:
             cache = dataclasses.replace(cache, key_balance=balance.copy())  # The launch uses up what it is given.
         if config.delta_net:
-            states = _filled([job.recurrent or served.empty_page.recurrent for job in jobs], rows)
+            states = batch_rows.filled([job.recurrent or served.empty_page.recurrent for job in jobs], rows)
             cache = dataclasses.replace(cache, recurrent=batch_rows.joined(served.model.mesh, states))
         return cache
 
@@ -146,7 +156,7 @@ class Runner:
             self._last_rules = key, jax.device_put(batch_rows.rules(jobs, rows))
         if any(job.allowed for job in jobs):
             masks = [served.allowed & job.allowed() if job.allowed else served.allowed for job in jobs]
-            return dataclasses.replace(self._last_rules[1], allowed=np.stack(_filled(masks, rows)))
+            return dataclasses.replace(self._last_rules[1], allowed=np.stack(batch_rows.filled(masks, rows)))
         name = rows, served.allowed.tobytes()
         if name not in self._constants:
             self._constants[name] = jax.device_put(np.tile(served.allowed, (rows, 1)))
@@ -156,11 +166,6 @@ class Runner:
         if (shape, dtype) not in self._constants:
             self._constants[shape, dtype] = place_like(np.zeros(shape, dtype), served.empty_page.lengths)
         return self._constants[shape, dtype]
-
-
-def _filled(values: list[Any], rows: int) -> list[Any]:
-    """What an idle row holds does not matter."""
-    return values + values[:1] * (rows - len(values))
 
 
 def _moved_pages(job: Job, first: int) -> tuple[np.ndarray, np.int32, np.int32]:

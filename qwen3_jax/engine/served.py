@@ -13,7 +13,12 @@ from qwen3_jax.backends import Choice, choose_backend
 from qwen3_jax.cache import Cache
 from qwen3_jax.cache.pool import PAGE_SIZE
 from qwen3_jax.generation.loop import burst_length
+from qwen3_jax.generation.speculation.choosing import AnyDraft, speculation_for
+from qwen3_jax.generation.speculation.round import Speculation
 from qwen3_jax.model import Decoder
+
+MOST_DRAFTING_ROWS = 8
+"""A larger batch already shares each pass over the weights among as many tokens as a draft could add."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,12 +30,22 @@ class ServedModel:
     kv_dtype: np.dtype | None
     allowed: np.ndarray
     """The ids that stand for text, as bits."""
+    draft: AnyDraft | None = None
+    draft_tokens: int | None = None
     _choices: dict[int, Choice] = dataclasses.field(default_factory=dict)
+    _speculations: dict[int, Speculation] = dataclasses.field(default_factory=dict)
 
     def choice(self, rows: int) -> Choice:
         if rows not in self._choices:
             self._choices[rows] = choose_backend(self.backend, self.model, rows)
         return self._choices[rows]
+
+    def speculation(self, rows: int) -> Speculation | None:
+        if self.draft is not None and rows <= MOST_DRAFTING_ROWS and rows not in self._speculations:
+            self._speculations[rows] = speculation_for(
+                self.model, self.choice(rows), self.draft, self.draft_tokens, rows
+            )
+        return self._speculations.get(rows)
 
     @functools.cached_property
     def burst(self) -> int:

@@ -20,7 +20,7 @@ from qwen3_jax.generation.prefill import no_residual, read_prompt
 from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.rules import LogitsFn, Rules, checked_rules
 from qwen3_jax.generation.speculation.choosing import AnyDraft, check_draft, declines, speculation_for
-from qwen3_jax.generation.speculation.prompt import empty_memory, first_drafting, read_prompt_with
+from qwen3_jax.generation.speculation.memory import empty_memory, first_drafting, read_prompt_with
 from qwen3_jax.generation.speculation.round import Drafting, Speculation, draft_counts, run_round, steps_to_wait
 from qwen3_jax.generation.state import State, first_state, ids_in_prompt, require_output_memory
 from qwen3_jax.generation.step import step, token_limit

@@ -11,6 +11,7 @@ from typing import Any, Self, Unpack, overload
 import numpy as np
 
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.generation.speculation.choosing import AnyDraft
 from qwen3_jax.model import Decoder
 from qwen3_jax.text import display, scoring
 from qwen3_jax.text.call import NanLogitsError
@@ -55,6 +56,16 @@ class LLM:
             )
         other = copy.copy(self)
         other._runtime = self._runtime.with_model(model)
+        return other
+
+    @property
+    def draft(self) -> AnyDraft | None:
+        return self._runtime.draft
+
+    def with_draft(self, draft: AnyDraft | None, draft_tokens: int | None = None) -> Self:
+        """This model with another draft, as `qj.generate` takes it, or with none."""
+        other = copy.copy(self)
+        other._runtime = self._runtime.with_draft(draft, draft_tokens)
         return other
 
     # A str is also a sequence of str, so the first and last of these overlap.

@@ -11,11 +11,14 @@ from jax.typing import DTypeLike
 
 from qwen3_jax.backends import choose_backend
 from qwen3_jax.checkpoint import layout
+from qwen3_jax.checkpoint.draft import DraftCheckpoint, open_draft
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.load import read_model
 from qwen3_jax.config import ModelConfig, RopeScaling
 from qwen3_jax.dtypes import resolve_dtype, resolve_kv_dtype
 from qwen3_jax.engine import Engine
+from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.generation.speculation.choosing import AnyDraft, declines
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.params import abstract_by_path, nested
 from qwen3_jax.quantization.scheme import optional_scheme, quantized_as
@@ -24,7 +27,7 @@ from qwen3_jax.text.defaults import GenerationDefaults, read_defaults
 from qwen3_jax.text.llm import LLM
 from qwen3_jax.text.request import RequestReader
 from qwen3_jax.text.runtime import Runtime
-from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer, first_difference
 
 
 def load(
@@ -33,6 +36,8 @@ def load(
     dtype: DTypeLike = "auto",
     quantize: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    draft: str | os.PathLike[str] | AnyDraft | None = None,
+    draft_tokens: int | None = None,
     kv_dtype: DTypeLike | None = None,
     backend: str = "auto",
     revision: str | None = None,
@@ -51,6 +56,9 @@ def load(
             suits the device.
         quantize: round the matrices to "int4", "int8" or "fp8" as they are read.
         adapter: a folder or hub id with a LoRA adapter in PEFT's files. It is merged, unless the weights are quantized.
+        draft: proposes tokens, which the model then checks several at a time: "lookup", or the hub id or folder of a
+            smaller model with the same tokenizer or of a DFlash checkpoint. It changes no answer.
+        draft_tokens: the most that it proposes at a time.
         kv_dtype: of the cache: one of those or "int8". `dtype` by default.
         backend: "xla", "pallas" or "megakernel"; "auto" is the fastest that can run.
         revision: a branch, tag or commit on the hub.
@@ -68,6 +76,8 @@ def load(
         dtype=dtype,
         quantize=quantize,
         adapter=adapter,
+        draft=draft,
+        draft_tokens=draft_tokens,
         kv_dtype=kv_dtype,
         backend=backend,
         revision=revision,
@@ -92,6 +102,8 @@ class Unloaded:
         rope_scaling: RopeScaling | Mapping[str, Any] | None = None,
         quantize: str | None = None,
         adapter: str | os.PathLike[str] | None = None,
+        draft: str | os.PathLike[str] | AnyDraft | None = None,
+        draft_tokens: int | None = None,
         **settings: Any,
     ):
         self._scheme = optional_scheme(quantize)
@@ -99,12 +111,20 @@ class Unloaded:
         self._checkpoint = open_checkpoint(source, revision, rope_scaling, adapter)
         self._name = os.fspath(source)
         self.runtime = weightless_runtime(self._checkpoint.config, self._checkpoint, quantize=quantize, **settings)
+        self._draft: Any = draft
+        if isinstance(draft, str | os.PathLike) and draft != "lookup":
+            self._draft, draft = open_draft(draft, self.runtime.model), "lookup"  # Which stands in until it is read.
+        self.runtime = self.runtime.with_draft(draft, draft_tokens)  # type: ignore[arg-type]
+        if draft is not None and declines(window=self.runtime.window):
+            self._draft, self.runtime = None, self.runtime.with_draft(None, None)
 
     @functools.cached_property
     def reader(self) -> RequestReader:
         """Made at first use, as describing or timing a model needs no tokenizer."""
         self._checkpoint.tokenizer_location.require(*layout.COMPANIONS)
         tokenizer = Tokenizer(self._checkpoint.tokenizer_location.folder)
+        if isinstance(self._draft, DraftCheckpoint):
+            _check_tokenizer(self._draft, tokenizer)
         context = None if self.runtime.window else self._checkpoint.config.max_context
         return RequestReader(
             tokenizer, self.defaults(tokenizer.eos_token_id), context, self._checkpoint.config.vocab_size
@@ -122,7 +142,21 @@ class Unloaded:
     def load_runtime(self) -> Runtime:
         shape = self.runtime.model
         model = read_model(self._checkpoint, shape.dtype, self._scheme, shape.mesh, self.runtime.progress)
-        return self.runtime.with_model(model)
+        runtime = self.runtime.with_model(model)
+        if isinstance(self._draft, DraftCheckpoint):
+            return runtime.with_draft(self._draft.read(model, runtime.progress), runtime.draft_tokens)
+        return runtime
+
+
+def _check_tokenizer(draft: DraftCheckpoint, tokenizer: Tokenizer) -> None:
+    """DFlash has none, and a smaller model needs none."""
+    folder = draft.location.folder
+    has_one = any((folder / name).exists() for name in ("tokenizer.json", "vocab.json"))
+    if has_one and (token := first_difference(tokenizer, Tokenizer(folder))) is not None:
+        raise Qwen3Error(
+            f"The draft in {folder} has another vocabulary: its id {token} is not the model's "
+            f"{tokenizer.decode([token])!r}. Use a smaller model of the same family."
+        )
 
 
 def weightless_runtime(

@@ -12,6 +12,7 @@ import numpy as np
 
 from qwen3_jax.cache import Cache, Snapshot
 from qwen3_jax.engine import NewTokens
+from qwen3_jax.engine.rows import draft_counts
 from qwen3_jax.engine.sizes import batch_sizes
 from qwen3_jax.generation import loop, prefill
 from qwen3_jax.generation.results import Output
@@ -132,6 +133,8 @@ class PrivateCall(Call):
                 n=n,
                 logprobs=max((each.logprobs for each in requests if each.logprobs is not None), default=None),
                 progress=progress,
+                draft=runtime.draft,
+                draft_tokens=runtime.draft_tokens,
                 donate=True,
                 **cache_options,
             )
@@ -153,7 +156,11 @@ def _read(on_device: Output, rows: Sequence[Transcript], backend: str) -> None:
         if not row.has_ended:
             new = index, slice(len(row.tokens), output.lengths[index])
             reason = int(output.finish_reasons[index])
-            row.extend(NewTokens(output.tokens[new].tolist(), reason, backend, tuple(part[new] for part in scores)))
+            drafted, accepted = draft_counts(output, index)
+            counts = drafted - row.drafted_tokens, accepted - row.accepted_tokens
+            row.extend(
+                NewTokens(output.tokens[new].tolist(), reason, backend, tuple(part[new] for part in scores), *counts)
+            )
 
 
 def _longest(rows: Sequence[Transcript]) -> int:

@@ -36,6 +36,12 @@ class Completion:
     cached_tokens: int = dataclasses.field(compare=False)
     """How many of the prompt's tokens were in the cache already."""
     backend: str
+    drafted_tokens: int = dataclasses.field(default=0, repr=False, compare=False)
+    """How many tokens a draft proposed."""
+    accepted_tokens: int = dataclasses.field(default=0, repr=False, compare=False)
+    """How many of those were kept."""
+    first_tokens: int = dataclasses.field(default=1, repr=False, compare=False)
+    """How many came within `first_token_seconds`. With a draft there may be several."""
     first_token_seconds: float = dataclasses.field(repr=False, compare=False)
     """Any wait for a row, prefill and the first step, with any compilation."""
     decode_seconds: float = dataclasses.field(repr=False, compare=False)
@@ -49,7 +55,11 @@ class Completion:
     @property
     def decode_tokens_per_second(self) -> float:
         """Over the tokens after the first; 0 if there are none."""
-        return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds and self.tokens else 0.0
+        return (
+            max(len(self.tokens) - self.first_tokens, 0) / self.decode_seconds
+            if self.decode_seconds and self.tokens
+            else 0.0
+        )
 
     def __str__(self) -> str:
         return self.text

@@ -10,6 +10,7 @@ import numpy as np
 from qwen3_jax import inputs
 from qwen3_jax.engine import Engine, ServedModel, WeightsWatch
 from qwen3_jax.generation.rules import as_bits
+from qwen3_jax.generation.speculation.choosing import AnyDraft, check_draft
 from qwen3_jax.model import Decoder
 from qwen3_jax.text.batching import capacity_for
 
@@ -22,6 +23,8 @@ class Runtime:
     window: int | None
     keep_first: int
     progress: bool
+    draft: AnyDraft | None = None
+    draft_tokens: int | None = None
     steps_per_second: dict[int, float] = dataclasses.field(default_factory=dict)
     """As last seen at each batch size. It sizes the first chunks of the next call that cannot share a batch."""
     engine: Engine = dataclasses.field(default_factory=Engine)
@@ -29,15 +32,21 @@ class Runtime:
 
     def with_model(self, model: Decoder) -> Self:
         """With the same engine, if the model's keys and values fit its pool."""
+        check_draft(model, self.draft, self.draft_tokens)
         engine = self.engine
         if _storage(model) != _storage(self.model):
             engine = Engine(engine.cache_memory, engine.prefix_cache)
         return dataclasses.replace(self, model=model, engine=engine, watch=WeightsWatch())
 
+    def with_draft(self, draft: AnyDraft | None, draft_tokens: int | None) -> Self:
+        return dataclasses.replace(self, draft=draft, draft_tokens=draft_tokens).with_model(self.model)
+
     def served(self, tokenizer_size: int) -> ServedModel:
         """The model as it is now."""
         allowed = text_ids(tokenizer_size, self.model.config.vocab_size)
-        return ServedModel(*self.watch.current(self.model), self.backend, self.kv_dtype, allowed)
+        return ServedModel(
+            *self.watch.current(self.model), self.backend, self.kv_dtype, allowed, self.draft, self.draft_tokens
+        )
 
     def cache_options(self, tokens: int, batch: int) -> dict[str, Any]:
         """The keywords for a cache that can read this many tokens in each row."""

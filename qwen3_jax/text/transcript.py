@@ -28,6 +28,7 @@ class Transcript:
         self.met_nan = False
         self.cached_tokens = 0
         self.backend = ""
+        self.drafted_tokens = self.accepted_tokens = self._first_count = 0
         self.started = self._first_token = self._last_token = time.perf_counter()
         self._tokenizer, self._by_token = tokenizer, streamed or bool(request.stops)
         self._scores: list[tuple[np.ndarray, ...]] = []
@@ -42,7 +43,9 @@ class Transcript:
     def extend(self, new: NewTokens) -> None:
         self.backend, self._last_token = new.backend, time.perf_counter()
         if not self.tokens:
-            self._first_token = self._last_token
+            self._first_token, self._first_count = self._last_token, len(new.tokens)
+        self.drafted_tokens += new.drafted
+        self.accepted_tokens += new.accepted
         if (count := self.request.logprobs) is not None:
             logprobs, top_tokens, top_logprobs = new.scores
             self._scores.append((logprobs.copy(), top_tokens[:, :count].copy(), top_logprobs[:, :count].copy()))
@@ -78,6 +81,9 @@ class Transcript:
             prompt_tokens=len(self.request.prompt),
             cached_tokens=self.cached_tokens,
             backend=self.backend,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=min(self.accepted_tokens, len(tokens)),  # The device runs on past a stop string.
+            first_tokens=self._first_count,
             first_token_seconds=max(self._first_token - self.started, 0.0),
             decode_seconds=self._last_token - self._first_token,
             logprobs=logprobs,

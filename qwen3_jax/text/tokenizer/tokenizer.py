@@ -110,6 +110,12 @@ def fewest_tokens(tokenizer: Tokenizer, text: str) -> int:
     return len(text) // tokenizer._longest_token
 
 
+def first_difference(first: Tokenizer, second: Tokenizer) -> int | None:
+    """The lowest id that both have, but as different tokens. One may have more added tokens after the other's last."""
+    ids = range(min(first.vocab_size, second.vocab_size))
+    return next((id for id in ids if first._tokenizer.id_to_token(id) != second._tokenizer.id_to_token(id)), None)
+
+
 def special_tokens(tokenizer: Tokenizer) -> Mapping[str, int]:
     return tokenizer._special
 

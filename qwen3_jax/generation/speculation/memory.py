@@ -1,9 +1,10 @@
-"""What a draft starts from."""
+"""Making and filling what a draft keeps, outside the loop."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jax import lax
+from jaxtyping import Array, ArrayLike
 
 from qwen3_jax import sharding
 from qwen3_jax.backends import Choice
@@ -15,6 +16,7 @@ from qwen3_jax.generation.speculation.pace import Pace
 from qwen3_jax.generation.speculation.round import Drafting
 from qwen3_jax.inputs import Ints, namespace
 from qwen3_jax.model import Decoder
+from qwen3_jax.model.params import tree_bytes
 
 
 # Keeping the unused model makes the memory appear on its devices.
@@ -27,9 +29,30 @@ def empty_memory(model: Decoder, draft: Draft, batch: int, capacity: int) -> Mem
 @jax.jit(donate_argnames="memory")
 @sharding.on_mesh
 def read_residuals(
-    model: Decoder, draft: Draft, memory: Memory, residuals: Array, firsts: Array, counts: Array
+    model: Decoder, draft: Draft, memory: Memory, residuals: Array, row: ArrayLike, firsts: Ints, counts: Ints
 ) -> Memory:
-    return draft.read(memory, residuals, firsts, counts)
+    """The memory's rows get those of `residuals` from `row` on."""
+    return draft.read(memory, lax.dynamic_slice_in_dim(residuals, row, len(counts)), firsts, counts)
+
+
+@jax.jit(static_argnums=4, keep_unused=True)
+@sharding.on_mesh
+def resized_memory(model: Decoder, draft: Draft, memory: Memory, lengths: Ints, capacity: int) -> Memory:
+    """A copy that knows only each row's first `lengths` tokens."""
+
+    def resized(leaf: Array, like: Array) -> Array:
+        growth = [(0, new - old, 0) for old, new in zip(leaf.shape, like.shape, strict=True)]
+        return lax.pad(leaf, jnp.zeros((), leaf.dtype), growth).copy()
+
+    return jax.tree.map(resized, draft.rewind(memory, lengths), draft.empty(len(lengths), capacity))
+
+
+def memory_bytes(draft: Draft, capacity: int) -> int:
+    """Of one row."""
+    return tree_bytes(_empty.eval_shape(draft, 1, capacity))
+
+
+_empty = jax.jit(lambda draft, batch, capacity: draft.empty(batch, capacity), static_argnums=(1, 2))
 
 
 def read_prompt_with(
@@ -48,7 +71,12 @@ def read_prompt_with(
         last, cache, memory, done = carry
         arguments = model, choice, chunks[0], counts, last, cache, draft.layers
         last, cache, residuals = read_chunk(*arguments, token_count=chunks[0].size)
-        return (last, cache, read_residuals(model, draft, memory, residuals, done, counts), done + counts), None
+        return (
+            last,
+            cache,
+            read_residuals(model, draft, memory, residuals, np.int32(0), done, counts),
+            done + counts,
+        ), None
 
     first = no_residual(model, cache), cache, memory, np.zeros(cache.batch, np.int32)
     return read_in_chunks(read, first, [tokens], lengths, progress=progress)[0][:3]
