@@ -67,6 +67,10 @@ GROUPS = {
         Job("text.lone_stream", (), 4.2),
         Job("peer.mixed", ("0.6b", 30), 2),
     ],
+    "speculation": [
+        Job("speculation.rounds", (("lookup", "small", "dflash"),), 30),
+        Job("speculation.rounds", (("dflash",), "int4", False), 14),
+    ],
     "family-peers": [
         Job("peer.decode_and_prefill", ("30b-a3b", 4096, False), 62),
         Job("peer.decode_and_prefill", ("hybrid-0.8b", 4096, False), 4),

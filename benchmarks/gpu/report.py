@@ -33,6 +33,10 @@ _STEP_TARGETS = (
     ("30b-a3b int4 megakernel", 1.6, 1.2),
     ("0.6b int4 megakernel", 0.46, 0.36),
     ("8b int4 batch 8", 3.2, 2.4),
+    ("lookup round", 6.8, 5.9),
+    ("small round", 9.0, 7.8),
+    ("dflash round", 8.5, 7.2),
+    ("int4 dflash round", 5.5, 4.2),
 )
 
 
@@ -136,6 +140,9 @@ def _targets(f: Figures) -> Iterator[Target]:
     yield Target("32 streams beside a prompt of 32,768, longest stall", f["longest stall"], ms, 100, None, True)
     for name, must, aim in _STEP_TARGETS:
         yield Target(name, f[name], ms, must, aim, True)
+    for kind in ("lookup", "small", "dflash"):
+        slower = f[f"{kind} 1000 tokens"] / f["plain 1000 tokens"]
+        yield Target(f"8B, a {kind} draft that is never right, time over none's", slower, times, 1.1, None, True)
     slower = f["8b int4 prefill"] / f["8b bfloat16 prefill"]
     yield Target("8B, prefill of 4,096, int4's time over bfloat16's", slower, times, 1.25, 1.1, True)
     for levels in ("int8", "fp8", "int4"):
