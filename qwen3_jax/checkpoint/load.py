@@ -16,7 +16,8 @@ from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.adapt import beside, merge_into
 from qwen3_jax.model.footprint import require_memory_for
-from qwen3_jax.model.params import by_path, in_dtype, nested
+from qwen3_jax.model.lora import check_lora, low_rank_updates, replace_tensors
+from qwen3_jax.model.params import in_dtype, is_quantized, nested
 from qwen3_jax.progress import progress_bar
 from qwen3_jax.quantization.scheme import Scheme, optional_scheme, quantized_as
 
@@ -59,13 +60,13 @@ def read_model(
         require_memory_for(params, mesh)
     wanted = sharding.placed(mesh, params)
     with progress_bar("Loading weights", placement.bytes_to_read(wanted), enabled=progress) as bar:
-        model = Decoder(reader.config, nested(placement.read_to_devices(reader, wanted, bar.update)), mesh)
-    if lora is None:
-        return model
-    model = model.with_lora(beside(model, lora))
-    if model.quantized:
-        return model
-    config, updates, params = model.config, model.updates, by_path(model.params)
-    del model  # So that merging needs room for one more parameter, not for a second model.
-    merge_into(params, updates, mesh)
+        params = placement.read_to_devices(reader, wanted, bar.update)
+    config = reader.config
+    if lora is None or is_quantized(params):
+        model = Decoder(config, nested(params), mesh)
+        return model if lora is None else model.with_lora(beside(model, lora))
+    # Only `params` holds the weights, so merging needs room for one more of them, not for a second model.
+    check_lora(lora, config)
+    config = replace_tensors(params, lora, config, mesh)
+    merge_into(params, low_rank_updates(lora.factors, lora.rslora, config), mesh)
     return Decoder(config, nested(params), mesh)

@@ -24,7 +24,7 @@ from qwen3_jax.model.hooks import Activations, Edit, Hooks, as_pytree, checked_s
 from qwen3_jax.model.layer import Layer, Residual
 from qwen3_jax.model.linear import LowRank
 from qwen3_jax.model.logprobs import over_logits, token_logprob
-from qwen3_jax.model.lora import Lora, check_lora, low_rank_updates, with_replaced_tensors
+from qwen3_jax.model.lora import Lora, check_lora, low_rank_updates, replace_tensors
 from qwen3_jax.model.norm import Norm
 from qwen3_jax.model.params import Params, by_path, check_params, is_quantized, nested
 from qwen3_jax.model.sequences import Sequences, checked_sequences
@@ -191,8 +191,9 @@ class Decoder(nnx.Module):
         check_lora(lora, self.config)
         if self.updates:
             raise Qwen3Error("this model already has an adapter. Call with_lora on its base, or merge the first one")
-        config, params = with_replaced_tensors(lora, self.config, self.params, self.mesh)
-        adapted = self.with_params(params, config)
+        params = by_path(self.params)
+        config = replace_tensors(params, lora, self.config, self.mesh)
+        adapted = self.with_params(nested(params), config)
         adapted.updates = nnx.data(low_rank_updates(lora.factors, lora.rslora, self.config))
         return adapted
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model import names
 from qwen3_jax.model.linear import LowRank
-from qwen3_jax.model.params import Params, by_path, nested, shapes_by_path
+from qwen3_jax.model.params import shapes_by_path
 
 ANOTHER_BASE = "Check that the adapter was made for this model"
 
@@ -110,22 +110,19 @@ def check_lora(lora: Lora, config: ModelConfig | None = None) -> None:
             raise Qwen3Error(f"the adapter is for a {tensor} of {list(shape)}, which here {found}. {ANOTHER_BASE}")
 
 
-def with_replaced_tensors(
-    lora: Lora, config: ModelConfig, params: Params, mesh: Mesh | None
-) -> tuple[ModelConfig, Params]:
-    """As in PEFT, replacing a tied head or embedding leaves the other as it was."""
-    flat = by_path(params)
+def replace_tensors(params: dict[str, Any], lora: Lora, config: ModelConfig, mesh: Mesh | None) -> ModelConfig:
+    """Changes `params`, which are by path, and gives their config. As in PEFT, this may untie the head."""
     if config.tied_head and lora.replaced.keys() & {names.EMBEDDING, names.HEAD}:
-        config, flat["head"] = dataclasses.replace(config, tied_head=False), flat["embedding"]
+        config, params["head"] = dataclasses.replace(config, tied_head=False), params["embedding"]
     changes: dict[str, dict[names.Piece, Array]] = {}
     for tensor, values in lora.replaced.items():
         for path, piece in tensor_places(config)[tensor].pieces:
             changes.setdefault(path, {})[piece] = values
-    dtype = flat["final_norm/gain"].dtype
+    dtype = params["final_norm/gain"].dtype
     for path, tensors in changes.items():
-        old = flat[path]
-        flat[path] = sharding.remade(mesh, path, _written, old, [*tensors.values()], pieces=(*tensors,), dtype=dtype)
-    return config, nested(flat)
+        old = params[path]
+        params[path] = sharding.remade(mesh, path, _written, old, [*tensors.values()], pieces=(*tensors,), dtype=dtype)
+    return config
 
 
 def _written(param: Array | Matrix, tensors: list[Array], pieces: tuple[names.Piece, ...], dtype: np.dtype) -> Array:

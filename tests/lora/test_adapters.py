@@ -27,7 +27,7 @@ def test_a_new_adapter_changes_nothing_and_has_only_its_targets(tiny_model):
 
 
 @pytest.mark.sample
-@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize("quantize", [pytest.param(None, marks=pytest.mark.slow), "int4"])
 def test_sampling_gives_the_merged_models_tokens_and_a_new_value_compiles_nothing(
     tiny_model, lora, quantize, compilations
 ):
@@ -66,7 +66,9 @@ def test_optax_trains_it_and_an_llm_answers_with_each_new_value(tmp_path, compil
     assert compilations == []
 
 
-@pytest.mark.parametrize(("dtype", "quantize"), [("bfloat16", "int4"), ("float16", None)])
+@pytest.mark.parametrize(
+    ("dtype", "quantize"), [("bfloat16", "int4"), pytest.param("float16", None, marks=pytest.mark.slow)]
+)
 def test_the_gradient_over_fewer_bits_is_that_over_the_same_weights_in_float32(tiny_model, lora, dtype, quantize):
     base = qj.random_model(tiny_model.config, dtype=dtype, quantize=quantize)
     wide = jax.tree.map(lambda leaf: leaf.astype("float32"), qj.dequantize(base))

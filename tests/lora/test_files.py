@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import qwen3_jax as qj
+from qwen3_jax.checkpoint import load
 from qwen3_jax.cli import main
 from tests.checkpoint import support
 from tests.checkpoint.support import TIED, change_json, same_weights
@@ -53,6 +55,19 @@ def test_an_adapter_beside_the_weights_is_applied_once(adapter, model, merged, t
     assert same_weights(qj.load_model(qj.convert(both, tmp_path / "out", dtype="float32"), "float32"), merged)
     with pytest.raises(qj.Qwen3Error, match="has an adapter of its own"):
         qj.load_model(both, adapter=cases.STORED / "dense")
+
+
+def test_loading_frees_each_weight_that_it_has_merged(adapter, monkeypatch):
+    merge_into, left = load.merge_into, []
+
+    def watched(params, updates, mesh):
+        originals = [weakref.ref(params[path]) for path in updates]
+        merge_into(params, updates, mesh)
+        left.extend(original() is not None for original in originals)
+
+    monkeypatch.setattr(load, "merge_into", watched)
+    qj.load_model(TIED, "float32", adapter=adapter)
+    assert left == [False] * 5
 
 
 def test_convert_keeps_the_type_and_quantizes_after_merging(adapter, merged, tmp_path):

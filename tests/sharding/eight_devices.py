@@ -210,7 +210,7 @@ def test_quantizing_on_a_mesh_gives_the_levels_of_one_device():
     assert largest_share(qj.dequantize(model).params["layers"]["mlp"]) == 1 / 2
 
 
-@pytest.mark.parametrize(("kind", "quantize"), [(EXPLICIT, None), (AUTO, "int8")])
+@pytest.mark.parametrize(("kind", "quantize"), [(EXPLICIT, None), pytest.param(AUTO, "int8", marks=pytest.mark.slow)])
 def test_an_adapter_on_a_mesh(folders, alone, kind, quantize, tmp_path):
     def loss(lora, model):
         return model.with_lora(lora).logprobs(TOKENS, LENGTHS).sum()
