@@ -59,10 +59,10 @@ GROUPS = {
         )
     ],
     "many": [
-        Job("batching.mixed", ("8b",), 44.5),
-        Job("batching.mixed", ("0.6b",), 25),
-        Job("batching.mixed", ("8b", "fp8"), 37.5),
-        Job("batching.mixed", ("0.6b", None, "int8"), 13.5),
+        Job("batching.mixed", ("8b",), 47.5),
+        Job("batching.mixed", ("0.6b",), 26.5),
+        Job("batching.mixed", ("8b", "fp8"), 41),
+        Job("batching.mixed", ("0.6b", None, "int8"), 14.5),
         Job("batching.stall", (), 11),
         Job("text.lone_stream", (), 4.2),
         Job("peer.mixed", ("0.6b", 30), 2),

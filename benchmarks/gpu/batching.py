@@ -48,7 +48,10 @@ def mixed(size: str, quantize: str | None = None, kv_dtype: str | None = None) -
     with ThreadPoolExecutor() as pool:
         pool.submit(_shortfall, model, [0], [0], keys[0])
         llm.generate(list(random_prompt(model, 40, 1900)), max_new_tokens=1, temperature=1.0)
-    run()
+    for rows in (32, 8, 1):
+        llm.generate(list(random_prompt(model, rows, 100) // rows), max_new_tokens=1, temperature=1.0)
+    if size == "0.6b":  # Random tokens are each spelled for the first time, which only a model this fast would feel.
+        run()
     return measure
 
 

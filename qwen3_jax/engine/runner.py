@@ -1,6 +1,7 @@
 """The engine's work on the device. It holds the pool, and makes each launch's rows from the jobs that run in it."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ class Runner:
     def __init__(self, sizes: Sizes):
         self.sizes = sizes
         self._pool: KeyValues | None = None
+        self._too_large = math.inf
         self._constants: dict[Any, jax.Array] = {}
         self._last_rules: tuple[list[Any], Rules] | None = None
         self._last_read: jax.Array | None = None
@@ -47,14 +49,21 @@ class Runner:
         return False
 
     def forget_pool(self) -> None:
+        self._too_large = math.inf
         self._pool, self._constants, self._last_read, self._drafts = None, {}, None, Drafts()
 
     def grow(self, job: Job, pages: int) -> int:
-        larger = [size for size in self.sizes.pools if size > self.pages]
+        larger = [size for size in self.sizes.pools if self.pages < size < self._too_large]
         free = free_memory(job.served) if larger else 0
         if fitting := [size for size in larger if size * self.sizes.page_bytes <= free]:
             size = next((size for size in fitting if size >= pages), fitting[-1])
-            self._pool = jax.block_until_ready(pool.grown(self._pool or job.served.empty_page.kv, size))
+            try:
+                self._pool = jax.block_until_ready(pool.grown(self._pool or job.served.empty_page.kv, size))
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+                self._too_large = size  # The memory is free, but not in one piece. Jobs make do with a smaller pool.
+                return self.grow(job, pages)
         return self.pages
 
     def copy_page(self, source: int, target: int) -> None:

@@ -18,6 +18,8 @@ _CPU_ROWS, _CPU_CHUNKS = (1, 4, 16, 32), ((1, 16), (1, 64), (4, 64))
 _ACCELERATOR_ROWS, _ACCELERATOR_CHUNKS = (1, 8, 32, MAX_BATCH), ((1, 128), (8, 128), (32, 128))
 _GROWTH = 4
 _FEWEST_PAGES = 32
+_ALL_POOLS = 1 + 1 / 4 + 1 / 6
+"""All sizes together, over the largest. A pool cannot use the gaps that the earlier ones have left in the memory."""
 _STATE_COPIES = 3
 """During a launch, a hybrid's state exists for each job, for the batch, and for each job again."""
 
@@ -48,8 +50,7 @@ class Sizes:
         page_bytes, state_bytes = tree_bytes(page.kv) // ways, _STATE_COPIES * tree_bytes(page.recurrent) // ways
         budget = share_of_memory * free_memory(served)
         rows = tuple(count for count in rows if count == 1 or count * state_bytes <= budget / 2)
-        # While the pool grows, the old one is there too.
-        affordable = int((budget - rows[-1] * state_bytes) / page_bytes / (1 + 1 / _GROWTH))
+        affordable = int((budget - rows[-1] * state_bytes) / page_bytes / _ALL_POOLS)
         largest = _rounded(min(max(affordable, 1), 2 * rows[-1] * pages_for(served.model.config.max_context)))
         return cls(rows, chunks, _pool_sizes(largest), page_bytes)
 
@@ -68,11 +69,11 @@ def free_memory(served: ServedModel) -> int:
 
 
 def _pool_sizes(largest: int) -> tuple[int, ...]:
-    """The small ones are the same on every machine. None is more than `_GROWTH` times the one before."""
+    """The small ones are the same on every machine."""
     if (before := largest // _GROWTH) < _FEWEST_PAGES:
         return (largest,)
     small = (_FEWEST_PAGES * _GROWTH**power for power in itertools.count())
-    return (*itertools.takewhile(lambda size: size < before, small), before, largest)
+    return (*itertools.takewhile(lambda size: 2 * size <= before, small), before, largest)
 
 
 def _rounded(pages: int) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import qwen3_jax as qj
+from qwen3_jax.cache import pool
 from qwen3_jax.engine import sizes
 from qwen3_jax.engine.scheduler import Scheduler
 from tests.engine.support import mixed_requests, wait_until_idle, with_few_pages
@@ -131,6 +132,24 @@ def test_the_pool_stays_within_its_share_and_can_be_given_back(toy_folder, monke
     gc.collect()
     assert keys() is None
     assert llm.generate(REQUESTS[0]).cached_tokens == 0
+
+
+def test_a_pool_that_the_device_cannot_grow_serves_on(toy_folder, expected, monkeypatch):
+    def at_most_32(old, pages):
+        if pages > 32:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return grown(old, pages)
+
+    grown, llm = pool.grown, qj.load(toy_folder, dtype="float32")
+    monkeypatch.setattr(pool, "grown", at_most_32)
+    assert llm.generate(REQUESTS) == expected
+    with pytest.raises(qj.Qwen3Error, match="cannot grow to hold 3,000 tokens"):
+        llm.generate("x" * 3000)
+    wait_until_idle(llm)
+
+
+def test_all_sizes_of_a_pool_fit_its_share_together():
+    assert all(sum(sizes._pool_sizes(largest)) <= sizes._ALL_POOLS * largest for largest in range(1, 20_000))
 
 
 def test_a_second_pass_over_lists_of_many_sizes_compiles_nothing(llm, compilations):
