@@ -1,13 +1,13 @@
 """One sample of one request, from when it is handed to the engine until it leaves."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from qwen3_jax.cache import Cache, Snapshot
 from qwen3_jax.engine.served import ServedModel
+from qwen3_jax.generation.guided import Guide
 from qwen3_jax.generation.rules import RowRules
 
 
@@ -48,8 +48,7 @@ class Job:
     """As `logprobs` of `generate`."""
     watched: bool = False
     """Whether its tokens are wanted as they come, which keeps launches short."""
-    allowed: Callable[[], np.ndarray] | None = None
-    """Gives the ids that may come next, as bits. While such a job runs, each launch is one step."""
+    guide: Guide | None = None
     cache: Cache | None = None
     """A chat's, with the first `cache_length` tokens. The job goes on from it, and leaves the rest of them in it."""
     cache_length: int = 0

@@ -112,7 +112,7 @@ class Rounds:
         return next(rows for rows in self.sizes.rows if rows >= len(jobs))
 
     def _steps(self, jobs: Sequence[Job]) -> int:
-        if not any(job.made for job in jobs) or any(job.allowed for job in jobs):
+        if not any(job.made for job in jobs):
             return 1
         running, seconds = self.scheduler.running, _UNWATCHED_SECONDS
         if len(running) == 1 and running[0].watched:

@@ -16,7 +16,7 @@ from qwen3_jax.engine.job import Job, NewTokens
 from qwen3_jax.engine.scheduler import PromptPiece
 from qwen3_jax.engine.served import ServedModel
 from qwen3_jax.engine.sizes import Sizes, free_memory
-from qwen3_jax.generation import loop
+from qwen3_jax.generation import guided, loop
 from qwen3_jax.generation.prefill import read_chunk
 from qwen3_jax.generation.rules import Rules
 from qwen3_jax.generation.state import State
@@ -125,7 +125,7 @@ class Runner:
             output=batch_rows.empty_output(jobs, rows, vocab, drafts=speculation is not None),
         )
         run = loop.Run(choice, served.burst, self._rules(jobs, rows), state, cache, None, False, speculation, drafting)
-        run = loop.advance(served.model, run, steps)
+        run = guided.advance(served.model, run, steps, [job.guide for job in jobs])
         self._keep(run.cache, jobs)
         if run.drafting:
             self._drafts.keep(jobs, run.drafting)
@@ -163,9 +163,6 @@ class Runner:
         served, key = jobs[0].served, [rows, *(job.rules for job in jobs)]
         if self._last_rules is None or self._last_rules[0] != key:
             self._last_rules = key, jax.device_put(batch_rows.rules(jobs, rows))
-        if any(job.allowed for job in jobs):
-            masks = [served.allowed & job.allowed() if job.allowed else served.allowed for job in jobs]
-            return dataclasses.replace(self._last_rules[1], allowed=np.stack(batch_rows.filled(masks, rows)))
         name = rows, served.allowed.tobytes()
         if name not in self._constants:
             self._constants[name] = jax.device_put(np.tile(served.allowed, (rows, 1)))

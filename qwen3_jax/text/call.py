@@ -25,6 +25,10 @@ class NanLogitsError(Qwen3Error):
     """Those of the call's other requests, in order, with None for each that failed."""
 
 
+class DeadEndError(NanLogitsError):
+    """A grammar has left no token possible."""
+
+
 class Call(abc.ABC):
     """Nothing runs before the first wait. A chat's turn has a `prefix`, whose cache it uses up and gives anew."""
 
@@ -96,6 +100,8 @@ class Call(abc.ABC):
             "be damaged, an edit or logits_fn may have left no token possible, or float16 overflowed: try "
             "dtype='bfloat16'."
         )
+        if (guide := self.transcripts[failed[0]].guide) and guide.fault:
+            error = DeadEndError(f"The answer's grammar could not be followed{which}: {guide.fault}. Simplify it.")
         error.results = [None if transcript.met_nan else transcript.completion() for transcript in self.transcripts]
         raise error
 

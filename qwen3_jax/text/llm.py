@@ -93,7 +93,10 @@ class LLM:
             stop, stop_token_ids: a string or several, and ids, at which the text ends.
             ignore_eos: go on past the checkpoint's end tokens.
             seed: fresh on each call if None.
-            enable_thinking, tools, template_variables: passed to the chat template.
+            enable_thinking, tools, template_variables: passed to the chat template. A tool may be a Python function.
+            tool_choice: "auto", "none", "required" or a tool's name. The last two are enforced.
+            json_schema, regex, choices: the answer follows a dict or a pydantic class, matches a pattern, or is one of
+                these strings. Thinking stays free.
             continue_final_message: go on with the last message, instead of answering it.
             logprobs: k, for each token's log-probability and its k likeliest alternatives.
             logits_fn: a JAX function (logits, tokens, step) -> logits, run in the compiled loop.

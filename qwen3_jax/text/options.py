@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import jax
+import pydantic
 
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.inputs import optional_function, whole_number
 from qwen3_jax.text.defaults import MOST_NEW_TOKENS
+from qwen3_jax.text.schemas import Schema, is_pydantic_class, tool_schemas
 from qwen3_jax.text.tokenizer.messages import Tool
 
 _WHOLE_NUMBERS = {
@@ -20,6 +22,15 @@ _WHOLE_NUMBERS = {
     "logprobs": (0, None),
 }
 _SWITCHES = ("ignore_eos", "continue_final_message")
+_KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "json_schema": ("a dict or a pydantic class", lambda value: isinstance(value, Mapping) or is_pydantic_class(value)),
+    "regex": ("a str", lambda value: isinstance(value, str)),
+    "choices": (
+        "a list of strings, with at least one",
+        lambda value: isinstance(value, list | tuple) and bool(value) and all(isinstance(each, str) for each in value),
+    ),
+    "tool_choice": ("'auto', 'none', 'required' or a tool's name", lambda value: isinstance(value, str | Mapping)),
+}
 _LARGEST_BIAS = 1e30
 
 
@@ -41,7 +52,11 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     seed: int | None
     enable_thinking: bool | None
-    tools: Sequence[Tool] | None
+    tools: Sequence[Tool | Callable[..., Any]] | None
+    tool_choice: str | Tool | None
+    json_schema: Schema | type[pydantic.BaseModel] | None
+    regex: str | None
+    choices: Sequence[str] | None
     continue_final_message: bool | None
     template_variables: Mapping[str, Any] | None
     logprobs: int | None
@@ -65,6 +80,11 @@ def checked_options(options: Mapping[str, Any], allowed: type = Options) -> dict
     for name in _SWITCHES:
         if not isinstance(given.get(name, False), bool):
             raise Qwen3Error(f"{name} must be True or False, got {given[name]!r:.80}.")
+    for name, (wanted, is_right) in _KINDS.items():
+        if name in given and not is_right(given[name]):
+            raise Qwen3Error(f"{name} must be {wanted}, got {given[name]!r:.80}.")
+    if "tools" in given:
+        given["tools"] = tool_schemas(given["tools"])
     if "logit_bias" in given:
         given["logit_bias"] = _checked_biases(given["logit_bias"])
     if "stop_token_ids" in given:

@@ -14,7 +14,7 @@ from qwen3_jax.cache import Cache, Snapshot
 from qwen3_jax.engine import NewTokens
 from qwen3_jax.engine.rows import draft_counts
 from qwen3_jax.engine.sizes import batch_sizes
-from qwen3_jax.generation import loop, prefill
+from qwen3_jax.generation import guided, loop, prefill
 from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.rules import rules_of_rows
 from qwen3_jax.text.batching import padded, prefill_progress
@@ -80,7 +80,7 @@ class PrivateCall(Call):
 
         def launch(steps: int) -> Output:
             nonlocal run
-            run = loop.advance(self._runtime.model, run, steps)
+            run = guided.advance(self._runtime.model, run, steps, [row.guide for row in rows])
             self._cache = run.cache if self._prefix else None
             return run.output
 

@@ -17,6 +17,7 @@ from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation.rules import RowRules
 from qwen3_jax.inputs import token_ids, whole_number
 from qwen3_jax.text.defaults import SAMPLING_NAMES, GenerationDefaults
+from qwen3_jax.text.grammar.constraint import Constraint, constraint_of
 from qwen3_jax.text.options import Options, checked_options
 from qwen3_jax.text.stop_strings import checked_stop_strings
 from qwen3_jax.text.tokenizer.messages import Message
@@ -51,6 +52,7 @@ class CheckedRequest:
     options: Mapping[str, Any]
     """Those that were set, by the call or by the request."""
     messages: Sequence[Message] | None
+    constraint: Constraint | None = None
 
     @property
     def logprobs(self) -> int | None:
@@ -125,6 +127,8 @@ class RequestReader:
             raise self._too_long(what)
 
     def _read_one(self, prompt: Any, name: str, given: dict[str, Any]) -> CheckedRequest:
+        if given.get("tool_choice") == "none":
+            given.pop("tools", None)
         changes = {key: given[key] for key in SAMPLING_NAMES if key in given}
         sampling = dataclasses.replace(self.defaults.sampling, **changes)
         stops = checked_stop_strings(given.get("stop", self.defaults.stop))
@@ -136,14 +140,20 @@ class RequestReader:
         limit = self._token_limit(len(tokens), given.get("max_new_tokens"))
         if (least := given.get("min_new_tokens", 0)) > limit:
             raise Qwen3Error(f"min_new_tokens is {least}, but max_new_tokens is {limit}. Raise that, or ask for fewer.")
+        ends = self._end_tokens(stops, given, is_reply=messages is not None)
+        constraint = constraint_of(given, self.tokenizer, self.vocab_size, tokens, ends, is_reply=messages is not None)
+        if constraint and "stop" not in given:  # The checkpoint's would cut the answer short.
+            stops = ()
         rules = RowRules(
             sampling=sampling,
             max_new_tokens=limit,
-            min_new_tokens=given.get("min_new_tokens", self.defaults.min_new_tokens),
-            end_tokens=self._end_tokens(stops, given, is_reply=messages is not None),
+            min_new_tokens=given.get("min_new_tokens", 0 if constraint else self.defaults.min_new_tokens),
+            end_tokens=ends,
             logit_bias=given.get("logit_bias", {}),
         )
-        return CheckedRequest(prompt=tokens, rules=rules, stops=stops, options=given, messages=messages)
+        return CheckedRequest(
+            prompt=tokens, rules=rules, stops=stops, options=given, messages=messages, constraint=constraint
+        )
 
     def _check_ids(self, name: str, ids: Any) -> None:
         if (largest := max(ids, default=0)) >= self.vocab_size:

@@ -47,6 +47,8 @@ class Completion:
     decode_seconds: float = dataclasses.field(repr=False, compare=False)
     logprobs: list[TokenLogprob] | None = dataclasses.field(default=None, repr=False)
     """One for each token, if asked for."""
+    parsed: Any = dataclasses.field(default=None, repr=False, compare=False)
+    """With `json_schema`, an instance of that class or the JSON's value. None if the answer is not whole."""
 
     @property
     def prefill_tokens_per_second(self) -> float:

@@ -92,6 +92,7 @@ class SharedCall(Call):
                 listener=self,
                 alternatives=transcript.request.logprobs,
                 watched=self._streamed or bool(transcript.request.stops),
+                guide=transcript.guide,
                 cache=prefix.cache if prefix else None,
                 cache_length=len(prefix.tokens) if prefix else 0,
                 snapshot_at=self._snapshot_point(),

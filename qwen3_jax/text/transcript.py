@@ -10,7 +10,7 @@ from qwen3_jax.generation import FinishReason
 from qwen3_jax.text.chat.tags import TAGS
 from qwen3_jax.text.logprobs import token_logprobs
 from qwen3_jax.text.request import CheckedRequest
-from qwen3_jax.text.results import Completion
+from qwen3_jax.text.results import Completion, TokenLogprob
 from qwen3_jax.text.stop_strings import StopScanner
 from qwen3_jax.text.tokenizer.characters import CharacterStream
 from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
@@ -26,6 +26,7 @@ class Transcript:
         """Each with the count of tokens that it took to get there."""
         self.finish_reason: Any = None
         self.met_nan = False
+        self.guide = request.constraint.matcher() if request.constraint else None
         self.cached_tokens = 0
         self.backend = ""
         self.drafted_tokens = self.accepted_tokens = self._first_count = 0
@@ -70,12 +71,9 @@ class Transcript:
         if cancelled_after is not None:
             pieces, reason = pieces[:cancelled_after], "cancelled"
             tokens = tokens[: pieces[-1][1] if pieces else 0]
-        logprobs = None
-        if self.request.logprobs is not None:
-            scores = [np.concatenate(parts)[None] for parts in zip(*self._scores.copy(), strict=True)]
-            logprobs = token_logprobs(self._tokenizer, self.request.prompt[-1], tokens, 0, *scores) if tokens else []
+        text, constraint = "".join(piece for piece, _ in pieces), self.request.constraint
         return Completion(
-            text="".join(piece for piece, _ in pieces),
+            text=text,
             tokens=tokens,
             finish_reason=reason,
             prompt_tokens=len(self.request.prompt),
@@ -86,8 +84,17 @@ class Transcript:
             first_tokens=self._first_count,
             first_token_seconds=max(self._first_token - self.started, 0.0),
             decode_seconds=self._last_token - self._first_token,
-            logprobs=logprobs,
+            logprobs=self.logprobs(0, len(tokens)),
+            parsed=constraint.parse(text) if constraint and reason == "stop" else None,
         )
+
+    def logprobs(self, first: int, end: int) -> list[TokenLogprob] | None:
+        """Of these of its tokens, if they were asked for."""
+        if self.request.logprobs is None or first == end:
+            return None if self.request.logprobs is None else []
+        scores = [np.concatenate(parts)[None, first:end] for parts in zip(*self._scores.copy(), strict=True)]
+        previous = self.tokens[first - 1] if first else self.request.prompt[-1]
+        return token_logprobs(self._tokenizer, previous, self.tokens[first:end], 0, *scores)
 
     def _keep(self, piece: str) -> None:
         if piece:

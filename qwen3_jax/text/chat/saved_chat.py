@@ -24,6 +24,7 @@ from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.text.chat.cached_prefix import MAX_SNAPSHOTS, CachedPrefix
 from qwen3_jax.text.chat.fingerprint import model_fingerprint
 from qwen3_jax.text.runtime import Runtime
+from qwen3_jax.text.schemas import as_schema
 
 _FORMAT = "qwen3-jax chat"
 _VERSION = 1
@@ -50,6 +51,8 @@ def write(path: Path, chat: SavedChat, runtime: Runtime) -> None:
     options = dict(chat.options)
     if options.pop("logits_fn", None):
         warnings.warn("logits_fn is code and is not saved; pass it to open_chat again", stacklevel=3)
+    if "json_schema" in options:
+        options["json_schema"] = as_schema(options["json_schema"])
     header = {
         "model": model_fingerprint(runtime.model),
         "messages": chat.messages,

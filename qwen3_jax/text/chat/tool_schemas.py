@@ -1,6 +1,7 @@
 """What the tools' JSON schemas say about their parameters. A schema is the user's, and may be of any shape."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from qwen3_jax.text.tokenizer.messages import Tool
 
@@ -9,12 +10,39 @@ ParameterTypes = dict[str, set[str]]
 
 
 def declared_tools(tools: Sequence[Tool]) -> dict[str, ParameterTypes]:
-    functions = (tool.get("function", tool) for tool in tools)
     return {
-        name: _parameter_types(_at(function, "parameters"))
-        for function in functions
-        if isinstance(name := _at(function, "name"), str)
+        name: _parameter_types(function.get("parameters"))
+        for function in map(function_of, tools)
+        if isinstance(name := function.get("name"), str)
     }
+
+
+def function_of(tool: Tool) -> Mapping[str, Any]:
+    """The part with the name and the parameters, which OpenAI's form wraps."""
+    inner = tool.get("function", tool)
+    return inner if isinstance(inner, Mapping) else {}
+
+
+def alternatives(schema: object, root: object) -> Iterator[Mapping[str, Any]]:
+    """Schemas without a choice or a reference at their top, of which a value must fit one."""
+    unread, followed = [schema], set()
+    while unread:
+        part = unread.pop(0)
+        if not isinstance(part, Mapping):
+            yield {}
+        elif isinstance(reference := part.get("$ref"), str) and isinstance(target := _target(reference, root), dict):
+            unread += [] if reference in followed else [_without(part, "$ref") | target]
+            followed.add(reference)
+        elif isinstance(choices := part.get("anyOf"), list):
+            unread += [_without(part, "anyOf") | inner for inner in choices if isinstance(inner, dict)]
+        elif isinstance(types := part.get("type"), list):
+            yield from ({**part, "type": name} for name in types)
+        else:
+            yield part
+
+
+def _without(schema: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in schema.items() if name != key}
 
 
 def _parameter_types(root: object) -> ParameterTypes:
@@ -34,8 +62,12 @@ def _types(schema: object, root: object) -> set[str]:
         # Pydantic writes each nested model and enum as a reference, such as "#/$defs/Color".
         if isinstance(reference := _at(part, "$ref"), str) and reference not in followed:
             followed.add(reference)
-            unread.append(_at(root, *reference.split("/")[1:]))
+            unread.append(_target(reference, root))
     return types
+
+
+def _target(reference: str, root: object) -> object:
+    return _at(root, *reference.split("/")[1:])
 
 
 def _at(tree: object, *keys: str) -> object:

@@ -60,6 +60,11 @@ class _TokenBytes(dict[int, bytes]):
 _token_bytes = functools.lru_cache(maxsize=4)(_TokenBytes)
 
 
+def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    """What a token spells, a special one too. The unused rows of an embedding spell nothing."""
+    return _token_bytes(tokenizer, frozenset())[token] if token < tokenizer.vocab_size else b""
+
+
 def _byte_alphabet() -> dict[str, int]:
     """A byte-level vocabulary spells a printable byte as itself, and the others in turn from U+0100 on."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())

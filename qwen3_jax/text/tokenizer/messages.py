@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.text.schemas import tool_schemas
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
@@ -22,9 +23,12 @@ def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
 def checked_tools(tools: Sequence[Tool] | None) -> list[dict[str, Any]] | None:
     if tools is None:
         return None
-    if not isinstance(tools, Sequence) or not all(isinstance(tool, Mapping) for tool in tools):
-        raise Qwen3Error(f"tools must be a list of dicts, each the JSON schema of a function, got {tools!r:.80}.")
-    return [_plain(dict(tool), f"tools[{index}]") for index, tool in enumerate(tools)]
+    schemas = tool_schemas(tools)
+    if not isinstance(schemas, Sequence) or not all(isinstance(tool, Mapping) for tool in schemas):
+        raise Qwen3Error(
+            f"tools must be a list of dicts, each a function's schema, or of functions, got {tools!r:.80}."
+        )
+    return [_plain(dict(tool), f"tools[{index}]") for index, tool in enumerate(schemas)]
 
 
 def checked_variables(variables: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+from tests.text.common import llm, toy_folder  # noqa: F401
