@@ -12,6 +12,7 @@ from qwen3_jax.cli.convert import convert
 from qwen3_jax.cli.generate import generate
 from qwen3_jax.cli.info import info
 from qwen3_jax.cli.perplexity import perplexity
+from qwen3_jax.cli.serve import serve
 from qwen3_jax.errors import Qwen3Error
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, chat, convert, perplexity, bench, info):
+for command in (generate, chat, serve, convert, perplexity, bench, info):
     app.command()(command)
 
 

@@ -58,7 +58,7 @@ class Drafts:
     ) -> tuple[Speculation | None, Drafting | None]:
         """For a launch whose cache has so many `slots` in a row. Both are None if it should not draft."""
         speculation = jobs[0].served.speculation(rows)
-        if speculation is None or any(job.allowed for job in jobs):
+        if speculation is None or any(job.guide for job in jobs):
             return None, None
         capacity = max([_capacity(jobs, steps), *(kept.capacity for kept in map(self._find, jobs) if kept)])
         if not self._fits(jobs, rows, capacity):

@@ -35,6 +35,8 @@ class Engine:
         if not isinstance(prefix_cache, bool):
             raise Qwen3Error(f"prefix_cache must be True or False, got {prefix_cache!r}")
         self.cache_memory, self.prefix_cache = cache_memory, prefix_cache
+        self.grows = True
+        """Otherwise the pool has its largest size from the start."""
         self._orders: queue.SimpleQueue[Callable[[Rounds], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._rounds: Rounds | None = None
@@ -49,12 +51,14 @@ class Engine:
     def submit(self, jobs: Sequence[Job]) -> None:
         """One call's jobs, which are all refused if one could never fit."""
         if jobs[0].served.draft is not None:
-            declines(grammar=any(job.allowed for job in jobs))
+            declines(grammar=any(job.guide for job in jobs))
         with self._lock:
             if self._rounds is None:
                 served = jobs[0].served
                 hybrid = served.model.config.delta_net is not None
-                self._rounds = Rounds(Sizes.of(served, self.cache_memory), shares=self.prefix_cache, hybrid=hybrid)
+                self._rounds = Rounds(
+                    Sizes.of(served, self.cache_memory, grows=self.grows), shares=self.prefix_cache, hybrid=hybrid
+                )
             _refuse_too_long(jobs, self._rounds.sizes, self.cache_memory)
             with uninterrupted():
                 self._order(lambda rounds: rounds.scheduler.waiting.add(jobs))

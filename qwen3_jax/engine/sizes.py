@@ -35,11 +35,10 @@ class Sizes:
     """On each device."""
 
     @classmethod
-    def of(cls, served: ServedModel, share_of_memory: float) -> Self:
+    def of(cls, served: ServedModel, share_of_memory: float, *, grows: bool = True) -> Self:
         page, mesh = served.empty_page, served.model.mesh
         on_cpu = jax.default_backend() == "cpu"
-        chunks: tuple[tuple[int, int], ...]
-        rows, chunks = batch_sizes(), _CPU_CHUNKS if on_cpu else _ACCELERATOR_CHUNKS
+        rows, chunks = batch_sizes(), chunk_sizes()
         # A state takes its tokens in order, and the kernel widens all of an int8 cache's row for each row of a chunk.
         if page.recurrent or (page.kv.quantized and not on_cpu):
             chunks = tuple((1, count * width) for count, width in chunks)
@@ -52,7 +51,7 @@ class Sizes:
         rows = tuple(count for count in rows if count == 1 or count * state_bytes <= budget / 2)
         affordable = int((budget - rows[-1] * state_bytes) / page_bytes / _ALL_POOLS)
         largest = _rounded(min(max(affordable, 1), 2 * rows[-1] * pages_for(served.model.config.max_context)))
-        return cls(rows, chunks, _pool_sizes(largest), page_bytes)
+        return cls(rows, chunks, _pool_sizes(largest) if grows else (largest,), page_bytes)
 
     @property
     def most_tokens(self) -> int:
@@ -61,6 +60,10 @@ class Sizes:
 
 def batch_sizes() -> tuple[int, ...]:
     return _CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS
+
+
+def chunk_sizes() -> tuple[tuple[int, int], ...]:
+    return _CPU_CHUNKS if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNKS
 
 
 def free_memory(served: ServedModel) -> int:

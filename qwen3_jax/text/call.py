@@ -95,15 +95,19 @@ class Call(abc.ABC):
         if not failed:
             return [transcript.completion() for transcript in self.transcripts]
         which = f" in result {failed[0]} (the error's `results` has the others)" if len(self.transcripts) > 1 else ""
-        error = NanLogitsError(
-            f"The logits were NaN after {len(self.transcripts[failed[0]].tokens)} new tokens{which}. The weights may "
-            "be damaged, an edit or logits_fn may have left no token possible, or float16 overflowed: try "
-            "dtype='bfloat16'."
-        )
-        if (guide := self.transcripts[failed[0]].guide) and guide.fault:
-            error = DeadEndError(f"The answer's grammar could not be followed{which}: {guide.fault}. Simplify it.")
+        error = self.failure(failed[0], which)
         error.results = [None if transcript.met_nan else transcript.completion() for transcript in self.transcripts]
         raise error
+
+    def failure(self, index: int, which: str = "") -> NanLogitsError:
+        """Why that transcript was left with no token to choose."""
+        transcript = self.transcripts[index]
+        if transcript.guide and (fault := transcript.guide.fault):
+            return DeadEndError(f"The answer's grammar could not be followed{which}: {fault}. Simplify it.")
+        return NanLogitsError(
+            f"The logits were NaN after {len(transcript.tokens)} new tokens{which}. The weights may be damaged, an "
+            "edit or logits_fn may have left no token possible, or float16 overflowed: try dtype='bfloat16'."
+        )
 
     def prefix_after(self) -> CachedPrefix | None:
         """For the chat's next turn. The cache may be ahead of the tokens; None if a fault has lost it."""

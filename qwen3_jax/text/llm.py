@@ -95,6 +95,7 @@ class LLM:
             seed: fresh on each call if None.
             enable_thinking, tools, template_variables: passed to the chat template. A tool may be a Python function.
             tool_choice: "auto", "none", "required" or a tool's name. The last two are enforced.
+            parallel_tool_calls: if False, a reply has one call at most.
             json_schema, regex, choices: the answer follows a dict or a pydantic class, matches a pattern, or is one of
                 these strings. Thinking stays free.
             continue_final_message: go on with the last message, instead of answering it.

@@ -21,7 +21,7 @@ _WHOLE_NUMBERS = {
     "seed": (0, 2**64 - 1),
     "logprobs": (0, None),
 }
-_SWITCHES = ("ignore_eos", "continue_final_message")
+_SWITCHES = ("ignore_eos", "continue_final_message", "parallel_tool_calls")
 _KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "json_schema": ("a dict or a pydantic class", lambda value: isinstance(value, Mapping) or is_pydantic_class(value)),
     "regex": ("a str", lambda value: isinstance(value, str)),
@@ -54,6 +54,7 @@ class Options(TypedDict, total=False):
     enable_thinking: bool | None
     tools: Sequence[Tool | Callable[..., Any]] | None
     tool_choice: str | Tool | None
+    parallel_tool_calls: bool | None
     json_schema: Schema | type[pydantic.BaseModel] | None
     regex: str | None
     choices: Sequence[str] | None

@@ -113,6 +113,9 @@ class RequestReader:
             raise Qwen3Error(f"{name} must be one row of token ids, got shape {ids.shape}.")
         return ids.tolist()
 
+    def encode_prompts(self, prompts: Sequence[Prompt], name: str) -> list[list[int]]:
+        return [self.encode_prompt(prompt, f"{name}[{index}]", {}) for index, prompt in enumerate(prompts)]
+
     def encode(self, text: str, name: str, *, add_special_tokens: bool) -> list[int]:
         if self.context and len(text) > self.context and fewest_tokens(self.tokenizer, text) > self.context:
             raise self._too_long(f"{name} has {len(text):,} characters")

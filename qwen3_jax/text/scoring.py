@@ -18,7 +18,7 @@ from qwen3_jax.text.logprobs import token_logprobs
 from qwen3_jax.text.options import checked_options
 from qwen3_jax.text.packing import last_residuals
 from qwen3_jax.text.request import Prompt, RequestReader, as_batch
-from qwen3_jax.text.results import Score
+from qwen3_jax.text.results import Score, TokenLogprob
 from qwen3_jax.text.runtime import Runtime
 from qwen3_jax.text.tokenizer.messages import Tool
 
@@ -101,6 +101,20 @@ def score_pairs(
     return [scores[index] for index in range(len(pairs))]
 
 
+def score_tokens(
+    runtime: Runtime, reader: RequestReader, rows: Sequence[list[int]], alternatives: int
+) -> list[list[TokenLogprob]]:
+    """Every token of each row but its first."""
+    for index, tokens in enumerate(rows):
+        _check_readable(runtime, tokens, f"texts[{index}]")
+    scored: list[list[TokenLogprob]] = [[] for _ in rows]
+    for row in _last_residuals(runtime, rows):
+        for index in (index for index in row if len(rows[index]) > 1):
+            found = _predict(runtime.model, row[index][:-1], np.array(rows[index][1:], np.int32), alternatives)
+            scored[index] = _score(reader, "", rows[index], found, alternatives).logprobs
+    return scored
+
+
 def score_text(runtime: Runtime, reader: RequestReader, text: str, context: int | None) -> Score:
     tokens = reader.tokenizer.encode(text)
     if len(tokens) < 2:
@@ -117,6 +131,10 @@ def embed(runtime: Runtime, reader: RequestReader, texts: str | Sequence[str]) -
     if not all(isinstance(text, str) for text in listed):
         raise Qwen3Error(f"texts must be a str or a list of them, got {texts!r:.80}.")
     rows = [reader.encode(text, f"texts[{index}]", add_special_tokens=True) for index, text in enumerate(listed)]
+    return embed_tokens(runtime, rows)
+
+
+def embed_tokens(runtime: Runtime, rows: Sequence[list[int]]) -> np.ndarray:
     for index, tokens in enumerate(rows):
         _check_readable(runtime, tokens, f"texts[{index}]")
     vectors = np.empty((len(rows), runtime.model.config.hidden_size), np.float32)

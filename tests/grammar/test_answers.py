@@ -64,6 +64,13 @@ def test_a_call_that_cannot_share_a_batch_follows_its_grammar_too(llm):
     assert [result.text for result in alone] == [result.text for result in llm.generate("A place", **options)]
 
 
+def test_a_draft_stands_aside_and_says_so(llm, toy_folder):
+    drafting = qj.load(toy_folder, dtype="float32", draft="lookup")
+    with pytest.warns(UserWarning, match="grammar"):
+        result = drafting.generate("A place", json_schema=Place, **leaning(llm))
+    assert result.tokens == llm.generate("A place", json_schema=Place, **leaning(llm)).tokens
+
+
 def test_another_grammar_compiles_nothing(llm, compilations):
     llm.generate("A", regex="abc", **leaning(llm))
     compilations.clear()

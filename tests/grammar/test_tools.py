@@ -111,6 +111,7 @@ STRICT = {"name": "weather", "strict": True, "parameters": {"properties": {"city
         ({"tool_choice": "required"}, "Rain.", False),
         ({"tool_choice": "required"}, CALL.replace("kelvin", "miles"), False),
         ({"tool_choice": "required"}, CALL.replace("}}", ', "more": 1}}'), False),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, f"{CALL}\n{NOTE}", False),
         ({"tool_choice": "weather"}, CALL, True),
         ({"tool_choice": "weather"}, NOTE, False),
         ({"tool_choice": "weather"}, f"{CALL}\n{CALL}", False),
@@ -141,6 +142,12 @@ def test_markup_follows_the_schema(markup_llm, arguments, allowed):
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
     text = f"<tool_call>\n<function=weather>\n{parameters}</function>\n</tool_call>"
     assert accepts(markup_llm, text, tools=[weather], tool_choice="required") == allowed
+
+
+def test_a_free_reply_keeps_only_its_first_call_if_asked(llm):
+    script = toy.saying(llm.tokenizer, CALL + NOTE)
+    reply = llm.reply(QUESTION, tools=[weather, Note], parallel_tool_calls=False, logits_fn=script)
+    assert [call["name"] for call in reply.tool_calls] == ["weather"]
 
 
 def test_none_leaves_the_tools_out(llm):

@@ -26,6 +26,7 @@ class ReplyReader:
         in_thinking = self.begun_thinking or tokenizer.decode(request.prompt[-8:]).rstrip().endswith(THINK)
         tools = request.options.get("tools", ())
         self._parser = ReplyParser(in_thinking=in_thinking, tools=tools, on_thinking=on_thinking)
+        self._most_calls = None if request.options.get("parallel_tool_calls", True) else 1
         self._stops_thinking = END_THINK in request.stops
 
     def push(self, piece: str) -> str:
@@ -36,7 +37,7 @@ class ReplyReader:
         rest = parser.flush(cut_off=completion.finish_reason != "stop" or self._stops_thinking)
         text = read if completion.finish_reason == "cancelled" else parser.answer
         fields: dict[str, Any] = vars(completion) | {"text": text}
-        return rest, Reply(**fields, thinking=parser.thinking, tool_calls=parser.tool_calls)
+        return rest, Reply(**fields, thinking=parser.thinking, tool_calls=parser.tool_calls[: self._most_calls])
 
 
 def as_reply(tokenizer: Tokenizer, request: CheckedRequest, completion: Completion) -> Reply:

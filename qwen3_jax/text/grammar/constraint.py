@@ -76,16 +76,9 @@ def constraint_of(
         )
 
     definitions = lark.Definitions()
-    if must_call:
-        call = f"{lark.literal(CALL)} {call_bodies(tokenizer, _chosen(tools, choice), definitions)}"
-        reply = _one_or_more(call) if choice == "required" else call
-    elif not answers:
-        reply = f"({definitions.text_through(CALL)} {call_bodies(tokenizer, tools, definitions)})* {lark.ANY_TEXT}"
-    elif tools:
-        call = f"{lark.literal(CALL)} {call_bodies(tokenizer, tools, definitions)}"
-        reply = lark.either([_answer(options), _one_or_more(call)])
-    else:
-        reply = _answer(options)
+    reply = _answer(options) if answers and not must_call else ""
+    if tools or must_call:
+        reply = _with_calls(reply, call_bodies(tokenizer, _chosen(tools, choice), definitions), options, definitions)
 
     prompt_end = tokenizer.decode([token for token in prompt[-8:] if token < tokenizer.vocab_size]).rstrip()
     in_thinking = prompt_end.endswith(THINK)
@@ -103,13 +96,19 @@ def _answer(options: Mapping[str, Any]) -> str:
     return lark.pattern(options["regex"]) if "regex" in options else lark.either(map(lark.literal, options["choices"]))
 
 
-def _one_or_more(call: str) -> str:
-    return rf'{call} ("\n" {call})*'
+def _with_calls(answer: str, body: str, options: Mapping[str, Any], definitions: lark.Definitions) -> str:
+    """Calls in the place of the answer, if there is one; if they are not required either, within any text."""
+    choice, call = options.get("tool_choice", "auto"), f"{lark.literal(CALL)} {body}"
+    if choice == "auto" and not answer:
+        return f"({definitions.text_through(CALL)} {body})* {lark.ANY_TEXT}"
+    several = options.get("parallel_tool_calls", True) and choice in ("auto", "required")
+    calls = rf'{call} ("\n" {call})*' if several else call
+    return lark.either([answer, calls]) if answer else calls
 
 
 def _chosen(tools: Sequence[Tool], choice: str | Tool) -> Sequence[Tool]:
     name = choice if isinstance(choice, str) else function_of(choice).get("name")
-    chosen = [tool for tool in tools if choice == "required" or function_of(tool).get("name") == name]
+    chosen = [tool for tool in tools if choice in ("auto", "required") or function_of(tool).get("name") == name]
     if not chosen:
         names = ", ".join(str(function_of(tool).get("name")) for tool in tools)
         advice = f"Use 'auto', 'none', 'required' or one of {names:.200}." if tools else "Pass tools= too."

@@ -1,0 +1,94 @@
+"""`/v1/chat/completions`"""
+
+import contextlib
+import json
+import secrets
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import Response
+
+from qwen3_jax.serve import responses
+from qwen3_jax.serve.fields import ChatBody
+from qwen3_jax.serve.responses import Json
+from qwen3_jax.serve.service import Service, Update
+from qwen3_jax.text.chat.replies import ReplyReader
+from qwen3_jax.text.request import CheckedRequest
+from qwen3_jax.text.results import TokenLogprob
+from qwen3_jax.text.tokenizer.characters import token_bytes
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
+
+
+async def answer(service: Service, body: ChatBody, held: contextlib.ExitStack) -> Response:
+    service.admit(body.model, body.n, held)
+    requests = await service.read([[message.for_template() for message in body.messages]], body.options(), body.n)
+    updates = await service.generate(requests, held, streamed=body.stream)
+    writers = [_ChatWriter(service.tokenizer, request) for request in requests]
+    results: list[Any] = [None] * body.n
+
+    async def deltas() -> AsyncIterator[Json]:
+        async for update in updates:
+            results[update.choice] = update.result
+            for delta in writers[update.choice].deltas(update):
+                yield {"index": update.choice, "logprobs": None, "finish_reason": None} | delta
+
+    if body.stream:
+        head = responses.envelope("chatcmpl", "chat.completion.chunk", service.name)
+        return responses.streamed(head, deltas(), results, body)
+    async for _ in deltas():
+        pass
+    choices = [{"index": index} | writer.whole for index, writer in enumerate(writers)]
+    return responses.whole(responses.envelope("chatcmpl", "chat.completion", service.name), choices, results, body)
+
+
+class _ChatWriter:
+    """One choice. A tool call is sent in one piece, since only then is it known to be one."""
+
+    def __init__(self, tokenizer: Tokenizer, request: CheckedRequest):
+        self._tokenizer = tokenizer
+        self._thinking: list[str] = []
+        self._reader = ReplyReader(tokenizer, request, self._thinking.append)
+        self._logprobs: list[Json] = []
+        self._has_begun = False
+        self.whole: Json = {}
+        """After the last update."""
+
+    def deltas(self, update: Update) -> list[Json]:
+        deltas: list[Json] = [] if self._has_begun else [{"delta": {"role": "assistant", "content": ""}}]
+        self._has_begun = True
+        text, reply = self._reader.push(update.text), None
+        if update.result:
+            rest, reply = self._reader.conclude(update.result)
+            text += rest
+        if thinking := "".join(self._thinking):
+            deltas.append({"delta": {"reasoning_content": thinking}})
+            self._thinking.clear()
+        entries = [self._entry(token) for token in update.logprobs or []]
+        self._logprobs += entries
+        if text or entries:
+            deltas.append({"delta": {"content": text}, "logprobs": {"content": entries} if entries else None})
+        if reply is None:
+            return deltas
+
+        calls = [_tool_call(call) for call in reply.tool_calls]
+        reason = "tool_calls" if calls and reply.finish_reason == "stop" else reply.finish_reason
+        message: Json = {"role": "assistant", "content": reply.text or (None if calls else "")}
+        message |= {
+            key: value for key, value in (("reasoning_content", reply.thinking), ("tool_calls", calls)) if value
+        }
+        logprobs = None if update.logprobs is None else {"content": self._logprobs}
+        self.whole = {"message": message, "logprobs": logprobs, "finish_reason": reason}
+        deltas += [{"delta": {"tool_calls": [{"index": index} | call]}} for index, call in enumerate(calls)]
+        return [*deltas, {"delta": {}, "finish_reason": reason}]
+
+    def _entry(self, token: TokenLogprob) -> Json:
+        def described(each: TokenLogprob) -> Json:
+            spelling = token_bytes(self._tokenizer, each.token)
+            return {"token": responses.name_of(spelling), "logprob": responses.finite(each), "bytes": list(spelling)}
+
+        return described(token) | {"top_logprobs": [described(each) for each in token.alternatives]}
+
+
+def _tool_call(call: Json) -> Json:
+    function = {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}

@@ -1,0 +1,45 @@
+"""From an address to a server that runs until it is told to stop."""
+
+import contextlib
+import ipaddress
+import socket
+
+import uvicorn
+from fastapi import FastAPI
+
+from qwen3_jax.errors import Qwen3Error
+
+_GRACE_SECONDS = 300
+"""After SIGTERM, for running requests. Without a limit, a client that never reads could keep the server for good."""
+
+
+def bound_socket(host: str, port: int) -> socket.socket:
+    """It does not listen yet, so clients are turned away while the weights are read."""
+    with contextlib.ExitStack() as unless_bound:
+        try:
+            family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            bound = unless_bound.enter_context(socket.socket(family, kind, protocol))
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.bind(address)
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise Qwen3Error(
+                f"Cannot listen on {host}, port {port}: {reason}. Give another --host or --port."
+            ) from None
+        unless_bound.pop_all()
+    return bound
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def url_of(bound: socket.socket) -> str:
+    host, port = bound.getsockname()[:2]
+    return f"http://[{host}]:{port}" if bound.family == socket.AF_INET6 else f"http://{host}:{port}"
+
+
+def new_server(app: FastAPI) -> uvicorn.Server:
+    """Start it with `run([bound])`. It logs no requests, as even an address may hold a prompt."""
+    options = uvicorn.Config(app, ws="none", log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)
+    return uvicorn.Server(options)

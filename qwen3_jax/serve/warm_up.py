@@ -1,0 +1,32 @@
+"""Requests of the server's own, which compile the programs that most others will need."""
+
+from typing import Any
+
+import numpy as np
+
+from qwen3_jax.engine.sizes import batch_sizes, chunk_sizes
+from qwen3_jax.serve.service import Service
+from qwen3_jax.text.calls import new_call
+
+_SHORT_PROMPT = 4
+
+
+async def warm_up(service: Service) -> None:
+    """Each batch size, greedy and sampled; each chunk of a prompt; and one request with a grammar."""
+    if not service.runtime.model.config.has_head:
+        await service.embed([[0]])
+        return
+    # The largest comes first, since programs are compiled anew when the pool grows.
+    for rows in reversed(batch_sizes()):
+        for temperature in (0, 1):
+            await _generate(service, _SHORT_PROMPT, rows, temperature=temperature)
+    for rows, width in chunk_sizes():
+        await _generate(service, min(rows * width, service.runtime.model.config.max_context // 2), 1)
+    for temperature in (0, 1):
+        await _generate(service, _SHORT_PROMPT, 1, temperature=temperature, regex="[a-z]{9}", stop_token_ids=[0])
+
+
+async def _generate(service: Service, length: int, rows: int, **options: Any) -> None:
+    prompts = np.random.default_rng(length).integers(service.reader.vocab_size, size=(rows, length)).tolist()
+    requests = await service.read(prompts, {"max_new_tokens": 3, **options}, 1)
+    await new_call(service.runtime, service.tokenizer, requests).afinish()

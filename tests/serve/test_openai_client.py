@@ -1,0 +1,95 @@
+"""The `openai` package against SmolLM2's real weights. The requests are alike, so that few programs compile."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+from typing import Literal
+
+import numpy as np
+import pydantic
+import pytest
+
+import qwen3_jax as qj
+from tests.serve.support import NAME, running
+from tests.text import toy
+
+pytestmark = [pytest.mark.usefixtures("optimized"), pytest.mark.filterwarnings("ignore:deprecated")]
+
+CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
+GREEDY = {"model": NAME, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    return qj.load(toy.SMOLLM2, dtype="float32", progress=False)
+
+
+@pytest.fixture(scope="module")
+def client(smollm2):
+    with running(smollm2) as server:
+        yield server.client()
+
+
+def test_whole_and_streamed_answers_are_those_of_generate(smollm2, client):
+    expected = smollm2.generate(CAPITAL, temperature=0, max_new_tokens=20)
+    whole = client.chat.completions.create(messages=CAPITAL, max_completion_tokens=20, **GREEDY)
+    assert "Paris" in expected.text
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected.text, "stop")
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (expected.prompt_tokens, len(expected.tokens))
+
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = client.chat.completions.create(messages=CAPITAL, max_tokens=20, **options, **GREEDY)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.text
+    assert (len(chunks) > 3, chunks[-1].choices[0].finish_reason) == (True, "stop")
+    assert last.usage.total_tokens == whole.usage.total_tokens
+
+
+def test_parse_gives_an_instance(client):
+    class Capital(pydantic.BaseModel):
+        capital: str = pydantic.Field(max_length=12)
+        continent: Literal["Asia", "Europe"]
+
+    answer = client.chat.completions.parse(messages=CAPITAL, response_format=Capital, max_tokens=30, **GREEDY)
+    assert answer.choices[0].message.parsed == Capital(capital="Paris", continent="Europe")
+
+
+def test_completions(smollm2, client):
+    answer = client.completions.create(prompt="One, two, three,", max_tokens=5, **GREEDY)
+    assert answer.choices[0].text == smollm2.generate("One, two, three,", temperature=0, max_new_tokens=5).text
+
+
+def test_embeddings(smollm2, client):
+    texts = ["A cat sleeps.", "Rates rose."]
+    vectors, expected = client.embeddings.create(model=NAME, input=texts).data, smollm2.embed(texts)
+    unit = expected / np.linalg.norm(expected, axis=1, keepdims=True)
+    np.testing.assert_allclose([each.embedding for each in vectors], unit, atol=1e-6)
+
+
+def test_a_tool_round_trip(smollm2, tmp_path):
+    """SmolLM2's own template has no tools. Qwen3's takes its place, or the toy's where that file is not at hand."""
+    text = toy.TEMPLATE
+    with contextlib.suppress(pytest.skip.Exception):
+        text = json.loads((toy.qwen3_tokenizer_folder() / "tokenizer_config.json").read_bytes())["chat_template"]
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(smollm2.source / name, tmp_path / name)
+    (tmp_path / "chat_template.jinja").write_text(text)
+    reader = dataclasses.replace(smollm2._reader, tokenizer=qj.Tokenizer(tmp_path))
+    llm = qj.LLM(NAME, tmp_path, reader, smollm2._runtime)
+
+    parameters = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Paris"]}}, "required": ["city"]}
+    options = GREEDY | {"tools": [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]}
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    with running(llm) as server:
+        chat = server.client().chat.completions
+        with chat.stream(messages=messages, tool_choice="required", parallel_tool_calls=False, **options) as stream:
+            choice = stream.get_final_completion().choices[0]
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, call.function.name) == ("tool_calls", "weather")
+        assert (arguments := json.loads(call.function.arguments)) in ({"city": "Oslo"}, {"city": "Paris"})
+
+        result = {"role": "tool", "tool_call_id": call.id, "content": "It is snowing."}
+        answer = chat.create(messages=[*messages, choice.message, result], max_tokens=8, **options)
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": arguments}}]}
+    expected = llm.reply([*messages, called, result], tools=options["tools"], temperature=0, max_new_tokens=8)
+    assert (answer.choices[0].message.content, answer.usage.prompt_tokens) == (expected.text, expected.prompt_tokens)

@@ -1,0 +1,115 @@
+"""Keys, origins, limits, clients that hang up, and the command."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import threading
+
+import openai
+import pytest
+
+from qwen3_jax import cli
+from qwen3_jax.engine.runner import Runner
+from qwen3_jax.serve import running as serving
+from qwen3_jax.serve.gate import MOST_BODY_BYTES
+from tests.serve.support import Server, running, wait_until
+
+TEXT = "/v1/completions"
+SHORT = {"prompt": "A", "max_tokens": 1, "temperature": 0}
+LONG = {"prompt": "A", "max_tokens": 2000, "temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture
+def paused(monkeypatch):
+    """Decoding waits until this is set."""
+    go_on, decode = threading.Event(), Runner.decode
+    monkeypatch.setattr(Runner, "decode", lambda *arguments: go_on.wait() and decode(*arguments))
+    yield go_on
+    go_on.set()
+
+
+def test_a_key_guards_every_v1_route_and_no_other(llm):
+    with running(llm, api_key="sesame") as server:
+        for path, body in [("/v1/models", None), ("/v1/models/x", None), (TEXT, SHORT), ("/v1/embeddings", b"{")]:
+            for headers in ({}, {"Authorization": "Bearer sésame"}, {"Authorization": "sesame"}):
+                assert server.ask(path, body, **headers)[0] == 401
+        with pytest.raises(openai.AuthenticationError):
+            server.client("wrong").models.list()
+        assert server.client("sesame").models.list().data
+        assert server.ask("/health")[0] == server.ask("/metrics")[0] == 200
+
+
+def test_only_the_named_origins_are_let_in(llm, server):
+    page = "http://localhost:3000"
+    assert server.ask(TEXT, SHORT, Origin=page)[0] == 403
+    with running(llm, origins=[page]) as opened:
+        with contextlib.closing(opened.open("/v1/models", Origin=page)) as connection:
+            assert connection.getresponse().getheader("Access-Control-Allow-Origin") == page
+        assert opened.ask("/v1/models", Origin="http://localhost:3001")[0] == 403
+
+
+def test_a_large_body_is_refused_by_its_header_or_as_it_comes(server):
+    assert server.ask(TEXT, b"", **{"Content-Length": MOST_BODY_BYTES + 1})[0] == 413
+    assert server.ask(TEXT, iter([b" " * (MOST_BODY_BYTES + 1)]))[0] == 413
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_refuses_and_a_client_that_hangs_up_frees_its_row(llm, paused, stream):
+    with running(llm, max_queue=1) as server:
+        connection = server.open(TEXT, LONG | {"stream": stream})
+        wait_until(lambda: server.metrics()["rows_in_use"] == 1)
+        assert server.ask(TEXT, SHORT)[0] == 429
+        connection.close()
+        wait_until(lambda: server.metrics()["texts_queued"] == 0)
+        paused.set()
+        wait_until(lambda: server.metrics()["rows_in_use"] == server.metrics()["pages_in_use"] == 0)
+        assert server.ask(TEXT, SHORT)[0] == 200
+        metrics = server.metrics()
+    assert metrics['tokens_total{kind="generated"}'] == metrics['responses_total{status="499"}'] == 1
+    assert metrics['first_token_seconds_bucket{le="+Inf"}'] == metrics["first_token_seconds_count"] == 1
+
+
+def test_health_waits_for_the_common_programs(llm, paused, monkeypatch, compilations):
+    monkeypatch.setattr("qwen3_jax.serve.warm_up.batch_sizes", lambda: (1, 4))
+    with running(llm, warm=True) as server:
+        assert server.ask("/health")[0] == 503
+        paused.set()
+        wait_until(lambda: server.ask("/health")[0] == 200)
+        compilations.clear()
+        for fields in ({}, {"temperature": 0.7, "n": 3}, {"prompt": "long " * 40}, {"choices": ["yes", "no"]}):
+            assert server.ask(TEXT, SHORT | {"max_tokens": 9} | fields)[0] == 200
+    assert compilations == []
+
+
+def test_the_command_takes_a_key_from_the_environment_and_ends_its_requests_on_sigterm(toy_folder, monkeypatch):
+    monkeypatch.setenv("QWEN3_JAX_API_KEY", "sesame")
+    command = [sys.executable, "-m", "qwen3_jax", "serve", "-m", toy_folder, "--port", "0", "--no-warm-up"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            address = next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
+            server = Server(int(address.removeprefix("http://127.0.0.1:").removesuffix("/v1")), None)
+            assert server.ask("/v1/models")[0] == 401
+            connection = server.open(TEXT, LONG | {"prompt": "§"}, Authorization="Bearer sesame")
+            wait_until(lambda: server.metrics()["texts_queued"] == 1)
+            process.send_signal(signal.SIGTERM)
+            assert json.load(connection.getresponse())["usage"]["completion_tokens"] == LONG["max_tokens"]
+            assert process.communicate(timeout=60) == ("", "")
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(("key", "warns"), [([], True), (["--api-key", "sesame"], False)])
+def test_a_wider_address_without_a_key_is_warned_of(monkeypatch, capsys, tmp_path, key, warns):
+    assert serving.is_loopback("::1") and not serving.is_loopback("0.0.0.0")
+    monkeypatch.setattr(serving, "is_loopback", lambda address: False)
+    with pytest.raises(SystemExit):
+        cli.main(["serve", "-m", str(tmp_path), "--port", "0", *key])
+    assert ("anyone who can reach" in capsys.readouterr().err) == warns
+
+
+def test_a_port_in_use_is_refused_before_the_model_is_read(server, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["serve", "-m", "nowhere", "--port", str(server.port)])
+    assert "Cannot listen on 127.0.0.1" in capsys.readouterr().err
