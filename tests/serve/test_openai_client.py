@@ -86,7 +86,8 @@ def test_a_tool_round_trip(smollm2, tmp_path):
             choice = stream.get_final_completion().choices[0]
         (call,) = choice.message.tool_calls
         assert (choice.finish_reason, call.function.name) == ("tool_calls", "weather")
-        assert (arguments := json.loads(call.function.arguments)) in ({"city": "Oslo"}, {"city": "Paris"})
+        arguments = json.loads(call.function.arguments)
+        assert arguments in ({"city": "Oslo"}, {"city": "Paris"})
 
         result = {"role": "tool", "tool_call_id": call.id, "content": "It is snowing."}
         answer = chat.create(messages=[*messages, choice.message, result], max_tokens=8, **options)
