@@ -36,7 +36,7 @@ def mixed(size: str, quantize: str | None = None, kv_dtype: str | None = None) -
         assert all(result.text for result in results)
         assert max(result.cached_tokens for result in results) < 3
         for prompt, result, key in list(zip(prompts, results, keys, strict=True))[::_CHECKED_EVERY]:
-            if not (shortfall := _shortfall(model, prompt, result.tokens, key)) < LOGIT_TOLERANCE:
+            if not (shortfall := draw_shortfall(model, prompt, result.tokens, key)) < LOGIT_TOLERANCE:
                 raise AssertionError(f"a token lies {shortfall:.2f} below the reference's draw")
         return seconds
 
@@ -46,7 +46,7 @@ def mixed(size: str, quantize: str | None = None, kv_dtype: str | None = None) -
 
     # A first call this large brings the pool to its last size, so that only that one's programs compile.
     with ThreadPoolExecutor() as pool:
-        pool.submit(_shortfall, model, [0], [0], keys[0])
+        pool.submit(draw_shortfall, model, [0], [0], keys[0])
         llm.generate(list(random_prompt(model, 40, 1900)), max_new_tokens=1, temperature=1.0)
     for rows in (32, 8, 1):
         llm.generate(list(random_prompt(model, rows, 100) // rows), max_new_tokens=1, temperature=1.0)
@@ -55,7 +55,7 @@ def mixed(size: str, quantize: str | None = None, kv_dtype: str | None = None) -
     return measure
 
 
-def _shortfall(model: qj.Decoder, prompt: list[int], tokens: list[int], key: np.ndarray) -> float:
+def draw_shortfall(model: qj.Decoder, prompt: list[int], tokens: list[int], key: np.ndarray) -> float:
     """How far any token's logit lies below that of the plain forward pass's draw, with the same noise."""
     text = np.zeros(2 * workload.LONGEST + 1, np.int32)
     text[: len(prompt) + len(tokens)] = prompt + tokens

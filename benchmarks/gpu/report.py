@@ -138,6 +138,11 @@ def _targets(f: Figures) -> Iterator[Target]:
         yield Target(f"{size}, speed over eager transformers'", f[f"{size} 1x128 transformers eager"] / ours, times, 1)
     yield Target("0.6B, the mixed workload, tokens a second", f["0.6b mixed tokens/s"], "{:,.0f}", 18_000, 24_000)
     yield Target("32 streams beside a prompt of 32,768, longest stall", f["longest stall"], ms, 100, None, True)
+    for kind, library, must in (("stream", "llm.stream", 0.9), ("mixed", "llm.generate mixed", 0.85)):
+        kept = f[f"HTTP {kind} tokens/s"] / f[f"{library} tokens/s"]
+        yield Target(f"0.6B, {kind} over HTTP, of the library's speed", kept, share, must)
+    for name in [name for name in f if name.startswith("constrained tokens/s")]:
+        yield Target(f"0.6B, {name}", f[name], "{:,.0f}", 900, 1600)
     for name, must, aim in _STEP_TARGETS:
         yield Target(name, f[name], ms, must, aim, True)
     for kind in ("lookup", "small", "dflash"):

@@ -14,7 +14,7 @@ import numpy as np
 
 import qwen3_jax as qj
 from benchmarks.gpu import http_client, workload
-from benchmarks.gpu.batching import _shortfall
+from benchmarks.gpu.batching import draw_shortfall
 from benchmarks.gpu.decoding import LOGIT_TOLERANCE, check_tokens, random_prompt
 from benchmarks.gpu.harness import Figures, Measure, median_seconds
 from benchmarks.gpu.text import llm_around
@@ -75,7 +75,7 @@ def one_stream(shape: Any = "qwen3-0.6b") -> Measure:
 
 def constrained(shape: Any = "qwen3-0.6b") -> Measure:
     model = qj.random_model(shape, dtype="bfloat16")
-    llm, prompt = llm_around(model, prefix_cache=False), random_prompt(model, 1, 32)[0].tolist()
+    llm, prompt = llm_around(model, prefix_cache=False, cache_memory=0.3), random_prompt(model, 1, 32)[0].tolist()
     llm._runtime.engine.grows = False
     # The random tokenizer has no end token, and a quotation mark would end the one string early.
     ending = {"stop_token_ids": [model.config.vocab_size - 1], "max_new_tokens": _CONSTRAINED}
@@ -124,7 +124,7 @@ def mixed(shape: Any = "qwen3-0.6b", count: int = workload.REQUESTS) -> Measure:
     def speed(seconds: float, rows: list[list[int]]) -> float:
         assert list(map(len, rows)) == limits
         for prompt, tokens, key in list(zip(prompts, rows, keys, strict=True))[::_CHECKED_EVERY]:
-            if not (shortfall := _shortfall(model, prompt, tokens, key)) < LOGIT_TOLERANCE:
+            if not (shortfall := draw_shortfall(model, prompt, tokens, key)) < LOGIT_TOLERANCE:
                 raise AssertionError(f"a token lies {shortfall:.2f} below the reference's draw")
         return sum(limits) / seconds
 
@@ -139,7 +139,7 @@ def mixed(shape: Any = "qwen3-0.6b", count: int = workload.REQUESTS) -> Measure:
 
     # Each size of a batch and of a chunk is compiled now, whichever of them the timed runs come to need.
     with ThreadPoolExecutor() as pool:
-        pool.submit(_shortfall, model, [0], [0], keys[0])
+        pool.submit(draw_shortfall, model, [0], [0], keys[0])
         for rows, length in ((1, 100), (4, 200), (20, 200), (count, 100)):
             llm.generate(list(random_prompt(model, rows, length)), max_new_tokens=2, **options)
     server.ask([bodies[0] | {"max_tokens": 2}])
