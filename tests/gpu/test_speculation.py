@@ -18,7 +18,7 @@ from tests.speculation import support
 
 pytestmark = pytest.mark.gpu
 
-DENSE = dataclasses.replace(shapes.EXPERTS, experts=None, mlp_size=128)
+DENSE = dataclasses.replace(shapes.EXPERTS, architecture="qwen3", experts=None, mlp_size=128)
 HYBRID = dataclasses.replace(shapes.WIDE_HYBRID, experts=None, mlp_size=128)
 NEW = 48
 

@@ -1,6 +1,9 @@
 """`generate(draft=)` as a user calls it."""
 
 import functools
+import os
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -55,6 +58,40 @@ def test_what_cannot_speculate_says_so(tiny_model, options, reason):
     with pytest.warns(UserWarning, match=f"the draft is not used, as .*{reason}"):
         result = jax.eval_shape(lambda: qj.generate(tiny_model, PROMPT[:, :1], draft="lookup", **options))
     assert result.drafted_tokens.shape == (1,)
+
+
+@pytest.mark.slow
+def test_a_sharded_model_speculates(tmp_path, pytestconfig):
+    flags = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    command = [sys.executable, "-m", "tests.speculation.two_devices", tmp_path / "model"]
+    subprocess.run(command, env=os.environ | flags, cwd=pytestconfig.rootpath, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["lookup", "model", "dflash"])
+def test_64_bit_mode_changes_nothing(tiny_model, kind):
+    draft, want = support.draft_of(kind, tiny_model), qj.generate(tiny_model, PROMPT, max_new_tokens=60).tokens
+    with jax.enable_x64():
+        np.testing.assert_array_equal(qj.generate(tiny_model, PROMPT, max_new_tokens=60, draft=draft).tokens, want)
+
+
+@pytest.mark.slow
+def test_nan_ends_a_row_inside_a_block_but_a_drafts_ends_nothing(tiny_model):
+    def generate(model, draft):
+        return qj.generate(model, PROMPT, max_new_tokens=60, draft=draft)
+
+    plain = np.asarray(generate(tiny_model, None).tokens[0])
+    lost = generate(tiny_model, support.with_head(tiny_model, lambda head: head * np.nan))
+    np.testing.assert_array_equal(lost.tokens[0], plain)
+
+    first = next(index for index in range(2, 60) if plain[index] not in [*plain[:index], *PROMPT[0]])
+    embedding = tiny_model.params["embedding"].at[plain[first]].set(np.nan)
+    damaged = tiny_model.with_params(tiny_model.params | {"embedding": embedding})
+    want, got = generate(damaged, None), generate(damaged, tiny_model)
+    assert (want.finish_reasons[0], want.lengths[0]) == (qj.FinishReason.NAN, first + 1)
+    assert got.finish_reasons[0] == qj.FinishReason.NAN
+    np.testing.assert_array_equal(got.tokens[0, : got.lengths[0]], plain[: got.lengths[0]])
+    assert got.lengths[0] <= want.lengths[0]
 
 
 def test_bad_drafts_are_refused(tiny_model, make_model):

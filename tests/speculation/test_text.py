@@ -114,6 +114,13 @@ def test_what_cannot_speculate_says_so(toy_folder, drafting):
         assert drafting.generate("Hi", logits_fn=toy.saying(drafting.tokenizer, "Yes")).text == "Yes"
 
 
+@slow
+def test_a_grammar_does_without_the_draft_and_says_so(drafting):
+    with pytest.warns(UserWarning, match="the draft is not used, as a grammar"):
+        result = drafting.generate("Hi", choices=["yes", "no"])
+    assert (result.text in ("yes", "no"), result.drafted_tokens) == (True, 0)
+
+
 def test_a_draft_that_does_not_fit_is_refused_before_any_weights_are_read(tmp_path):
     def without_weights(name, **config):
         (tmp_path / name).mkdir()
