@@ -29,7 +29,8 @@ Generate = Callable[[str, list[dict[str, str]], int], tuple[list[int], int]]
 """`generate(draft, messages, limit)` gives the new tokens, and the count of the target's passes that made them."""
 
 
-def ours() -> Generate:
+def ours() -> tuple[Generate, Callable]:
+    """Also gives how far the worst of some tokens lies below the model's choice, when it reads them in one pass."""
     import qwen3_jax as qj
 
     llm = qj.load(TARGET, dtype="bfloat16", draft=SMALL, prefix_cache=False, progress=False)
@@ -39,10 +40,15 @@ def ours() -> Generate:
         result = llm.with_draft(drafts[draft]).generate(messages, max_new_tokens=limit, temperature=0)
         return result.tokens, len(result.tokens) - result.accepted_tokens
 
-    return generate
+    def shortfall(messages: list[dict[str, str]], tokens: list[int]) -> float:
+        prompt = llm.tokenizer.encode(llm.tokenizer.render_chat(messages), add_special_tokens=False)
+        scores = qj.score(llm.model, [prompt + tokens], logprobs=1)
+        return float((scores.top_logprobs[0, :, 0] - scores.logprobs[0])[len(prompt) - 1 :].max())
+
+    return generate, shortfall
 
 
-def theirs() -> Generate:
+def theirs() -> tuple[Generate, None]:
     import torch
     import transformers
 
@@ -62,7 +68,7 @@ def theirs() -> Generate:
         tokens = target.generate(**prompt, max_new_tokens=limit, do_sample=False, **drafts[draft])
         return tokens[0, prompt["input_ids"].shape[1] :].tolist(), len(passes)
 
-    return generate
+    return generate, None
 
 
 def main() -> None:
@@ -71,7 +77,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     arguments = parser.parse_args()
-    generate = {"ours": ours, "transformers": theirs}[arguments.side]()
+    generate, shortfall = {"ours": ours, "transformers": theirs}[arguments.side]()
     for task in arguments.tasks:
         messages, plain = [{"role": "user", "content": TASKS[task]}], None
         for draft in DRAFTS:
@@ -92,6 +98,8 @@ def main() -> None:
                 f"load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores",
                 flush=True,
             )
+            if shortfall and tokens != plain[0]:
+                print(f"  no token's logit lies more than {shortfall(messages, tokens):.3f} below the best", flush=True)
 
 
 if __name__ == "__main__":

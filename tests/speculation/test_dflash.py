@@ -43,6 +43,7 @@ def test_logits_are_the_packages_over_several_rounds(target, name):
         first = position
 
 
+@pytest.mark.slow
 def test_the_loop_gives_it_the_context_of_one_pass_over_the_text(target):
     """From a prompt in two chunks, and from rounds that keep a part of their block."""
     dflash, prompt = qj.load_draft(reference.STORED / "plain", target), np.arange(20, dtype=np.int32)[None]

@@ -76,7 +76,7 @@ def test_64_bit_mode_changes_nothing(tiny_model, kind):
 
 
 @pytest.mark.slow
-def test_nan_ends_a_row_inside_a_block_but_a_drafts_ends_nothing(tiny_model):
+def test_nan_ends_a_row_no_later_than_without_a_draft_and_a_drafts_ends_nothing(tiny_model):
     def generate(model, draft):
         return qj.generate(model, PROMPT, max_new_tokens=60, draft=draft)
 

@@ -37,6 +37,7 @@ def test_a_stream_ends_at_a_stop_string_in_the_middle_of_a_block(llm, drafting):
     assert len(want.tokens) % 5
 
 
+@slow
 def test_a_chats_next_turn_starts_from_what_the_draft_has_read(llm, drafting, monkeypatch):
     chats = [
         each.with_draft(each.draft).chat(**OPTIONS) for each in (llm, drafting.with_draft(support.blurred(llm.model)))

@@ -25,7 +25,7 @@ AnyDraft = Literal["lookup"] | Decoder | DFlash
 
 MOST_DRAFT_TOKENS = 63
 # What a step of a few tokens costs, in steps of one. See docs/speculation.md.
-_CPU_CHECK, _ACCELERATOR_CHECK = 1.5, 1.25
+_CPU_CHECK, _ACCELERATOR_CHECK = 1.8, 1.25
 _DEAREST = 0.2
 """A draft as large as its target could never gain. It is asked all the same, as a user may be trying things out."""
 
