@@ -13,6 +13,7 @@ from qwen3_jax.text.grammar.matcher import MOST_CHARACTERS
 from tests.grammar.support import QUESTION, accepts, leaning
 from tests.text import toy
 
+CHAIN = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(2500)} | {"2500": {}}
 NO_THINKING = {"enable_thinking": False}
 
 
@@ -149,6 +150,7 @@ def test_a_grammar_that_runs_into_a_dead_end_fails_alone(llm):
         ({"json_schema": {"const": object()}}, "only JSON values"),
         ({"json_schema": {"const": "\ud800"}}, "not a character"),
         ({"json_schema": {"title": "a" * MOST_CHARACTERS}}, "100,000 is the most"),
+        ({"json_schema": {"$ref": "#/$defs/0", "$defs": CHAIN}}, "1,000 levels at most"),
         ({"json_schema": "{}"}, "a dict or a pydantic class"),
         ({"regex": "(?=a)"}, "regex cannot be enforced"),
         ({"regex": "a\\"}, "regex cannot be enforced"),

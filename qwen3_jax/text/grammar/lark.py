@@ -1,7 +1,7 @@
 """Pieces of a grammar in llguidance's dialect of Lark. A user's text only ever gets into one quoted."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import llguidance
 
@@ -12,6 +12,8 @@ ANY_TEXT = "/(?s:.*)/"
 
 # Given free white space, a model can fill its limit with it. And no schema may ask to be only roughly followed.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MOST_LEVELS = 1000
+"""llguidance follows references by recursion, and a few thousand levels overflow the stack, which ends the process."""
 
 
 def literal(text: str) -> str:
@@ -29,9 +31,29 @@ def pattern(regex: str) -> str:
 
 def json_value(schema: Schema) -> str:
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT}, ensure_ascii=False, allow_nan=False)
+        text = json.dumps({**schema, "x-guidance": _JSON_LAYOUT}, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise Qwen3Error(f"A schema must hold only JSON values: {error}.") from None
+    if _deepest_path(schema) > _MOST_LEVELS:
+        raise Qwen3Error(
+            f"A schema's references may lead through {_MOST_LEVELS:,} levels at most, all together. Use fewer of them."
+        )
+    return f"%json {text}"
+
+
+def _deepest_path(schema: Schema) -> int:
+    """A bound: a path follows each reference once, from the deepest place at which it stands."""
+    depths: dict[str, int] = {}
+    unread: list[tuple[object, int]] = [(schema, 1)]
+    while unread:
+        part, depth = unread.pop()
+        if isinstance(part, Mapping):
+            if isinstance(reference := part.get("$ref"), str):
+                depths[reference] = max(depth, depths.get(reference, 0))
+            unread += [(inner, depth + 1) for inner in part.values()]
+        elif isinstance(part, list | tuple):
+            unread += [(inner, depth) for inner in part]
+    return sum(depths.values())
 
 
 def either(alternatives: Iterable[str]) -> str:

@@ -27,6 +27,7 @@ class _Spellings:
         unwritten = {token for text, token in special_tokens(tokenizer).items() if text not in TAGS}
         self.tokens = [b"" if token in unwritten else token_bytes(tokenizer, token) for token in range(model_size)]
         self._tokenizer, self._ids = tokenizer, {spelling: token for token, spelling in enumerate(self.tokens)}
+        self._longest = max(map(len, self.tokens))
         self.tokens.append(b"\xff<end>")
         self.eos_token_id, self.special_token_ids = model_size, [model_size]
 
@@ -38,8 +39,11 @@ class _Spellings:
         tokens = self._tokenizer.encode(text.decode(), add_special_tokens=False)
         if b"".join(self.tokens[token] for token in tokens if token < self.eos_token_id) == text:
             return tokens
-        tokens = []
-        while text and (length := next((n for n in range(len(text), 0, -1) if text[:n] in self._ids), 0)):
-            tokens.append(self._ids[text[:length]])
-            text = text[length:]
+        tokens, start = [], 0
+        while piece := self._longest_piece(text[start : start + self._longest]):
+            tokens.append(self._ids[piece])
+            start += len(piece)
         return tokens
+
+    def _longest_piece(self, text: bytes) -> bytes:
+        return next((text[:end] for end in range(len(text), 0, -1) if text[:end] in self._ids), b"")
