@@ -67,7 +67,7 @@ GROUPS = {
         Job("text.lone_stream", (), 4.2),
         Job("peer.mixed", ("0.6b", 30), 2),
     ],
-    "serving": [Job("serving.mixed", (), 26.5), Job("serving.one_stream", (), 4.5), Job("serving.constrained", (), 8)],
+    "serving": [Job("serving.mixed", (), 26.5), Job("serving.one_stream", (), 6), Job("serving.constrained", (), 8)],
     "speculation": [
         Job("speculation.rounds", (("lookup", "small", "dflash"),), 30),
         Job("speculation.rounds", (("dflash",), "int4", False), 14),

@@ -95,7 +95,7 @@ def constrained(shape: Any = "qwen3-0.6b") -> Measure:
 
 
 def _check_constrained(llm: qj.LLM, prompt: list[int], tokens: list[int], options: Any) -> None:
-    """Each token must be the likeliest that the grammar allows, when the plain JAX model reads the text in one pass."""
+    """Each token must be the likeliest that the grammar allows, when the model reads the text in one pass."""
     assert len(tokens) == _CONSTRAINED
     logits = np.array(_logits(llm.model, np.array([prompt + tokens[:-1]]))[0, len(prompt) - 1 :])
     for token, bias in options.get("logit_bias", {}).items():
