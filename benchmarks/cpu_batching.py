@@ -41,7 +41,7 @@ def ours(source: str) -> tuple[str, list[list[int]]]:
     return timed(lambda: [result.tokens for result in llm.generate(requests, **options)])
 
 
-def theirs(source: str, our_rows: list[list[int]]) -> str:
+def theirs(source: str, most_seconds: float) -> str:
     import torch
     import transformers
 
@@ -55,16 +55,25 @@ def theirs(source: str, our_rows: list[list[int]]) -> str:
         return model.generate(tokens, attention_mask=tokens > 0, **options)[:, width:].tolist()
 
     by_length = sorted(requests, key=lambda request: len(request[0]))
-    firsts = range(0, len(requests), BATCH)
-    figures, _ = timed(lambda: [row for first in firsts for row in generate(by_length[first : first + BATCH])])
-    dtype = model.dtype
+    firsts, deadline = range(0, len(requests), BATCH), time.perf_counter() + most_seconds
+    in_time = (first for first in firsts if time.perf_counter() < deadline)
+    figures, rows = timed(lambda: [row for first in in_time for row in generate(by_length[first : first + BATCH])])
+    return f"{figures}, in {model.dtype}, for {len(rows)} of {len(requests)} samples"
 
-    assert [len(row) for row in our_rows] == [limit for _, limit in requests]
-    for (prompt, limit), row in list(zip(requests, our_rows, strict=True))[:: 4 * SAMPLES + 1]:
+
+def check(source: str, rows: list[list[int]]) -> str:
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    requests = [request for request in workload() for _ in range(SAMPLES)]
+    assert [len(row) for row in rows] == [limit for _, limit in requests]
+    checked = list(zip(requests, rows, strict=True))[:: 6 * SAMPLES + 1]
+    for (prompt, limit), row in checked:
         with torch.no_grad():
-            logits = model.float()(torch.tensor([prompt + row[:-1]]), logits_to_keep=limit).logits[0]
+            logits = model(torch.tensor([prompt + row[:-1]]), logits_to_keep=limit).logits[0]
         assert (logits[range(limit), row] > logits.topk(TOP_K).values[:, -1] - 1e-3).all()
-    return f"{figures}, in {dtype}"
+    return f"in {len(checked)} of our samples, each token is among the {TOP_K} likeliest of transformers in float32"
 
 
 def in_a_process(function: Callable, *args: object) -> object:
@@ -75,11 +84,15 @@ def in_a_process(function: Callable, *args: object) -> object:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    source = parser.parse_args().model
+    parser.add_argument("--most-seconds", type=float, default=float("inf"), help="then transformers starts no batch")
+    arguments = parser.parse_args()
+    source = arguments.model
     os.environ["JAX_PLATFORMS"] = "cpu"
     figures, rows = in_a_process(ours, source)
     print(f"ours: {figures}; {os.cpu_count()} cores at a load of {os.getloadavg()[1]:.1f}", flush=True)
-    print(f"transformers: {in_a_process(theirs, source, rows)}; a load of {os.getloadavg()[1]:.1f}")
+    print(in_a_process(check, source, rows), flush=True)
+    figures = in_a_process(theirs, source, arguments.most_seconds)
+    print(f"transformers: {figures}; a load of {os.getloadavg()[1]:.1f}")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def test_a_list_gives_each_requests_own_tokens_in_any_order(llm, expected):
     wait_until_idle(llm)
 
 
-@pytest.mark.parametrize("prefix_cache", [True, False])
+@pytest.mark.parametrize("prefix_cache", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_requests_that_are_pushed_out_lose_nothing(toy_folder, expected, monkeypatch, pushed_out, prefix_cache):
     with_few_pages(monkeypatch, 12)
     llm = qj.load(toy_folder, dtype="float32", prefix_cache=prefix_cache)
@@ -64,7 +64,7 @@ def test_requests_that_are_pushed_out_lose_nothing(toy_folder, expected, monkeyp
     ("name", "settings"),
     [
         ("qwen3_next", {}),
-        ("qwen3-tied", {"kv_dtype": "int8", "quantize": "int8"}),
+        pytest.param("qwen3-tied", {"kv_dtype": "int8", "quantize": "int8"}, marks=pytest.mark.slow),
         *(pytest.param(name, {}, marks=pytest.mark.slow) for name in ("qwen2-sliding", "qwen3_moe", "starcoder2")),
     ],
     ids=str,
@@ -134,6 +134,7 @@ def test_the_pool_stays_within_its_share_and_can_be_given_back(toy_folder, monke
     assert llm.generate(REQUESTS[0]).cached_tokens == 0
 
 
+@pytest.mark.slow
 def test_a_pool_that_the_device_cannot_grow_serves_on(toy_folder, expected, monkeypatch):
     def at_most_32(old, pages):
         if pages > 32:

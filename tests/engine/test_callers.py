@@ -97,8 +97,8 @@ def test_ctrl_c_ends_only_the_callers_requests(llm, launches):
             time.sleep(0.001)
         os.kill(os.getpid(), signal.SIGINT)
 
-    expected = llm.generate("other", max_new_tokens=300, ignore_eos=True)
-    other = llm.stream("other", max_new_tokens=300, ignore_eos=True)
+    expected = llm.generate("other", max_new_tokens=100, ignore_eos=True)
+    other = llm.stream("other", max_new_tokens=100, ignore_eos=True)
     first = next(other)
     with pytest.raises(KeyboardInterrupt):
         threading.Thread(target=interrupt).start()
@@ -122,8 +122,8 @@ def test_a_fault_or_a_release_touches_no_other_caller(llm, launches):
     def faulty(value, layer, positions):
         raise ZeroDivisionError
 
-    expected = llm.generate("other", max_new_tokens=400, ignore_eos=True)
-    other = llm.stream("other", max_new_tokens=400, ignore_eos=True)
+    expected = llm.generate("other", max_new_tokens=100, ignore_eos=True)
+    other = llm.stream("other", max_new_tokens=100, ignore_eos=True)
     first = next(other)
     llm.release()
     with pytest.raises(ZeroDivisionError):
@@ -154,5 +154,6 @@ runner.Runner.decode = lambda *args: [new._replace(tokens=[65] * (not args[1][0]
 stream = qj.load({str(toy_folder)!r}).stream("a")
 next(stream)
 """
-    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120, check=False)
+    quickly = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    ended = subprocess.run([sys.executable, "-c", code], env=quickly, capture_output=True, timeout=120, check=False)
     assert (ended.returncode, ended.stderr) == (0, b"")

@@ -84,7 +84,11 @@ def test_generation_with_a_cache_split_by_rows_and_heads(kind, alone, folders):
     assert largest_share(found.cache.grow(found.cache.capacity + 64).kv) == 1 / 8
 
 
-@pytest.mark.parametrize(("kind", "config"), [(AUTO, CONFIG), (EXPLICIT, TWO_LAYER_HYBRID)], ids=["dense", "hybrid"])
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [pytest.param(AUTO, CONFIG, marks=pytest.mark.slow), (EXPLICIT, TWO_LAYER_HYBRID)],
+    ids=["dense", "hybrid"],
+)
 def test_the_engine_splits_its_pool_by_heads(kind, config, tmp_path, monkeypatch):
     monkeypatch.setattr(engine_sizes, "_CPU_ROWS", (4,))
     monkeypatch.setattr(engine_sizes, "_CPU_CHUNKS", ((2, 16),))
