@@ -13,7 +13,7 @@ from qwen3_jax.sampling.top_k import argmax, top_k
 
 # A top_k below this is served from this many candidates; anything else takes an exact path over the whole vocabulary.
 _CANDIDATES = 64
-_MOST_RANKED_ROWS = 64
+MOST_RANKED_ROWS = 64
 """With more, finding the candidates costs more than a branch does, so it is done only behind one."""
 
 
@@ -64,13 +64,13 @@ def sample(
 
     if branch:
         return Sample(lax.cond(ranked.any(), exactly, lambda: unranked), sound, jnp.array(True))
-    token, settled = from_candidates() if len(logits) <= _MOST_RANKED_ROWS else (unranked, ~ranked.any())
+    token, settled = from_candidates() if len(logits) <= MOST_RANKED_ROWS else (unranked, ~ranked.any())
     return Sample(token, sound, settled)
 
 
 def may_need_no_branch(sampling: Sampling, vocab_size: int) -> Bool[Array, " batch"]:
     """For a `Sampling` with a value for each row."""
-    is_small = (sampling.top_k > 0) & (sampling.top_k < _CANDIDATES) & (jnp.size(sampling.top_k) <= _MOST_RANKED_ROWS)
+    is_small = (sampling.top_k > 0) & (sampling.top_k < _CANDIDATES) & (jnp.size(sampling.top_k) <= MOST_RANKED_ROWS)
     return ~_needs_ranks(sampling, vocab_size) | is_small
 
 

@@ -15,6 +15,7 @@ from qwen3_jax.generation.next_token import choose_token, draw
 from qwen3_jax.generation.rules import Rules
 from qwen3_jax.generation.speculation.draft import Drafted
 from qwen3_jax.generation.state import State
+from qwen3_jax.sampling.filters import MOST_RANKED_ROWS
 from qwen3_jax.sampling.penalties import IN_OUTPUT
 
 _NOTED = ("tokens", "logprobs", "top_tokens", "top_logprobs")
@@ -49,8 +50,9 @@ def is_right(drafted: Drafted, chosen: Drafted) -> Bool[Array, "batch width"]:
 
 
 def pick(rules: Rules, state: State, logits: Array, drafted: Drafted, places: Array) -> Int32[Array, "batch places"]:
-    """A `Pick`. It takes no branch: a guess need not be exact."""
-    tokens = draw(*_supposing(rules, state, drafted, places), logits.reshape(places.size, -1), branch=False).token
+    """A `Pick`. A guess need not be exact, so it takes a branch only where the filters would otherwise be left out."""
+    branch = places.size > MOST_RANKED_ROWS
+    tokens = draw(*_supposing(rules, state, drafted, places), logits.reshape(places.size, -1), branch=branch).token
     return tokens.reshape(places.shape)
 
 
