@@ -29,8 +29,8 @@ def speeds(figures: Figures) -> Any:
 
 
 def levels(figures: Figures) -> Any:
-    sizes = ("0.6b", "8b", "30b-a3b", "32b")
-    chart, panels = plt.subplots(1, len(sizes), figsize=(11, 2.2), layout="constrained")
+    sizes = [size for size in ("0.6b", "8b", "30b-a3b", "32b") if f"{size} bfloat16 megakernel" in figures]
+    chart, panels = plt.subplots(1, len(sizes), figsize=(8, 2.2), layout="constrained")
     for panel, size in zip(panels, sizes, strict=True):
         times = {name: time for name in _WEIGHT_COLOURS if (time := figures.get(f"{size} {name} megakernel"))}
         _bars(panel, size, times, _WEIGHT_COLOURS, 1e3 / min(times.values()))

@@ -51,6 +51,8 @@ def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | N
         return "fused kernels need a head, and the model has none"
     if model.updates:
         return "fused kernels do not apply an adapter that is not merged"
+    if reason := _to_precision(model):
+        return reason
     if is_quantized(getattr(model.layers.mlp, "shared_gate", None)):
         return "fused kernels do not read a quantized gate of a shared expert"
     if config.sliding_window is not None:
@@ -75,6 +77,12 @@ def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | N
 def to_megakernel(model: Decoder, batch: int) -> str | None:
     """Beyond those to a fused step."""
     return _to_plan(_Shapes.of(model), model.config, batch)
+
+
+def _to_precision(model: Decoder) -> str | None:
+    if model.quantized and model.dtype == np.float32:
+        return "fused kernels multiply levels by 16 bits of each activation, and these are float32"
+    return None
 
 
 class _Shapes(NamedTuple):

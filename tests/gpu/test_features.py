@@ -63,7 +63,7 @@ def test_matches_plain_float32(case):
         ("int4", "float32", "xla", [150], None, 1e-5),
         ("int8", "float32", "pallas", [150], None, 1e-5),
         ("fp8", "float32", "auto", [188, 1, 70], None, 1e-5),
-        ("int4", "float32", "megakernel", [150], None, 1e-5),
+        ("int4", "float32", "auto", [150], None, 1e-5),
         ("fp8", "bfloat16", "megakernel", [150], "int8", 3e-2),
         ("int4", "bfloat16", "pallas", [188, 1, 70], None, 1.5e-2),
     ],

@@ -55,7 +55,9 @@ def test_partly_accepted_drafts_give_the_models_tokens(config, kind, batch, quan
     # Without a penalty, a random model soon repeats one token.
     for sampling in (qj.Sampling(), qj.Sampling(frequency_penalty=1)):
         own = generate(np.full((batch, 14 + NEW), -1, np.int32), sampling)
-        partly = generate(support.script_of(prompt, [14] * batch, own.tokens, 0.3, 320), sampling)
+        script = support.script_of(prompt, [14] * batch, own.tokens, 0.3, 320)
+        script[:, 15] = own.tokens[:, 1]  # Past a near tie that tips the other way, the script is never right again.
+        partly = generate(script, sampling)
         assert ((partly.accepted_tokens > 0) & (partly.accepted_tokens < partly.drafted_tokens)).all()
         assert kind != "model" or own.accepted_tokens[0] > 0.7 * own.drafted_tokens[0]
         for output in (own, partly):

@@ -151,6 +151,11 @@ def test_the_kernels_take_levels_or_say_why_not(monkeypatch):
     with pytest.raises(qj.Qwen3Error, match="'megakernel' cannot run: these levels need a multiple of 32 in a group"):
         choose_backend("megakernel", fine, 1)
 
+    exact = jax.eval_shape(lambda model: qj.quantize(model, "int4"), shapes.abstract(shapes.EXPERTS, "float32"))
+    assert not choose_backend("pallas", exact, 1).fused
+    with pytest.raises(qj.Qwen3Error, match="by 16 bits of each activation, and these are float32"):
+        choose_backend("megakernel", exact, 1)
+
 
 def test_the_fused_step_reads_each_matrix_in_its_own_levels():
     """With each operation's reference in the place of its kernel."""
