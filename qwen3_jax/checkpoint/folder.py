@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qwen3_jax.checkpoint import hub, layout, shards
+from qwen3_jax.checkpoint import foreign, hub, layout, shards
 from qwen3_jax.checkpoint.manifest import Manifest, read_manifest
 from qwen3_jax.checkpoint.peft import Adapter, open_adapter
 from qwen3_jax.checkpoint.quantizing_reader import quantizing
@@ -31,7 +31,7 @@ class Checkpoint(Location):
 
     @property
     def tokenizer_location(self) -> Location:
-        return self.adapter.location if self.adapter and self.adapter.has_tokenizer else self
+        return self.adapter.location if self.adapter and self.adapter.has_tokenizer() else self
 
     @property
     def quantized(self) -> str | None:
@@ -111,7 +111,10 @@ def _has_weights(location: Location) -> bool:
     """Some trainers save the base's `config.json` with an adapter, so that alone does not tell."""
 
     def are_among(names: Iterable[str]) -> bool:
-        return any(name in (layout.MANIFEST, layout.SHARD_INDEX) or shards.may_hold_the_model(name) for name in names)
+        return any(
+            name in (layout.MANIFEST, layout.SHARD_INDEX) or shards.may_hold_the_model(name) or foreign.is_a_model(name)
+            for name in names
+        )
 
     if not (location.folder / layout.CONFIG).exists():
         return False

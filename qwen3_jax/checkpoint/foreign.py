@@ -24,9 +24,15 @@ _KINDS = [
 ]
 
 
+def is_a_model(file_name: str) -> bool:
+    """Whether it holds a whole model that is not read. Trainers leave other pickles beside an adapter."""
+    return fnmatch(file_name.lower(), "pytorch_model*.bin")
+
+
 def refuse(place: str, file_names: Iterable[str]) -> None:
     """For a place with no usable weights: raises if the files there tell what it holds instead."""
     names = sorted(file_names)
+    names = list(filter(is_a_model, names)) or names
     for patterns, explanation in _KINDS:
         for name in names:
             if any(fnmatch(name.lower(), pattern) for pattern in patterns):

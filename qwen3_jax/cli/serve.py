@@ -1,6 +1,7 @@
 """`qwen3-jax serve`"""
 
 import dataclasses
+import os
 import warnings
 from typing import Annotated
 
@@ -38,6 +39,8 @@ def serve(
         from qwen3_jax.serve.service import Service
     except ModuleNotFoundError as error:
         raise Qwen3Error(f"The server needs {error.name}. Install qwen3-jax with its extra, as '.[serve]'.") from None
+    if api_key is None:
+        api_key = os.environ.get("QWEN3_JAX_API_KEY")  # Typer takes an empty variable for one that is not set.
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise Qwen3Error("The API key is empty, or starts or ends with white space, so no client could send it.")
 

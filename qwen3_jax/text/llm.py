@@ -157,7 +157,7 @@ class LLM:
     ) -> list[Score]:
         """How likely each continuation is after the prompt, which is read once. Each is tokenized by itself.
 
-        Takes `logprobs`, `enable_thinking` and `tools`, as `generate` does.
+        Takes `logprobs`, `enable_thinking`, `tools` and `continue_final_message`, as `generate` does.
         """
         return scoring.score_continuations(self._runtime, self._reader, prompt, continuations, options)
 

@@ -35,6 +35,7 @@ class ScoreOptions(TypedDict, total=False):
     logprobs: int | None
     enable_thinking: bool | None
     tools: Sequence[Tool] | None
+    continue_final_message: bool | None
 
 
 def score_continuations(

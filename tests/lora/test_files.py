@@ -47,6 +47,17 @@ def test_a_folder_with_only_an_adapter_names_its_base(adapter, merged):
     assert same_weights(qj.load_model(adapter, "float32"), merged)
 
 
+def test_what_lies_beside_an_adapter_is_not_passed_over(adapter):
+    change_json(adapter / CONFIG, base_model_name_or_path=str(TIED))
+    (adapter / "chat_template.jinja").write_text("{{ messages }}")
+    with pytest.raises(qj.Qwen3Error, match=r"has a chat_template\.jinja but no tokenizer"):
+        qj.load(adapter)
+    shutil.copy(TIED / "config.json", adapter)
+    (adapter / "pytorch_model.bin").write_bytes(b"weights")
+    with pytest.raises(qj.Qwen3Error, match=r"pytorch_model\.bin holds pickled"):
+        qj.load_model(adapter)
+
+
 def test_an_adapter_beside_the_weights_is_applied_once(adapter, model, merged, tmp_path):
     both = shutil.copytree(TIED, adapter, dirs_exist_ok=True)
     assert not same_weights(model, merged)

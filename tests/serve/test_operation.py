@@ -113,3 +113,10 @@ def test_a_port_in_use_is_refused_before_the_model_is_read(server, capsys):
     with pytest.raises(SystemExit):
         cli.main(["serve", "-m", "nowhere", "--port", str(server.port)])
     assert "Cannot listen on 127.0.0.1" in capsys.readouterr().err
+
+
+def test_an_empty_key_in_the_environment_is_refused(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("QWEN3_JAX_API_KEY", "")
+    with pytest.raises(SystemExit):
+        cli.main(["serve", "--model", str(tmp_path), "--port", "0"])
+    assert "The API key is empty" in capsys.readouterr().err

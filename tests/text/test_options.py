@@ -54,6 +54,7 @@ def test_a_final_message_is_continued_or_warned_of(llm):
     assert llm.generate(BEGUN, continue_final_message=True, max_new_tokens=5) == llm.generate(text, max_new_tokens=5)
     with pytest.warns(UserWarning, match="continue_final_message"):
         llm.generate(BEGUN, max_new_tokens=1)
+    assert llm.score(BEGUN, ["yes"], continue_final_message=True) == llm.score(text, ["yes"])
 
 
 @pytest.mark.parametrize(

@@ -23,11 +23,16 @@ class Adapter:
     location: Location
     settings: AdapterSettings
 
-    @property
     def has_tokenizer(self) -> bool:
         """Trainers save theirs with the adapter, and it may have another chat template than the base's."""
         files = {*self.location.unfetched, *(path.name for path in self.location.folder.iterdir())}
-        return "tokenizer_config.json" in files and bool(files & {"tokenizer.json", "vocab.json"})
+        is_whole = "tokenizer_config.json" in files and bool(files & {"tokenizer.json", "vocab.json"})
+        if "chat_template.jinja" in files and not is_whole:
+            raise Qwen3Error(
+                f"{self.location.hub_id or self.location.folder} has a chat_template.jinja but no tokenizer. Put the "
+                "base's tokenizer.json and tokenizer_config.json beside it, or remove it to use the base's template"
+            )
+        return is_whole
 
     def read(self, config: ModelConfig, progress: bool) -> Lora:
         """On the host, in float32."""
