@@ -148,7 +148,7 @@ def interpreted(function):
 
     def dots(levels, x, _, cut):
         wide = [
-            jnp.stack(unpack(part), -1).reshape(len(part), -1) + level_words.Packing.of(cut).zero for part in levels
+            jnp.stack(unpack(part), -1).reshape(len(part), -1) + level_words.LevelWord.of(cut).zero for part in levels
         ]
         return [part @ x.astype(jnp.float32).T * level_words.PRODUCT_UNIT for part in [*wide, jnp.ones_like(wide[0])]]
 

@@ -21,6 +21,7 @@ def full_pass_logprobs(llm, tokens):
 
 
 def test_greedy_tokens_are_the_forward_pass_best_among_known_ids(llm):
+    llm.release()  # Another test may have left this prompt's pages.
     prompt = llm.tokenizer.encode("Once upon")
     out = llm.generate("Once upon", max_new_tokens=40)
     logprobs = full_pass_logprobs(llm, prompt + out.tokens)[len(prompt) - 1 :][: len(out.tokens)]
