@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from pallas_kernels.common.tiles import round_up
 from qwen3_jax.engine import rows as batch_rows
 from qwen3_jax.engine.job import Job
 from qwen3_jax.engine.prefixes import common_length
@@ -127,7 +128,7 @@ def _capacity(jobs: Sequence[Job], steps: int) -> int:
     capacity, context = _SMALLEST_CAPACITY, jobs[0].served.model.config.max_context
     while capacity < needed:
         capacity *= _GROWTH
-    return min(capacity, context + -context % 256)
+    return min(capacity, round_up(context, 256))
 
 
 def _is_whole(memory: Memory) -> bool:

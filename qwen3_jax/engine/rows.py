@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from pallas_kernels.common.tiles import round_up
 from qwen3_jax import sharding
 from qwen3_jax.engine.job import Job, NewTokens
 from qwen3_jax.generation.results import FinishReason, Output
@@ -55,7 +56,7 @@ def empty_output(jobs: Sequence[Job], rows: int, vocab_size: int, drafts: bool) 
         return np.zeros((rows, MOST_STEPS, *shape), dtype)
 
     asked = [job.alternatives for job in jobs if job.alternatives is not None]
-    count = min(-(-max([1, *asked]) // _ALTERNATIVES_STEP) * _ALTERNATIVES_STEP, vocab_size)
+    count = min(round_up(max([1, *asked]), _ALTERNATIVES_STEP), vocab_size)
     return Output(
         tokens=zeros(np.int32),
         lengths=column([], rows),

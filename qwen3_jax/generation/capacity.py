@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from pallas_kernels.common.tiles import round_up
 from qwen3_jax import inputs
 from qwen3_jax.cache import Cache, refuse_donated
 from qwen3_jax.cache.recurrent import recurrent_shapes
@@ -50,7 +51,7 @@ def writable_cache(
         return cache if donate else cache.copy()
     if capacity is None and window is None:
         longest = int(lengths.max()) if inputs.known(lengths) else time
-        capacity = -(-min(longest + new_tokens, model.config.max_context) // _CAPACITY_STEP) * _CAPACITY_STEP
+        capacity = round_up(min(longest + new_tokens, model.config.max_context), _CAPACITY_STEP)
     return model.init_cache(batch, capacity, kv_dtype, window=window, keep_first=keep_first)
 
 

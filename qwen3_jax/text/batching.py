@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from pallas_kernels.common.tiles import round_up
 from qwen3_jax.progress import progress_bar
 
 _SMALLEST_CACHE = 2048
@@ -26,11 +27,7 @@ def capacity_for(tokens: int, batch: int, context: int) -> int:
     """Each capacity compiles its own programs, so they double, until doubling would waste too much memory."""
     wanted = max(tokens, _SMALLEST_CACHE // batch, _SMALLEST_ROW)
     doubled = 1 << (wanted - 1).bit_length()
-    return min(doubled, _round_up(wanted, _LARGEST_STEP), _round_up(context, _SMALLEST_ROW))
-
-
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
+    return min(doubled, round_up(wanted, _LARGEST_STEP), round_up(context, _SMALLEST_ROW))
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float32
 
+from pallas_kernels.common.tiles import round_up
 from qwen3_jax import sharding
 from qwen3_jax.model import Decoder
 
@@ -35,7 +36,7 @@ def packed(lengths: Sequence[int], usual: int) -> Iterator[tuple[int, list[int]]
     while waiting:
         members = [waiting.pop()]
         needed = max(lengths[members[0]], min(total, usual), _NARROWEST)
-        width = min(1 << (needed - 1).bit_length(), -(-needed // _LARGEST_STEP) * _LARGEST_STEP)
+        width = min(1 << (needed - 1).bit_length(), round_up(needed, _LARGEST_STEP))
         room = width - lengths[members[0]] if width <= usual else 0
         while fitting := bisect.bisect_right(waiting, room, key=lengths.__getitem__):
             members.append(waiting.pop(fitting - 1))

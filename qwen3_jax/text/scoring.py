@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 import jax
 import numpy as np
 
+from pallas_kernels.common.tiles import round_up
 from qwen3_jax import generation, sharding
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation.scoring import logprobs_of
@@ -215,7 +216,7 @@ def _predict(model: Decoder, x: np.ndarray, targets: np.ndarray, alternatives: i
 def _in_blocks(run: Callable[..., Any], *arrays: np.ndarray) -> Any:
     """`run` on rows of the arrays, always as many at a time, so that it compiles once."""
     rows, block = len(arrays[0]), _CPU_HEAD_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_HEAD_ROWS
-    filled = np.arange(rows + -rows % block).clip(max=rows - 1).reshape(-1, block)
+    filled = np.arange(round_up(rows, block)).clip(max=rows - 1).reshape(-1, block)
     results = jax.device_get([run(*(array[indices] for array in arrays)) for indices in filled])
     return jax.tree.map(lambda *blocks: np.concatenate(blocks)[:rows], *results)
 
