@@ -1,5 +1,8 @@
 """The exception for a user's mistakes."""
 
+import contextlib
+from collections.abc import Iterator
+
 _CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
@@ -8,6 +11,15 @@ class Qwen3Error(Exception):
 
     def __str__(self) -> str:
         return printable(super().__str__())
+
+
+@contextlib.contextmanager
+def prefixed(place: object) -> Iterator[None]:
+    """Puts the name of a file or a flag before the message of a `Qwen3Error` that the block raises."""
+    try:
+        yield
+    except Qwen3Error as error:
+        raise Qwen3Error(f"{place}: {error}") from None
 
 
 def printable(text: str) -> str:

@@ -52,7 +52,7 @@ def check_destination(destination: Path, source: Path | None, overwrite: bool) -
         raise Qwen3Error(f"the destination {destination} exists. To replace it, pass --overwrite (overwrite=True)")
 
 
-def check_room(destination: Path, nbytes: int) -> None:
+def check_disk_space(destination: Path, nbytes: int) -> None:
     disk = shutil.disk_usage(destination.parent)
     if disk.total and disk.free < nbytes:  # Mounted buckets report a size of 0.
         raise Qwen3Error(

@@ -1,15 +1,17 @@
 """A draft's checkpoint: a smaller model's, or DFlash's as it is published."""
 
 import dataclasses
+from pathlib import Path
 
 from qwen3_jax import sharding
-from qwen3_jax.checkpoint import hub, layout, placement, shards
+from qwen3_jax.checkpoint import layout, placement
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.load import read_model
+from qwen3_jax.checkpoint.reader import Reader
 from qwen3_jax.checkpoint.safetensors_reader import SafetensorsReader
 from qwen3_jax.checkpoint.source import Location, Source, find
 from qwen3_jax.config.drafts import DFlashConfig, check_vocabulary, is_dflash, parse_dflash_config
-from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.errors import Qwen3Error, prefixed
 from qwen3_jax.files import read_json_object
 from qwen3_jax.memory import require_memory
 from qwen3_jax.model import Decoder, names, vocab_size
@@ -27,19 +29,18 @@ def load_draft(
 
     `source` is a smaller model with the same tokenizer, or a DFlash checkpoint that was made for this one.
     """
-    return open_draft(source, model, revision).read(model, progress)
+    return read_draft(open_draft(source, model, revision), model, progress)
 
 
-@dataclasses.dataclass(frozen=True)
-class DraftCheckpoint:
-    location: Location
-    dflash: DFlashConfig | None
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DFlashCheckpoint(Location):
+    config: DFlashConfig
 
-    def read(self, target: Decoder, progress: bool) -> Decoder | DFlash:
-        if self.dflash is not None:
-            return _read_dflash(self.location, self.dflash, target, progress)
-        assert isinstance(self.location, Checkpoint)
-        return read_model(self.location, target.dtype, None, target.mesh, progress)
+    def open_weights(self, progress: bool) -> Reader:
+        return self.open_or_download(lambda: _DFlashReader(self.folder, self.config), progress)
+
+
+DraftCheckpoint = Checkpoint | DFlashCheckpoint
 
 
 def open_draft(source: Source, target: Decoder, revision: str | None = None) -> DraftCheckpoint:
@@ -50,20 +51,28 @@ def open_draft(source: Source, target: Decoder, revision: str | None = None) -> 
         checkpoint = open_checkpoint(source, revision)
         check_vocabulary(target_size, checkpoint.config.vocab_size)
         sharding.check_mesh(target.mesh, checkpoint.config)
-        return DraftCheckpoint(checkpoint, None)
-    try:
+        return checkpoint
+    with prefixed(path):
         config = parse_dflash_config(fields)
         config.check_target(target.config)
         sharding.check_mesh(target.mesh, config.layers)
-    except Qwen3Error as error:
-        raise Qwen3Error(f"{path}: {error}") from None
-    return DraftCheckpoint(location, config)
+    return DFlashCheckpoint(**vars(location), config=config)
+
+
+def read_draft(checkpoint: DraftCheckpoint, target: Decoder, progress: bool) -> Decoder | DFlash:
+    if isinstance(checkpoint, Checkpoint):
+        return read_model(checkpoint, target.dtype, None, target.mesh, progress)
+    reader = checkpoint.open_weights(progress)
+    wanted = sharding.placed(target.mesh, in_dtype(reader.stored_params(), target.dtype))
+    require_memory("the draft", sharding.bytes_on_a_device(target.mesh, wanted))
+    with progress_bar("Loading the draft", placement.bytes_to_read(wanted), enabled=progress) as bar:
+        return DFlash(checkpoint.config, placement.read_to_devices(reader, wanted, bar.update))
 
 
 class _DFlashReader(SafetensorsReader):
-    def __init__(self, location: Location, dflash: DFlashConfig):
+    def __init__(self, folder: Path, dflash: DFlashConfig):
         self._dflash = dflash
-        super().__init__(location.folder, dflash.layers, packings=(), keep_fp8=False)
+        super().__init__(folder, dflash.layers, packings=(), keep_fp8=False)
 
     def _layout(self) -> tuple[dict[str, list[names.Piece]], dict[str, tuple[int, ...]]]:
         shapes, pieces = dflash_shapes(self._dflash), names.pieces_by_path(self.config)
@@ -73,19 +82,3 @@ class _DFlashReader(SafetensorsReader):
         if unused := self._tensors.keys() - {piece.tensor for each in pieces.values() for piece in each}:
             raise Qwen3Error(f"{self._tensors[min(unused)]} has no place in DFlash. Use a plain DFlash checkpoint")
         return pieces, shapes
-
-
-def _read_dflash(location: Location, config: DFlashConfig, target: Decoder, progress: bool) -> DFlash:
-    try:
-        reader = _DFlashReader(location, config)
-    except shards.MissingWeights:
-        if location.hub_id is None:
-            raise
-        commit = location.folder.name
-        files = shards.choose_shards(location.folder, hub.file_names(location.hub_id, commit))
-        hub.download_files(location.hub_id, commit, files, progress)
-        reader = _DFlashReader(location, config)
-    wanted = sharding.placed(target.mesh, in_dtype(reader.stored_params(), target.dtype))
-    require_memory("the draft", sharding.bytes_on_a_device(target.mesh, wanted))
-    with progress_bar("Loading the draft", placement.bytes_to_read(wanted), enabled=progress) as bar:
-        return DFlash(config, placement.read_to_devices(reader, wanted, bar.update))

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from qwen3_jax.checkpoint import foreign, hub, layout, shards
+from qwen3_jax.checkpoint import foreign, layout, shards
 from qwen3_jax.checkpoint.manifest import Manifest, read_manifest
-from qwen3_jax.checkpoint.peft import Adapter, open_adapter
+from qwen3_jax.checkpoint.peft import Adapter, find_adapter, open_adapter
 from qwen3_jax.checkpoint.quantizing_reader import quantizing
 from qwen3_jax.checkpoint.reader import Reader
 from qwen3_jax.checkpoint.safetensors_reader import SafetensorsReader
 from qwen3_jax.checkpoint.source import Location, Source, find
 from qwen3_jax.config import ModelConfig, RopeScaling, read_config, read_packings
+from qwen3_jax.config.drafts import is_dflash
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
 from qwen3_jax.model.params import Abstract, abstract_by_path, in_dtype
@@ -56,18 +57,7 @@ class Checkpoint(Location):
 
         With a `scheme`, they are quantized as they are read.
         """
-        try:
-            return self._reader(scheme)
-        except shards.MissingWeights:
-            if self.hub_id is None:
-                raise
-        commit = self.folder.name
-        if self.manifest:
-            files = [f"{layout.ORBAX_WEIGHTS}/*"]
-        else:
-            files = shards.choose_shards(self.folder, hub.file_names(self.hub_id, commit))
-        hub.download_files(self.hub_id, commit, files, progress)
-        return self._reader(scheme)
+        return self.open_or_download(lambda: self._reader(scheme), progress)
 
     def _reader(self, scheme: Scheme | None) -> Reader:
         keep_fp8 = scheme is not None and scheme.name == "fp8"
@@ -93,7 +83,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """An adapter may be named apart, lie beside the weights, or be the source itself and name its base."""
     location = find(source, revision)
-    found = None if adapter is None else open_adapter(find(adapter, needs=layout.ADAPTER_CONFIG))
+    found = None if adapter is None else find_adapter(adapter)
     if (location.folder / layout.ADAPTER_CONFIG).exists():
         if found and found.location.folder != location.folder:
             raise Qwen3Error(f"{source} has an adapter of its own, and only one is applied. Merge it with convert")
@@ -103,7 +93,9 @@ def open_checkpoint(
     # First, as a newer format may have a config that this release cannot read.
     manifest = read_manifest(location.folder)
     path = location.folder / layout.CONFIG
-    config, fields = read_config(path, rope_scaling), read_json_object(path)
+    if is_dflash(fields := read_json_object(path)):
+        raise Qwen3Error(f"{location.name} is a DFlash draft. Load the model that it is for, and pass it as draft=")
+    config = read_config(path, rope_scaling)
     return Checkpoint(**vars(location), config=config, config_fields=fields, manifest=manifest, adapter=found)
 
 
@@ -118,20 +110,21 @@ def _has_weights(location: Location) -> bool:
 
     if not (location.folder / layout.CONFIG).exists():
         return False
-    if are_among(os.listdir(location.folder)):
-        return True
-    return location.hub_id is not None and are_among(hub.file_names(location.hub_id, location.folder.name))
+    return are_among(os.listdir(location.folder)) or are_among(location.file_names())
 
 
 def _base_of(adapter: Adapter) -> Location:
-    name, place = adapter.settings.base_model_name_or_path, adapter.location.hub_id or adapter.location.folder
+    name, place = adapter.settings.base_model_name_or_path, adapter.location.name
     advice = "Name the base as the model, and the adapter with adapter= (--adapter)"
     if not name:
         raise Qwen3Error(f"{place} holds only an adapter, which does not name its base. {advice}")
     try:
         base = find(name, None if os.path.isdir(name) else adapter.settings.revision, needs=layout.CONFIG)
+        read_packings(read_json_object(base.folder / layout.CONFIG))  # Many name a copy that bitsandbytes has made.
     except Qwen3Error as error:
-        raise Qwen3Error(f"{place} holds only an adapter, and its base cannot be found. {advice}: {error}") from None
+        raise Qwen3Error(
+            f"{place} holds only an adapter, and its base cannot be used. {advice}. {name}: {error}"
+        ) from None
     if (base.folder / layout.ADAPTER_CONFIG).exists():
         raise Qwen3Error(f"{place} holds only an adapter, and its base, {name}, has one too. {advice}")
     return base

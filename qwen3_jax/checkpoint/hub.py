@@ -45,6 +45,9 @@ def download_files(hub_id: str, commit: str, names: list[str], progress: bool) -
 
 
 def file_names(hub_id: str, commit: str) -> list[str]:
+    """A commit never changes, so the list that a download has cached will do."""
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(hub_id, revision=commit)]
     with _explained(hub_id, commit):
         return huggingface_hub.HfApi().list_repo_files(hub_id, revision=commit)
 

@@ -4,11 +4,13 @@ import dataclasses
 import difflib
 import os
 import re
+from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
 
-from qwen3_jax.checkpoint import foreign, hub, layout
+from qwen3_jax.checkpoint import foreign, hub, layout, shards
 from qwen3_jax.checkpoint.manifest import read_manifest
+from qwen3_jax.checkpoint.reader import Reader
 from qwen3_jax.config import config_names
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
@@ -25,6 +27,26 @@ class Location:
     """If set, the folder is a snapshot in the hub's cache, and its weights may not be there yet."""
     unfetched: tuple[str, ...] = ()
     """The files of the repository that the snapshot lacks, if the hub cannot be reached."""
+
+    @property
+    def name(self) -> str:
+        return self.hub_id or str(self.folder)
+
+    def file_names(self) -> list[str]:
+        """Those that are not downloaded yet too."""
+        return hub.file_names(self.hub_id, self.folder.name) if self.hub_id else os.listdir(self.folder)
+
+    def open_or_download(self, open_reader: Callable[[], Reader], progress: bool) -> Reader:
+        """If `open_reader` misses weights in a hub snapshot, they are downloaded, and it is called again."""
+        try:
+            return open_reader()
+        except shards.MissingWeights:
+            if self.hub_id is None:
+                raise
+        is_orbax = (self.folder / layout.MANIFEST).exists()
+        files = [f"{layout.ORBAX_WEIGHTS}/*"] if is_orbax else shards.choose_shards(self.folder, self.file_names())
+        hub.download_files(self.hub_id, self.folder.name, files, progress)
+        return open_reader()
 
     def require(self, *patterns: str) -> None:
         """Going on without such a file would look like a checkpoint that never had it, and give other results."""
@@ -48,7 +70,7 @@ def find(source: Source, revision: str | None = None, needs: str | None = None) 
     """A folder that exists wins over a hub id with the same spelling. By default it needs either kind of config."""
     configs = [needs] if needs else [layout.CONFIG, layout.ADAPTER_CONFIG]
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise Qwen3Error(f"the model must be a folder or a hub id such as 'Qwen/Qwen3-0.6B', got {source!r}")
+        raise Qwen3Error(f"the model must be a folder or a hub id such as 'Qwen/Qwen3-0.6B', got {source!r:.80}")
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         if revision is not None:

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.checkpoint import atomic, layout, orbax_paths
-from qwen3_jax.checkpoint.destination import check_destination, check_room, explained, resolve_destination
+from qwen3_jax.checkpoint.destination import check_destination, check_disk_space, explained, resolve_destination
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.hosts import on_first_process
 from qwen3_jax.checkpoint.lazy_params import LazyParams
@@ -188,7 +188,7 @@ def _write(
             cleanup.enter_context(atomic.staged(destination))
             # Again, as staging puts back a folder that a killed run had moved aside.
             check_destination(destination, source, overwrite)
-            check_room(destination, total)
+            check_disk_space(destination, total)
             _write_small_files(weights, sources, folder)
 
     def finish() -> None:

@@ -7,7 +7,7 @@ import typer
 from qwen3_jax import checkpoint
 from qwen3_jax.checkpoint.write import Format
 from qwen3_jax.cli import terminal
-from qwen3_jax.cli.flags import AdapterFlag, QuantizeFlag
+from qwen3_jax.cli.flags import AdapterFlag, ProgressFlag, QuantizeFlag, RevisionFlag
 
 
 def convert(
@@ -19,11 +19,20 @@ def convert(
     ] = None,
     quantize: QuantizeFlag = None,
     adapter: AdapterFlag = None,
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub id.")] = None,
+    revision: RevisionFlag = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint at DEST.")] = False,
+    progress: ProgressFlag = True,
 ) -> None:
     """Convert a checkpoint between safetensors and Orbax, with its tokenizer."""
     folder = checkpoint.convert(
-        source, dest, to=to, dtype=dtype, quantize=quantize, adapter=adapter, revision=revision, overwrite=overwrite
+        source,
+        dest,
+        to=to,
+        dtype=dtype,
+        quantize=quantize,
+        adapter=adapter,
+        revision=revision,
+        overwrite=overwrite,
+        progress=progress,
     )
     terminal.show_message(f"Wrote {folder}")

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from qwen3_jax.cli.compilation_cache import configure
 from qwen3_jax.config import config_names, named_config
-from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.errors import Qwen3Error, prefixed
 from qwen3_jax.sharding import tensor_parallel_mesh
 from qwen3_jax.text.loading import Unloaded, weightless_runtime
 from qwen3_jax.text.runtime import Runtime
@@ -21,19 +21,21 @@ from qwen3_jax.text.runtime import Runtime
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 QuantizeFlag = Annotated[str | None, typer.Option(help="Round the matrices to int4, int8 or fp8 as they are read.")]
 AdapterFlag = Annotated[str | None, typer.Option(help="A folder or hub id with a LoRA adapter in PEFT's files.")]
+RevisionFlag = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]
+ProgressFlag = Annotated[bool, typer.Option(help="Show progress bars in a terminal.")]
 SystemFlag = Annotated[str | None, typer.Option(help="A system message.")]
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelFlags:
     model: Annotated[str, typer.Option("--model", "-m", help="A hub id or a folder.")] = "Qwen/Qwen3-0.6B"
-    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None
-    dtype: Annotated[str, typer.Option(help="Of the weights: auto, bfloat16, float16 or float32.")] = "auto"
+    revision: RevisionFlag = None
+    dtype: Annotated[str, typer.Option(help="Of activations and plain weights: bfloat16, float16 or float32.")] = "auto"
     quantize: QuantizeFlag = None
     adapter: AdapterFlag = None
     draft: Annotated[str | None, typer.Option(help="lookup, a smaller model, or a DFlash checkpoint.")] = None
     draft_tokens: Annotated[int | None, typer.Option(help="The most that --draft proposes at a time.")] = None
-    kv_dtype: Annotated[str | None, typer.Option(help="Of the cache: int8, or a type of the weights.")] = None
+    kv_dtype: Annotated[str | None, typer.Option(help="Of the cache: int8, or a type that --dtype takes.")] = None
     backend: Annotated[str, typer.Option(help="auto, xla, pallas or megakernel.")] = "auto"
     window: Annotated[int | None, typer.Option(help="Keep only this many of the last tokens.")] = None
     keep_first: Annotated[int, typer.Option(help="With --window, also keep this many of the first.")] = 0
@@ -41,6 +43,7 @@ class ModelFlags:
     tensor_parallel: Annotated[int, typer.Option(min=1, help="Shard the model over this many devices.")] = 1
     cache_memory: Annotated[float, typer.Option(help="The cache may grow to this share of free memory.")] = 0.8
     prefix_cache: Annotated[bool, typer.Option(help="Let requests share what they begin with.")] = True
+    progress: ProgressFlag = True
     compilation_cache: Annotated[
         bool, typer.Option(callback=configure, help="Keep compiled programs between runs, in ~/.cache/qwen3-jax.")
     ] = True
@@ -64,13 +67,11 @@ class ModelFlags:
 
     def _settings(self) -> dict[str, Any]:
         names = ("dtype", "quantize", "kv_dtype", "backend", "window", "keep_first", "cache_memory", "prefix_cache")
-        return {name: getattr(self, name) for name in names} | {"mesh": self._mesh()}
+        return {name: getattr(self, name) for name in names} | {"mesh": self._mesh(), "progress": self.progress}
 
     def _mesh(self) -> Mesh | None:
-        try:
+        with prefixed("--tensor-parallel"):
             return tensor_parallel_mesh(self.tensor_parallel) if self.tensor_parallel > 1 else None
-        except Qwen3Error as error:
-            raise Qwen3Error(f"--tensor-parallel: {error}") from None
 
     def _rope_scaling(self) -> Any:
         try:

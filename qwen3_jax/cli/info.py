@@ -26,6 +26,11 @@ def info(source: ModelFlags, as_json: JsonFlag = False) -> None:
     else:
         unloaded = source.open()
         facts |= describe(unloaded.runtime, unloaded.defaults())
+        if unloaded.adapter_name:
+            how = "beside the quantized weights" if unloaded.runtime.model.updates else "merged into the weights"
+            facts["adapter"] = f"{unloaded.adapter_name}, {how}"
+        if source.draft and unloaded.runtime.draft:
+            facts["draft"] = source.draft
     if as_json:
         terminal.show_json(facts)
     else:

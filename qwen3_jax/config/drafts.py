@@ -7,6 +7,7 @@ from typing import Any
 import pydantic
 
 from qwen3_jax.config.model_config import ModelConfig
+from qwen3_jax.config.quantization import read_packings
 from qwen3_jax.config.reader import parse_config
 from qwen3_jax.config.validation import Count, NonNegative, Positive, validate
 from qwen3_jax.errors import Qwen3Error
@@ -77,6 +78,8 @@ def parse_dflash_config(fields: Mapping[str, Any]) -> DFlashConfig:
         raise Qwen3Error(f"architectures is {classes}, which is not implemented. Use a {_CLASS} checkpoint")
     if not isinstance(own := fields.get("dflash_config", {}), Mapping):
         raise Qwen3Error(f"dflash_config must be a dict, got {own!r:.80}")
+    if read_packings(fields):
+        raise Qwen3Error("it describes quantized weights, which are not implemented for DFlash. Use the plain draft")
     keys = validate(_DFlashKeys, {**fields, **own}, "")
     layers = parse_config({**fields, "model_type": "qwen3", "architectures": None, "is_causal": None})
     causal = layers.sliding_layers if keys.is_causal is None else range(layers.num_layers * keys.is_causal)

@@ -10,7 +10,7 @@ from qwen3_jax.config.model_config import Activation, ModelConfig
 from qwen3_jax.config.quantization import read_packings
 from qwen3_jax.config.rope_scaling import RopeKeys, RopeScaling
 from qwen3_jax.config.validation import validate
-from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.errors import Qwen3Error, prefixed
 from qwen3_jax.files import read_json_object
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -35,10 +35,8 @@ def read_config(path: Path, rope_scaling: RopeScaling | Mapping[str, Any] | None
     text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
     if rope_scaling is not None:
         text.update(_unscaled_rope(text))
-    try:
+    with prefixed(path):
         config = parse_config(fields)
-    except Qwen3Error as error:
-        raise Qwen3Error(f"{path}: {error}") from None
     if isinstance(rope_scaling, Mapping):
         rope_scaling = {_ORIGINAL_CONTEXT: text[_ORIGINAL_CONTEXT], **rope_scaling}
     return config if rope_scaling is None else config.with_rope_scaling(rope_scaling)

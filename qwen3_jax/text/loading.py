@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from qwen3_jax.backends import choose_backend
 from qwen3_jax.checkpoint import layout
-from qwen3_jax.checkpoint.draft import DraftCheckpoint, open_draft
+from qwen3_jax.checkpoint.draft import DraftCheckpoint, open_draft, read_draft
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.load import read_model
 from qwen3_jax.config import ModelConfig, RopeScaling
@@ -19,7 +19,7 @@ from qwen3_jax.dtypes import resolve_dtype, resolve_kv_dtype
 from qwen3_jax.engine import Engine
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation.speculation.choosing import AnyDraft, declines
-from qwen3_jax.model import Decoder
+from qwen3_jax.model import Decoder, init_lora
 from qwen3_jax.model.params import abstract_by_path, nested
 from qwen3_jax.quantization.scheme import optional_scheme, quantized_as
 from qwen3_jax.sharding import check_mesh
@@ -57,7 +57,8 @@ def load(
         quantize: round the matrices to "int4", "int8" or "fp8" as they are read.
         adapter: a folder or hub id with a LoRA adapter in PEFT's files. It is merged, unless the weights are quantized.
         draft: proposes tokens, which the model then checks several at a time: "lookup", or the hub id or folder of a
-            smaller model with the same tokenizer or of a DFlash checkpoint. It changes no answer.
+            smaller model with the same tokenizer or of a DFlash checkpoint. It changes no answer. `quantize` is not
+            applied to it: name a quantized checkpoint, or pass a model such as `load_model(source, quantize="int8")`.
         draft_tokens: the most that it proposes at a time.
         kv_dtype: of the cache: one of those or "int8". `dtype` by default.
         backend: "xla", "pallas" or "megakernel"; "auto" is the fastest that can run.
@@ -111,20 +112,26 @@ class Unloaded:
         self._checkpoint = open_checkpoint(source, revision, rope_scaling, adapter)
         self._name = os.fspath(source)
         self.runtime = weightless_runtime(self._checkpoint.config, self._checkpoint, quantize=quantize, **settings)
-        self._draft: Any = draft
+        self._draft_files: DraftCheckpoint | None = None
         if isinstance(draft, str | os.PathLike) and draft != "lookup":
-            self._draft, draft = open_draft(draft, self.runtime.model), "lookup"  # Which stands in until it is read.
+            self._draft_files = open_draft(draft, self.runtime.model)
+            draft = "lookup"  # It stands in until the files are read.
         self.runtime = self.runtime.with_draft(draft, draft_tokens)  # type: ignore[arg-type]
         if draft is not None and declines(window=self.runtime.window):
-            self._draft, self.runtime = None, self.runtime.with_draft(None, None)
+            self._draft_files, self.runtime = None, self.runtime.with_draft(None, None)
+
+    @property
+    def adapter_name(self) -> str | None:
+        """The hub id or folder of the adapter, whether it was named or came with the model."""
+        return self._checkpoint.adapter.location.name if self._checkpoint.adapter else None
 
     @functools.cached_property
     def reader(self) -> RequestReader:
         """Made at first use, as describing or timing a model needs no tokenizer."""
         self._checkpoint.tokenizer_location.require(*layout.COMPANIONS)
         tokenizer = Tokenizer(self._checkpoint.tokenizer_location.folder)
-        if isinstance(self._draft, DraftCheckpoint):
-            _check_tokenizer(self._draft, tokenizer)
+        if self._draft_files:
+            _check_tokenizer(self._draft_files, tokenizer)
         context = None if self.runtime.window else self._checkpoint.config.max_context
         return RequestReader(
             tokenizer, self.defaults(tokenizer.eos_token_id), context, self._checkpoint.config.vocab_size
@@ -140,17 +147,19 @@ class Unloaded:
         return LLM(self._name, checkpoint.folder, reader, self.load_runtime(), checkpoint.tokenizer_location.folder)
 
     def load_runtime(self) -> Runtime:
-        shape = self.runtime.model
-        model = read_model(self._checkpoint, shape.dtype, self._scheme, shape.mesh, self.runtime.progress)
+        shape, progress = self.runtime.model, self.runtime.progress
+        if self._draft_files:
+            self._draft_files.open_weights(progress)  # A fault in them is found before the model's are read.
+        model = read_model(self._checkpoint, shape.dtype, self._scheme, shape.mesh, progress)
         runtime = self.runtime.with_model(model)
-        if isinstance(self._draft, DraftCheckpoint):
-            return runtime.with_draft(self._draft.read(model, runtime.progress), runtime.draft_tokens)
+        if self._draft_files:
+            return runtime.with_draft(read_draft(self._draft_files, model, progress), runtime.draft_tokens)
         return runtime
 
 
 def _check_tokenizer(draft: DraftCheckpoint, tokenizer: Tokenizer) -> None:
     """DFlash has none, and a smaller model needs none."""
-    folder = draft.location.folder
+    folder = draft.folder
     has_one = any((folder / name).exists() for name in ("tokenizer.json", "vocab.json"))
     if has_one and (token := first_difference(tokenizer, Tokenizer(folder))) is not None:
         raise Qwen3Error(
@@ -179,6 +188,9 @@ def weightless_runtime(
     dtype = resolve_dtype(dtype)
     params = checkpoint.expected_params(dtype) if checkpoint else abstract_by_path(config, dtype)
     model = Decoder(config, nested(quantized_as(optional_scheme(quantize), params)), mesh=mesh)
+    if checkpoint and checkpoint.adapter and model.quantized:
+        # It will stay unmerged, which rules out some back ends. For that, any adapter can stand in.
+        model = jax.eval_shape(lambda model: model.with_lora(init_lora(model, targets="o_proj")), model)
     choose_backend(backend, model, 1)
     kv_dtype = None if kv_dtype is None else resolve_kv_dtype(kv_dtype, dtype)
     capacity = 1 if window is None else None

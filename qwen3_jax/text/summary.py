@@ -5,7 +5,6 @@ import math
 import jax
 
 from qwen3_jax.backends import choose_backend
-from qwen3_jax.model import Decoder
 from qwen3_jax.model.footprint import in_fewer_bits, storage
 from qwen3_jax.model.params import by_path, tree_bytes
 from qwen3_jax.sampling import Sampling
@@ -18,6 +17,7 @@ def describe(runtime: Runtime, defaults: GenerationDefaults | None) -> dict[str,
     cache = jax.eval_shape(lambda model: model.init_cache(capacity=1, kv_dtype=runtime.kv_dtype), model)
     choice = choose_backend(runtime.backend, model, 1)
     params = by_path(model.params)
+    count = sum(math.prod(param.shape) for param in params.values())
     context = f"{config.max_context:,} tokens"
     if config.rope_scaling:
         context += f", {config.rope_scaling.kind} RoPE scaling by {config.rope_scaling.factor:g}"
@@ -29,7 +29,7 @@ def describe(runtime: Runtime, defaults: GenerationDefaults | None) -> dict[str,
         "attention": f"{config.num_heads} query heads and {config.num_kv_heads} key/value heads of {config.head_dim}",
         "vocabulary": f"{config.vocab_size:,}, {'tied' if config.tied_head else 'untied'} head",
         "context": context,
-        "weights": f"{parameter_count(model):,} in {storage(params)}, {weight_bytes(model) / 2**30:.2f} GiB",
+        "weights": f"{count:,} in {storage(params)}, {tree_bytes(params) / 2**30:.2f} GiB",
         "cache": f"{cache.dtype}, {tree_bytes(cache.kv) / 2**10:.1f} KiB a token",
         "back end": f"{choice.name}, as {choice.reason}",
     }
@@ -48,11 +48,3 @@ def describe(runtime: Runtime, defaults: GenerationDefaults | None) -> dict[str,
         changed = [f"{name}={value:g}" for name, value in vars(defaults.sampling).items() if value != off[name]]
         facts["sampling"] = ", ".join(changed if defaults.sampling.temperature else ["greedy", *changed])
     return facts
-
-
-def parameter_count(model: Decoder) -> int:
-    return sum(math.prod(param.shape) for param in by_path(model.params).values())
-
-
-def weight_bytes(model: Decoder) -> int:
-    return tree_bytes(model.params)

@@ -15,6 +15,7 @@ import qwen3_jax as qj
 from qwen3_jax.checkpoint import locate
 from tests.checkpoint import support
 from tests.lora.cases import with_noise
+from tests.speculation import reference as dflash
 
 COMMIT = "a" * 40
 
@@ -116,10 +117,18 @@ def test_an_orbax_folder_on_the_hub(hub, converted, tied_model):
 def test_an_adapter_on_the_hub_names_its_base(hub, untied_model, closed_port, monkeypatch, tmp_path):
     lora = with_noise(qj.init_lora(untied_model))
     hub.repositories["adapter"] = support.contents(qj.save_lora(lora, tmp_path / "lora", base="someone/model"))
+    hub.repositories["adapter"]["config.json"] = hub.repositories["model"]["config.json"]  # As some trainers add it.
     merged = qj.merge_lora(untied_model, lora)
     assert support.same_weights(qj.load_model("someone/adapter", "float32"), merged)
     point_at(monkeypatch, closed_port)
     assert support.same_weights(qj.load_model("someone/model", "float32", adapter="someone/adapter"), merged)
+    assert support.same_weights(qj.load_model("someone/adapter", "float32"), merged)
+
+
+def test_a_dflash_draft_on_the_hub(hub):
+    folder, target = dflash.STORED / "plain", qj.load_model(dflash.TARGET, "float32")
+    hub.repositories["draft"] = support.contents(folder)
+    assert support.same_weights(qj.load_draft("someone/draft", target), qj.load_draft(folder, target))
 
 
 @pytest.mark.parametrize(

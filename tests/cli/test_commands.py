@@ -1,3 +1,5 @@
+import dataclasses
+import inspect
 import io
 import json
 import math
@@ -7,6 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
+import qwen3_jax as qj
+from qwen3_jax.backends import obstacles
+from qwen3_jax.cli.convert import convert
+from qwen3_jax.cli.flags import ModelFlags
 from tests.text import toy
 
 
@@ -112,6 +118,33 @@ def test_bench_reports_the_median_of_the_runs_after_the_first(run, monkeypatch):
         "decode_tokens_per_second": 10,
     }
     assert {name: figures[name] for name in expected} == pytest.approx(expected)
+
+
+def test_each_keyword_of_load_and_convert_is_a_flag():
+    flags = {field.name for field in dataclasses.fields(ModelFlags)}
+    assert inspect.signature(qj.load).parameters.keys() - flags == {"source", "mesh"}  # --model, --tensor-parallel
+    assert inspect.signature(qj.convert).parameters.keys() - inspect.signature(convert).parameters == {"destination"}
+
+
+def test_bars_show_in_a_terminal_unless_they_are_turned_off(run, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    arguments = "generate", "é\nb", "--raw", "--max-new-tokens", 5
+    assert "Loading weights" in run(*arguments).err
+    assert "Loading weights" not in run(*arguments, "--no-progress").err
+
+
+def test_info_knows_what_an_adapter_does_to_the_back_end(run, llm, tmp_path, monkeypatch):
+    monkeypatch.setattr(obstacles, "to_any_kernel", lambda model: None)
+    adapter = qj.save_lora(qj.init_lora(llm.model), tmp_path / "adapter")
+    facts = json.loads(run("info", "--json", "--adapter", adapter, "--draft", "lookup").out)
+    assert (facts["adapter"], facts["draft"]) == (f"{adapter}, merged into the weights", "lookup")
+    assert "adapter" not in facts["back end"]
+
+    arguments = "info", "--json", "--adapter", adapter, "--quantize", "int8"
+    facts = json.loads(run(*arguments).out)
+    assert facts["adapter"] == f"{adapter}, beside the quantized weights"
+    assert "adapter that is not merged" in facts["back end"]
+    assert "adapter that is not merged" in run(*arguments, "--backend", "megakernel", status=1).err
 
 
 def test_info_needs_no_weights_for_a_named_size(run):

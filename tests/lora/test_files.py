@@ -39,7 +39,7 @@ def test_a_folder_with_only_an_adapter_names_its_base(adapter, merged):
     with pytest.raises(qj.Qwen3Error, match=r"does not name its base.*adapter="):
         qj.load_model(adapter)
     change_json(adapter / CONFIG, base_model_name_or_path="/gone/base")
-    with pytest.raises(qj.Qwen3Error, match=r"base cannot be found.*adapter=.*/gone/base"):
+    with pytest.raises(qj.Qwen3Error, match=r"base cannot be used.*adapter=.*/gone/base"):
         qj.load_model(adapter)
     change_json(adapter / CONFIG, base_model_name_or_path=str(TIED))
     assert same_weights(qj.load_model(adapter, "float32"), merged)
@@ -47,11 +47,33 @@ def test_a_folder_with_only_an_adapter_names_its_base(adapter, merged):
     assert same_weights(qj.load_model(adapter, "float32"), merged)
 
 
+def test_a_base_that_bitsandbytes_made_can_be_replaced(adapter, merged, tmp_path):
+    base = support.copy(TIED, tmp_path / "base")
+    change_json(base / "config.json", quantization_config={"load_in_4bit": True})
+    change_json(adapter / CONFIG, base_model_name_or_path=str(base))
+    with pytest.raises(qj.Qwen3Error, match=r"adapter=.*bitsandbytes"):
+        qj.load_model(adapter)
+    assert same_weights(qj.load_model(TIED, "float32", adapter=adapter), merged)
+
+
+def test_a_base_in_the_home_folder_is_stored_as_peft_can_find_it(adapter, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(TIED.parent))
+    saved = qj.save_lora(qj.load_lora(adapter, model), tmp_path / "saved", base=f"~/{TIED.name}")
+    assert json.loads((saved / CONFIG).read_text())["base_model_name_or_path"] == str(TIED)
+
+
+def test_an_adapter_in_memory_is_no_source(adapter, model):
+    with pytest.raises(qj.Qwen3Error, match=r"the adapter must be a folder or a hub id, got Lora.*with_lora"):
+        qj.load_model(TIED, adapter=qj.load_lora(adapter, model))
+
+
 def test_what_lies_beside_an_adapter_is_not_passed_over(adapter):
     change_json(adapter / CONFIG, base_model_name_or_path=str(TIED))
-    (adapter / "chat_template.jinja").write_text("{{ messages }}")
-    with pytest.raises(qj.Qwen3Error, match=r"has a chat_template\.jinja but no tokenizer"):
-        qj.load(adapter)
+    for name in ("chat_template.jinja", "tokenizer_config.json"):
+        (adapter / name).write_text('{"chat_template": "Hi"}')
+        with pytest.raises(qj.Qwen3Error, match="has a chat template but no tokenizer"):
+            qj.load(adapter)
+        (adapter / name).unlink()
     shutil.copy(TIED / "config.json", adapter)
     (adapter / "pytorch_model.bin").write_bytes(b"weights")
     with pytest.raises(qj.Qwen3Error, match=r"pytorch_model\.bin holds pickled"):

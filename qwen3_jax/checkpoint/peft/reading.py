@@ -1,6 +1,7 @@
 """Finding an adapter, and reading it against a model's config."""
 
 import dataclasses
+import os
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from qwen3_jax.checkpoint.source import Location, Source, find
 from qwen3_jax.checkpoint.tensor_file import FLOAT_CODES, StoredTensor, list_tensors
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.files import read_json_object
 from qwen3_jax.model import Decoder, Lora, names, vocab_size
 from qwen3_jax.model.adapt import beside
 from qwen3_jax.model.lora import ANOTHER_BASE, LoraFactors, adaptable_modules, tensor_places
@@ -25,14 +27,17 @@ class Adapter:
 
     def has_tokenizer(self) -> bool:
         """Trainers save theirs with the adapter, and it may have another chat template than the base's."""
-        files = {*self.location.unfetched, *(path.name for path in self.location.folder.iterdir())}
-        is_whole = "tokenizer_config.json" in files and bool(files & {"tokenizer.json", "vocab.json"})
-        if "chat_template.jinja" in files and not is_whole:
+        folder = self.location.folder
+        files = {*self.location.unfetched, *os.listdir(folder)}
+        if "tokenizer_config.json" in files and files & {"tokenizer.json", "vocab.json"}:
+            return True
+        config = folder / "tokenizer_config.json"
+        if "chat_template.jinja" in files or (config.exists() and read_json_object(config).get("chat_template")):
             raise Qwen3Error(
-                f"{self.location.hub_id or self.location.folder} has a chat_template.jinja but no tokenizer. Put the "
-                "base's tokenizer.json and tokenizer_config.json beside it, or remove it to use the base's template"
+                f"{self.location.name} has a chat template but no tokenizer. Add what it lacks of the base's "
+                "tokenizer.json and tokenizer_config.json, or remove the template to use the base's"
             )
-        return is_whole
+        return False
 
     def read(self, config: ModelConfig, progress: bool) -> Lora:
         """On the host, in float32."""
@@ -55,22 +60,20 @@ class Adapter:
             for name, place in tensor_places(config).items()
             if name in tensors and self._is_whole(tensors[name], name)
         }
-        for tensor in tensors.values():
-            raise Qwen3Error(f"{tensor} has no place in this model. {_why_not(tensor)}")
+        if unused := next(iter(tensors.values()), None):
+            raise Qwen3Error(f"{unused} has no place in this model. {_why_not(unused)}")
         if not found and not replaced:
             raise Qwen3Error(f"the adapter in {self.location.folder} changes nothing of this model. {ANOTHER_BASE}")
         factors = {name: _stacked(*zip(*each, strict=True)) for name, each in found.items()}
         return Lora(factors, replaced, self.settings.use_rslora)
 
     def _tensors(self, progress: bool) -> dict[str, StoredTensor]:
-        folder, hub_id = self.location.folder, self.location.hub_id
-        file = folder / layout.ADAPTER_WEIGHTS
-        if hub_id and not file.exists():
-            hub.download_files(hub_id, folder.name, [file.name], progress)
+        location, file = self.location, self.location.folder / layout.ADAPTER_WEIGHTS
+        if location.hub_id and not file.exists():
+            hub.download_files(location.hub_id, location.folder.name, [file.name], progress)
         if not file.exists():
-            others = hub.file_names(hub_id, folder.name) if hub_id else [path.name for path in folder.iterdir()]
-            foreign.refuse(hub_id or str(folder), [name for name in others if name.startswith("adapter")])
-            raise Qwen3Error(f"{hub_id or folder} has {layout.ADAPTER_CONFIG}, but {file.name} is missing")
+            foreign.refuse(location.name, [name for name in location.file_names() if name.startswith("adapter")])
+            raise Qwen3Error(f"{location.name} has {layout.ADAPTER_CONFIG}, but {file.name} is missing")
         named = {names.plain_name(tensor.name.removeprefix(PREFIX)): tensor for tensor in list_tensors(file)}
         return {name: tensor for name, tensor in named.items() if not name.startswith(names.NOT_TEXT)}
 
@@ -97,7 +100,14 @@ class Adapter:
 def load_lora(folder: Source, model: Decoder, *, revision: str | None = None) -> Lora:
     """The adapter in a folder or hub repository that PEFT or `save_lora` wrote, checked against the model."""
     vocab_size(model)
-    return beside(model, open_adapter(find(folder, revision, needs=layout.ADAPTER_CONFIG)).read(model.config, True))
+    return beside(model, find_adapter(folder, revision).read(model.config, progress=True))
+
+
+def find_adapter(source: Source, revision: str | None = None) -> Adapter:
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        advice = ". To apply one that is in memory, use model.with_lora" if isinstance(source, Lora) else ""
+        raise Qwen3Error(f"the adapter must be a folder or a hub id, got {source!r:.80}{advice}")
+    return open_adapter(find(source, revision, needs=layout.ADAPTER_CONFIG))
 
 
 def open_adapter(location: Location) -> Adapter:

@@ -7,7 +7,7 @@ from typing import Literal
 import pydantic
 
 from qwen3_jax.config.validation import Size, validate
-from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.errors import Qwen3Error, prefixed
 from qwen3_jax.files import read_json_object
 from qwen3_jax.model.adapt import ALL_LINEAR, ends_with, matches
 
@@ -63,10 +63,8 @@ class AdapterSettings(pydantic.BaseModel, extra="allow"):
 
 def read_settings(path: Path) -> AdapterSettings:
     fields = read_json_object(path)
-    try:
+    with prefixed(path):
         settings = validate(AdapterSettings, fields, "")
-    except Qwen3Error as error:
-        raise Qwen3Error(f"{path}: {error}") from None
     for key, value in (settings.model_extra or {}).items():
         if value and key not in _WITHOUT_EFFECT:
             raise Qwen3Error(

@@ -65,11 +65,13 @@ def _settings(lora: Lora, base: Source | None) -> dict[str, Any]:
         modules = [str(LoraModule(layer, name)) for layer in factors.layers]
         ranks |= zip(modules, factors.ranks, strict=True)
         alphas |= zip(modules, (int(alpha) if alpha % 1 == 0 else alpha for alpha in factors.alphas), strict=True)
+    if base and os.path.isdir(folder := os.path.expanduser(base)):
+        base = os.path.abspath(folder)
     rank, alpha = (statistics.mode(each.values()) if each else 8 for each in (ranks, alphas))
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base and (os.path.abspath(base) if os.path.isdir(base) else os.fspath(base)),
+        "base_model_name_or_path": base and os.fspath(base),
         "r": rank,
         "lora_alpha": alpha,
         "use_rslora": lora.rslora,
