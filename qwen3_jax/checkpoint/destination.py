@@ -18,7 +18,7 @@ _LITTER = {".DS_Store", "Thumbs.db"}
 
 
 def resolve_destination(destination: str | os.PathLike[str]) -> Path:
-    if not isinstance(destination, str | os.PathLike) or not os.fspath(destination):
+    if not isinstance(destination, str | os.PathLike) or not os.fspath(destination) or "\0" in str(destination):
         raise Qwen3Error(f"the destination must be the path of a folder, got {destination!r}")
     if "://" in os.fspath(destination):
         raise Qwen3Error(f"the destination must be a local folder, got {destination}. Write it locally, then upload it")

@@ -9,7 +9,6 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from qwen3_jax.checkpoint import foreign, hub, layout, shards
-from qwen3_jax.checkpoint.manifest import read_manifest
 from qwen3_jax.checkpoint.reader import Reader
 from qwen3_jax.config import config_names
 from qwen3_jax.errors import Qwen3Error
@@ -58,19 +57,16 @@ class Location:
             )
 
 
-def locate(source: Source, revision: str | None = None) -> Path:
-    """A local folder with the checkpoint's small files: config, tokenizer and so on. No weights are downloaded."""
-    location = find(source, revision)
-    read_manifest(location.folder)  # A newer format is refused as such, before one of its files is misread.
-    location.require(*layout.COMPANIONS)
-    return location.folder
-
-
 def find(source: Source, revision: str | None = None, needs: str | None = None) -> Location:
-    """A folder that exists wins over a hub id with the same spelling. By default it needs either kind of config."""
+    """A folder that exists wins over a hub id with the same spelling. Of a hub id, only small files are downloaded.
+
+    It must have the file `needs`, or by default the config of a model or of an adapter.
+    """
     configs = [needs] if needs else [layout.CONFIG, layout.ADAPTER_CONFIG]
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise Qwen3Error(f"the model must be a folder or a hub id such as 'Qwen/Qwen3-0.6B', got {source!r:.80}")
+    if not isinstance(revision, str | None):
+        raise Qwen3Error(f"revision must be the name of a branch, tag or commit, got {revision!r:.80}")
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         if revision is not None:

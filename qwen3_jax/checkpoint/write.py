@@ -75,8 +75,8 @@ def convert(
     """Writes a checkpoint again in the format `to`, with its tokenizer and other small files; returns the folder.
 
     The weights keep their bits, unless `dtype` or `quantize` is given; those of Qwen's FP8 checkpoints become bfloat16.
-    No accelerator is used, except to quantize. Under `jax.distributed`, the same holds as for `save`.
-    With an adapter, the model is loaded whole, merged, and then quantized if that is asked for.
+    With an adapter, the model is loaded whole, merged, and then quantized if that is asked for. Without one, the
+    accelerator is used only to quantize. Under `jax.distributed`, the same holds as for `save`.
     """
     destination = _folder_for(to, destination)
     wanted_dtype = None if dtype is None else resolve_dtype(dtype)

@@ -113,7 +113,7 @@ class Unloaded:
         self._name = os.fspath(source)
         self.runtime = weightless_runtime(self._checkpoint.config, self._checkpoint, quantize=quantize, **settings)
         self._draft_files: DraftCheckpoint | None = None
-        if isinstance(draft, str | os.PathLike) and draft != "lookup":
+        if isinstance(draft, str | os.PathLike) and draft not in ("lookup", ""):
             self._draft_files = open_draft(draft, self.runtime.model)
             draft = "lookup"  # It stands in until the files are read.
         self.runtime = self.runtime.with_draft(draft, draft_tokens)  # type: ignore[arg-type]

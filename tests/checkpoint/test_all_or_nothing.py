@@ -194,3 +194,8 @@ def test_writes_that_fail_partway_and_a_kill_leave_the_old_folder_and_a_rerun_su
 
     assert same_weights(qj.load_model(convert(support.UNTIED, tied, to="orbax"), "float32"), untied_model)
     assert beside(tied) == ["tied"]
+
+
+def test_a_path_with_a_nul_is_refused(tied_model, tmp_path):
+    with pytest.raises(qj.Qwen3Error, match="must be the path"):
+        qj.save(tied_model, tmp_path / "a\0")

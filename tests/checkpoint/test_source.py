@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 import qwen3_jax as qj
-from qwen3_jax.checkpoint import locate
+from qwen3_jax.checkpoint.source import find
 from tests.checkpoint import support
 from tests.lora.cases import with_noise
 from tests.speculation import reference as dflash
@@ -101,7 +101,7 @@ def closed_port():
 def test_small_files_come_first_then_only_the_weights_and_then_the_cache_is_enough(
     hub, untied_model, closed_port, monkeypatch
 ):
-    assert locate("someone/model").name == COMMIT
+    assert find("someone/model").folder.name == COMMIT
     assert hub.asked_for == {"config.json", "generation_config.json", "model.safetensors.index.json"}
     assert support.same_weights(qj.load_model("someone/model", "float32", revision=COMMIT), untied_model)
     assert hub.asked_for == set(support.contents(support.UNTIED))
@@ -137,6 +137,7 @@ def test_a_dflash_draft_on_the_hub(hub):
         ("modle", None, "the hub knows no model someone/modle"),
         ("gated", None, "someone/gated is gated"),
         ("model", "v2", "has no revision 'v2'"),
+        ("model", 2, "revision must be"),
         ("down", None, "answered HTTP 503"),
         ("gguf", None, "GGUF"),
         ("pickled", None, "pickled"),
@@ -152,10 +153,10 @@ def test_failures_are_told_apart(name, revision, message, hub):
 def test_unreachable_and_offline(closed_port, monkeypatch):
     point_at(monkeypatch, closed_port)
     with pytest.raises(qj.Qwen3Error, match="the hub cannot be reached"):
-        locate("someone/model")
+        find("someone/model")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(qj.Qwen3Error, match="HF_HUB_OFFLINE is set"):
-        locate("someone/model")
+        find("someone/model")
 
 
 @pytest.mark.parametrize(
@@ -175,4 +176,4 @@ def test_a_mistyped_folder(source, message, tmp_path, monkeypatch):
     support.copy(support.TIED, tmp_path / "models/qwen3")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(qj.Qwen3Error, match=message):
-        locate(source)
+        find(source)

@@ -44,6 +44,7 @@ def test_a_raw_prompt_from_a_file_as_json(run, llm, saved):
         (["generate", "Hi", "--raw", "--system", "a"], b"", "--raw"),
         (["generate", "Hi", "--rope-scaling", "yarn"], b"", "JSON"),
         (["generate", "Hi", "--tensor-parallel", 999], b"", "--tensor-parallel: a mesh can have from 1 to"),
+        (["generate", "Hi", "--draft", ""], b"", "draft must be"),
         (["generate"], None, "no standard input"),
         (["chat"], None, "no standard input"),
         (["chat", "--system", "\udce9"], b"", "UTF-8"),

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax.checkpoint import layout, locate
+from qwen3_jax.checkpoint import layout
+from qwen3_jax.checkpoint.source import find
 from tests.parity import cases
 
 pytestmark = pytest.mark.usefixtures("optimized")
@@ -46,7 +47,7 @@ def test_greedy_tokens(llm, expected):
 
 @pytest.mark.live
 def test_through_orbax_and_back(reference, tmp_path):
-    original = locate(cases.SMOLLM2)
+    original = find(cases.SMOLLM2).folder
     orbax = qj.convert(cases.SMOLLM2, tmp_path / "orbax")
     back = qj.convert(orbax, tmp_path / "back", to="safetensors")
     for name in (layout.SINGLE_FILE, "tokenizer.json", "tokenizer_config.json", "generation_config.json"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from qwen3_jax.checkpoint import locate
+from qwen3_jax.checkpoint.source import find
 from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
 from tests.text import toy
 
@@ -59,5 +59,5 @@ def test_smollm2_follows_its_tokenizer_json():
     # AutoTokenizer in transformers 5 swaps this file's pre-tokenizer for GPT-2's, which cuts runs of white space
     # before a digit differently. This class reads the file as it is, as version 4 did.
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(toy.SMOLLM2)
-    ours = Tokenizer(locate(toy.SMOLLM2))
+    ours = Tokenizer(find(toy.SMOLLM2).folder)
     assert [ours.encode(text) for text in TEXTS] == theirs(TEXTS).input_ids
