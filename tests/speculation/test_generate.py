@@ -101,6 +101,7 @@ def test_bad_drafts_are_refused(tiny_model, make_model):
         ({"draft": "Qwen/Qwen3-0.6B"}, "draft must be 'lookup', a Decoder, or what qj.load_draft gives"),
         ({"draft": other}, "another vocabulary: 2,048 ids, where the model has 320"),
         ({"draft": jax.eval_shape(lambda: support.dflash_for(other))}, "made for another target"),
+        ({"draft": jax.eval_shape(lambda: make_model(has_head=False))}, "the draft has no lm_head"),
         ({"draft": "lookup", "draft_tokens": 0}, "draft_tokens must be a whole number"),
         ({"draft": "lookup", "draft_tokens": 64}, "draft_tokens must be at most 63"),
         ({"draft_tokens": 4}, "draft_tokens needs a draft"),

@@ -18,7 +18,7 @@ from qwen3_jax.generation.state import State
 from qwen3_jax.sampling.filters import MOST_RANKED_ROWS
 from qwen3_jax.sampling.penalties import IN_OUTPUT
 
-_NOTED = ("tokens", "logprobs", "top_tokens", "top_logprobs")
+_PER_TOKEN_FIELDS = ("tokens", "logprobs", "top_tokens", "top_logprobs")
 
 
 def accept(
@@ -27,15 +27,15 @@ def accept(
     drafted: Drafted,
     counts: Int32[Array, " batch"],
     logits: Float32[Array, "batch width+1 vocab"],
-    room: Int32[Array, " batch"],
+    free_slots: Int32[Array, " batch"],
 ) -> tuple[State, Int32[Array, " batch"]]:
     """Each running row takes the right ones of its `counts` drafted tokens, and one more unless it has ended.
 
-    `room` is how many tokens its cache could still take. Also says how many of the drafted ones were kept.
+    `free_slots` is how many tokens its cache could still take. Also says how many of the drafted ones were kept.
     """
     batch, time, vocab = logits.shape
     places = jnp.broadcast_to(jnp.arange(time), (batch, time))
-    full, checked = (places + 1 >= room[:, None]).ravel(), (places <= counts[:, None]).ravel()
+    full, checked = (places + 1 >= free_slots[:, None]).ravel(), (places <= counts[:, None]).ravel()
     supposed = _supposing(rules, state, drafted, places)
     chosen = choose_token(*supposed, logits.reshape(-1, vocab), {}, full, branch=True, rows=checked)
     after, moved = jax.tree.map(lambda leaf: leaf.reshape(batch, time, *leaf.shape[1:]), chosen)
@@ -50,7 +50,10 @@ def is_right(drafted: Drafted, chosen: Drafted) -> Bool[Array, "batch width"]:
 
 
 def pick(rules: Rules, state: State, logits: Array, drafted: Drafted, places: Array) -> Int32[Array, "batch places"]:
-    """A `Pick`. A guess need not be exact, so it takes a branch only where the filters would otherwise be left out."""
+    """A `Pick`. A guess need not be exact, so it does without sampling's slow branch.
+
+    With many places it takes that branch all the same, as the filters would otherwise be left out.
+    """
     branch = places.size > MOST_RANKED_ROWS
     tokens = draw(*_supposing(rules, state, drafted, places), logits.reshape(places.size, -1), branch=branch).token
     return tokens.reshape(places.shape)
@@ -82,7 +85,7 @@ def _taking(state: State, after: State, reached: Bool[Array, "batch time"]) -> S
     slots = rows[:, None], jnp.where(written, output.lengths[:, None] + jnp.arange(time), output.tokens.shape[1])
     filled = {
         name: buffer.at[slots].set(getattr(after.output, name)[:, :, 0], mode="drop")
-        for name in _NOTED
+        for name in _PER_TOKEN_FIELDS
         if (buffer := getattr(output, name)) is not None
     }
     lengths, reasons = output.lengths + written.sum(1, dtype=jnp.int32), after.output.finish_reasons[last]

@@ -26,8 +26,8 @@ AnyDraft = Literal["lookup"] | Decoder | DFlash
 MOST_DRAFT_TOKENS = 63
 # What a step of a few tokens costs, in steps of one. See docs/speculation.md.
 _CPU_CHECK, _ACCELERATOR_CHECK = 1.8, 1.25
-_DEAREST = 0.2
-"""A draft as large as its target could never gain. It is asked all the same, as a user may be trying things out."""
+_MOST_TOKEN_COST = 0.2
+"""In plain steps. A draft that costs more counts as this, so that it is still asked: its user has chosen it."""
 
 
 def check_draft(model: Decoder, draft: object, draft_tokens: object) -> None:
@@ -40,6 +40,8 @@ def check_draft(model: Decoder, draft: object, draft_tokens: object) -> None:
     elif isinstance(draft, Decoder):
         vocab_size(draft)
         check_vocabulary(model.config.vocab_size, draft.config.vocab_size)
+        if not draft.config.has_head:
+            raise Qwen3Error("the draft has no lm_head, so it cannot propose tokens. Use a model that generates text")
         if draft.mesh != model.mesh:
             raise Qwen3Error("the draft must be on the model's mesh. Load both with the same mesh=")
     elif not (draft is None or (isinstance(draft, str) and draft == "lookup")):
@@ -79,4 +81,4 @@ def _costs(model: Decoder, draft: Draft, batch: int, width: int) -> Costs:
     check = _CPU_CHECK if jax.default_backend() == "cpu" else _ACCELERATOR_CHECK
     check += step_weight_bytes(model, batch * (width + 1)) / plain - 1
     once, for_each = (size / plain for size in draft.bytes_read(model))
-    return Costs(np.float32(check + min(once, _DEAREST * width)), np.float32(min(for_each, _DEAREST)))
+    return Costs(np.float32(check + min(once, _MOST_TOKEN_COST * width)), np.float32(min(for_each, _MOST_TOKEN_COST)))

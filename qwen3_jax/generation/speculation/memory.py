@@ -71,12 +71,8 @@ def read_prompt_with(
         last, cache, memory, done = carry
         arguments = model, choice, chunks[0], counts, last, cache, draft.layers
         last, cache, residuals = read_chunk(*arguments, token_count=chunks[0].size)
-        return (
-            last,
-            cache,
-            read_residuals(model, draft, memory, residuals, np.int32(0), done, counts),
-            done + counts,
-        ), None
+        memory = read_residuals(model, draft, memory, residuals, np.int32(0), done, counts)
+        return (last, cache, memory, done + counts), None
 
     first = no_residual(model, cache), cache, memory, np.zeros(cache.batch, np.int32)
     return read_in_chunks(read, first, [tokens], lengths, progress=progress)[0][:3]

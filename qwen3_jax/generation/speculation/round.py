@@ -46,8 +46,8 @@ def draft_counts(
     model: Decoder, speculation: Speculation, rules: Rules, state: State, cache: Cache, drafting: Drafting
 ) -> Int32[Array, " batch"]:
     """How many tokens each row would draft now. The round's last token is the target's own, and must fit too."""
-    room = jnp.minimum(rules.max_new_tokens - state.made, token_limit(model, cache) - cache.lengths)
-    counts = jnp.minimum(drafting.pace.best_count(speculation.costs, speculation.width), room - 1).clip(0)
+    remaining = jnp.minimum(rules.max_new_tokens - state.made, token_limit(model, cache) - cache.lengths)
+    counts = jnp.minimum(drafting.pace.best_count(speculation.costs, speculation.width), remaining - 1).clip(0)
     is_due = state.running & (state.made >= drafting.pace.resumes_at)
     return jnp.where(is_due & speculation.draft.has_offer(drafting.text(state)), counts, 0)
 
