@@ -20,7 +20,7 @@ from qwen3_jax.text.chat import saved_chat
 from qwen3_jax.text.chat.chat import Chat
 from qwen3_jax.text.chat.replies import as_reply
 from qwen3_jax.text.files import user_path
-from qwen3_jax.text.options import Options
+from qwen3_jax.text.options import Options, overridden
 from qwen3_jax.text.request import CheckedRequest, Prompt, Request, RequestReader, as_batch
 from qwen3_jax.text.results import Completion, Score
 from qwen3_jax.text.runtime import Runtime
@@ -157,7 +157,7 @@ class LLM:
     ) -> list[Score]:
         """How likely each continuation is after the prompt, which is read once. Each is tokenized by itself.
 
-        Takes `logprobs`, `enable_thinking`, `tools` and `continue_final_message`, as `generate` does.
+        Takes `logprobs`, and those options of `generate` that go to the chat template.
         """
         return scoring.score_continuations(self._runtime, self._reader, prompt, continuations, options)
 
@@ -183,10 +183,15 @@ class LLM:
     def open_chat(self, path: str | os.PathLike[str], **options: Unpack[Options]) -> Chat:
         """A conversation that `Chat.save` stored with this model. `options` replace the stored ones."""
         saved = saved_chat.read(user_path(path), self._runtime)
-        return Chat(self._runtime, self._reader, saved.messages, saved.options | options, saved.prefix)
+        return Chat(self._runtime, self._reader, saved.messages, overridden(saved.options, options), saved.prefix)
 
     def __repr__(self) -> str:
         return f"LLM({self._name!r}, dtype={self.model.dtype})"
 
     def _repr_html_(self) -> str:
         return display.summary(self._name, describe(self._runtime, self._reader.defaults))
+
+
+def parts_of(llm: LLM) -> tuple[RequestReader, Runtime]:
+    """For the server, which checks a request and runs it in separate steps."""
+    return llm._reader, llm._runtime

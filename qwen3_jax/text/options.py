@@ -15,6 +15,9 @@ from qwen3_jax.text.defaults import MOST_NEW_TOKENS
 from qwen3_jax.text.schemas import Schema, is_pydantic_class, tool_schemas
 from qwen3_jax.text.tokenizer.messages import Tool
 
+ANSWER_OPTIONS = ("json_schema", "regex", "choices")
+"""Each says what the answer must be."""
+
 _WHOLE_NUMBERS = {
     "max_new_tokens": (1, MOST_NEW_TOKENS),
     "min_new_tokens": (0, MOST_NEW_TOKENS),
@@ -92,6 +95,12 @@ def checked_options(options: Mapping[str, Any], allowed: type = Options) -> dict
         given["stop_token_ids"] = _checked_ids(given["stop_token_ids"])
     optional_function("logits_fn", given.get("logits_fn"))
     return given
+
+
+def overridden(general: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """`general | own`, in which any of `ANSWER_OPTIONS` takes the place of the others too."""
+    replaced = ANSWER_OPTIONS if any(own.get(name) is not None for name in ANSWER_OPTIONS) else ()
+    return {name: value for name, value in general.items() if name not in replaced} | dict(own)
 
 
 def _checked_ids(ids: Any) -> list[int]:

@@ -1,7 +1,6 @@
 """A call that cannot share a batch. It runs in its caller's thread, as padded batches with caches of their own."""
 
 import asyncio
-import itertools
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from qwen3_jax.engine.sizes import batch_sizes
 from qwen3_jax.generation import guided, loop, prefill
 from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.rules import rules_of_rows
+from qwen3_jax.generation.speculation.choosing import declines
 from qwen3_jax.text.batching import padded, prefill_progress
 from qwen3_jax.text.call import Call
 from qwen3_jax.text.request import DEFAULT_NEW_TOKENS
@@ -35,9 +35,9 @@ class PrivateCall(Call):
         super().__init__(*args, **options)
         self._cache: Cache | None = self._prefix.cache if self._prefix else None
         self._snapshot: Snapshot | None = None
-        self._chunks: Iterator[bool] | None = None
+        self._launches = self._run_batches()
         self._lock = threading.Lock()
-        self._done = self._cancelled = False
+        self._done = False
 
     @property
     def done(self) -> bool:
@@ -45,34 +45,27 @@ class PrivateCall(Call):
 
     def wait(self) -> None:
         with self._lock:
-            if not self._cancelled:
-                self._chunks = self._chunks or self._run_batches()
-                self._done = not next(self._chunks, False)
+            self._done = not next(self._launches, False)
 
     async def await_more(self) -> None:
         await asyncio.to_thread(self.wait)
 
     def cancel(self) -> None:
-        self._cancelled = True
+        self._launches = iter(())  # Which also frees the batch's cache, once a launch that is under way has ended.
 
     def _last_cache(self) -> tuple[Cache | None, Snapshot | None]:
         with self._lock:
             return self._cache, self._snapshot
 
     def _run_batches(self) -> Iterator[bool]:
-        """Yields whenever the transcripts have grown. A `logits_fn` gets all its rows in one batch."""
+        """Yields whenever the transcripts have grown."""
         self._start_clocks()
-        by_function: dict[int, list[list[Transcript]]] = {}
-        for _, samples in itertools.groupby(self.transcripts, key=lambda each: id(each.request.prompt)):
-            by_function.setdefault(id((group := list(samples))[0].request.logits_fn), []).append(group)
-        for prompts in by_function.values():
-            n = len(prompts[0])
-            size = len(prompts) if prompts[0][0].request.logits_fn else max(1, batch_sizes()[-1] // n)
-            for first in range(0, len(prompts), size):
-                yield from self._run_batch([row for samples in prompts[first : first + size] for row in samples], n)
-                if len(prompts) < len(self.transcripts) // n or size < len(prompts):
-                    ended = sum(row.has_ended for row in self.transcripts)
-                    self._show("Generating", ended, len(self.transcripts), "text")
+        batches, ended = list(_batches(self.transcripts)), 0
+        for rows, n in batches:
+            yield from self._run_batch(rows, n)
+            if len(batches) > 1:
+                ended += len(rows)
+                self._show("Generating", ended, len(self.transcripts), "text")
 
     def _run_batch(self, rows: Sequence[Transcript], n: int) -> Iterator[bool]:
         run, rates = self._start(rows, n), self._runtime.steps_per_second
@@ -121,6 +114,7 @@ class PrivateCall(Call):
             cache_options = runtime.cache_options(longest, len(rows))
         tokens, lengths = padded([request.prompt[cached:] for request in requests[::n]])
         allowed = text_ids(self._tokenizer.vocab_size, runtime.model.config.vocab_size)[None]
+        drafts = runtime.draft is not None and not declines(grammar=any(row.guide for row in rows))
         with prefill_progress(tokens.shape[1], runtime.progress) as progress:
             return loop.start(
                 runtime.model,
@@ -133,8 +127,8 @@ class PrivateCall(Call):
                 n=n,
                 logprobs=max((each.logprobs for each in requests if each.logprobs is not None), default=None),
                 progress=progress,
-                draft=runtime.draft,
-                draft_tokens=runtime.draft_tokens,
+                draft=runtime.draft if drafts else None,
+                draft_tokens=runtime.draft_tokens if drafts else None,
                 donate=True,
                 **cache_options,
             )
@@ -147,6 +141,19 @@ class PrivateCall(Call):
                 model, np.array([tokens]), self._cache, backend=backend, donate=True, progress=progress
             )
         self._snapshot = self._cache.snapshot()
+
+
+def _batches(transcripts: Sequence[Transcript]) -> Iterator[tuple[list[Transcript], int]]:
+    """The rows of each, and how many in turn are samples of one prompt. A `logits_fn` gets all its rows in one."""
+    by_function: dict[int, list[Transcript]] = {}
+    for transcript in transcripts:
+        by_function.setdefault(id(transcript.request.logits_fn), []).append(transcript)
+    for rows in by_function.values():
+        first = rows[0].request
+        n = sum(row.request.prompt is first.prompt for row in rows)
+        size = len(rows) if first.logits_fn else max(1, batch_sizes()[-1] // n) * n
+        for start in range(0, len(rows), size):
+            yield rows[start : start + size], n
 
 
 def _read(on_device: Output, rows: Sequence[Transcript], backend: str) -> None:

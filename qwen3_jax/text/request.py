@@ -18,7 +18,7 @@ from qwen3_jax.generation.rules import RowRules
 from qwen3_jax.inputs import token_ids, whole_number
 from qwen3_jax.text.defaults import SAMPLING_NAMES, GenerationDefaults
 from qwen3_jax.text.grammar.constraint import Constraint, constraint_of
-from qwen3_jax.text.options import Options, checked_options
+from qwen3_jax.text.options import Options, checked_options, overridden
 from qwen3_jax.text.stop_strings import checked_stop_strings
 from qwen3_jax.text.tokenizer.messages import Message
 from qwen3_jax.text.tokenizer.tokenizer import Tokenizer, fewest_tokens, special_tokens, turn_end
@@ -81,7 +81,7 @@ class RequestReader:
             prompt, own = (each.prompt, checked_options(each.options)) if isinstance(each, Request) else (each, {})
             name = "prompt" if len(prompts) == 1 else f"prompt[{index}]"
             try:
-                request = self._read_one(prompt, name, shared | own)
+                request = self._read_one(prompt, name, overridden(shared, own))
             except Qwen3Error as error:
                 raise error if len(prompts) == 1 or name in str(error) else Qwen3Error(f"{name}: {error}") from None
             source = (own["seed"], 0) if "seed" in own else (call_seed, index)

@@ -41,6 +41,10 @@ class Runtime:
     def with_draft(self, draft: AnyDraft | None, draft_tokens: int | None) -> Self:
         return dataclasses.replace(self, draft=draft, draft_tokens=draft_tokens).with_model(self.model)
 
+    def weights_version(self) -> bytes:
+        """Another one once the model has been changed in place."""
+        return self.watch.current(self.model)[1]
+
     def served(self, tokenizer_size: int) -> ServedModel:
         """The model as it is now."""
         allowed = text_ids(tokenizer_size, self.model.config.vocab_size)

@@ -1,7 +1,7 @@
 """Log-probabilities and embeddings of given texts."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 import jax
@@ -15,7 +15,7 @@ from qwen3_jax.inputs import whole_number
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model import Decoder
 from qwen3_jax.text.batching import padded, prefill_progress
-from qwen3_jax.text.logprobs import token_logprobs
+from qwen3_jax.text.logprobs import predictions, token_logprobs
 from qwen3_jax.text.options import checked_options
 from qwen3_jax.text.packing import last_residuals
 from qwen3_jax.text.request import Prompt, RequestReader, as_batch
@@ -35,8 +35,9 @@ Arrays = Sequence[np.ndarray]
 class ScoreOptions(TypedDict, total=False):
     logprobs: int | None
     enable_thinking: bool | None
-    tools: Sequence[Tool] | None
+    tools: Sequence[Tool | Callable[..., Any]] | None
     continue_final_message: bool | None
+    template_variables: Mapping[str, Any] | None
 
 
 def score_continuations(
@@ -121,7 +122,7 @@ def score_text(runtime: Runtime, reader: RequestReader, text: str, context: int 
     tokens = reader.tokenizer.encode(text)
     if len(tokens) < 2:
         raise Qwen3Error(f"text has {len(tokens)} tokens, and the first is not predicted. Give a longer text.")
-    context = reader.context or len(tokens) if context is None else whole_number("context", context, least=2)
+    context = whole_number("context", (reader.context or len(tokens)) if context is None else context, least=2)
     reader.check_fits(context, f"context is {context}")
     return _score(reader, text, tokens, text_logprobs(runtime, tokens, context), 0)
 
@@ -171,7 +172,9 @@ def _encode_pair(
 ) -> tuple[list[int], list[int]]:
     is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[1], str)
     if not is_pair or not isinstance(pair[0], Sequence) or as_batch(pair[0])[1]:
-        raise Qwen3Error(f"{name} must be a context, as a str or messages, and a str to follow it, got {pair!r:.80}.")
+        raise Qwen3Error(
+            f"{name} must be a context (a str, messages or a list of ids) and a str to follow it, got {pair!r:.80}."
+        )
     context = reader.encode_prompt(pair[0], f"the context of {name}", given)
     continuation = reader.encode(pair[1], f"the continuation of {name}", add_special_tokens=False)
     _check_readable(runtime, context + continuation, name)
@@ -236,8 +239,8 @@ def _final_norm(model: Decoder, x: jax.Array) -> jax.Array:
 def _score(reader: RequestReader, text: str, tokens: list[int], found: Arrays, alternatives: int) -> Score:
     """The first of `tokens` is only context."""
     (previous, *scored), (logprobs, top_tokens, top_logprobs) = tokens, found
-    asked_for = logprobs[None], top_tokens[None, :, :alternatives], top_logprobs[None, :, :alternatives]
-    each = token_logprobs(reader.tokenizer, previous, scored, 0, *asked_for)
+    predicted = predictions(logprobs, top_tokens, top_logprobs, alternatives)
+    each = token_logprobs(reader.tokenizer, previous, scored, predicted)
     total, greedy = sum(token.logprob for token in each), top_tokens[:, 0].tolist() == scored
     return Score(text=text, logprob=total, tokens=scored, logprobs=each, greedy=greedy)
 

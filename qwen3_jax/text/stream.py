@@ -1,7 +1,10 @@
 """A text that is read as it comes."""
 
+import asyncio
+import contextlib
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 from qwen3_jax.errors import Qwen3Error
@@ -34,6 +37,7 @@ class Stream(Generic[Result]):
         self._lock = threading.RLock()
         self._taken = 0
         self._ended = self._waiting = False
+        self._task: weakref.ref[asyncio.Task] | None = None
         self._result: Result | None = None
 
     def __iter__(self) -> Self:
@@ -41,15 +45,9 @@ class Stream(Generic[Result]):
 
     @interruptible()
     def __next__(self) -> str:
-        try:
-            self._waiting = True
+        with self._reading():
             while (piece := self._poll()) is None:
                 self._call.wait()
-        except BaseException:
-            self._fail()
-            raise
-        finally:
-            self._waiting = False
         if not piece:
             raise StopIteration
         return piece
@@ -58,15 +56,11 @@ class Stream(Generic[Result]):
         return self
 
     async def __anext__(self) -> str:
-        try:
-            self._waiting = True
+        if task := asyncio.current_task():
+            self._task = weakref.ref(task)
+        with self._reading():
             while (piece := self._poll()) is None:
                 await self._call.await_more()
-        except BaseException:
-            self._fail()
-            raise
-        finally:
-            self._waiting = False
         if not piece:
             raise StopAsyncIteration
         return piece
@@ -74,16 +68,17 @@ class Stream(Generic[Result]):
     @property
     def result(self) -> Result:
         if self._result is None:
-            raise Qwen3Error("This stream has no result, since it has not run to its end. Iterate over it first.")
+            raise Qwen3Error(
+                "This stream has no result, since it has not run to its end. Iterate over it, or close it."
+            )
         return self._result
 
     def close(self) -> None:
         """Stops generating; any thread may call it. `result` then has the text that was read, as "cancelled"."""
         with self._lock:
-            if not self._ended:
-                self._ended = True
+            self._end()
+            if self._result is None:
                 self._result = self._conclude(self._call.transcripts[0].completion(cancelled_after=self._taken))[1]
-        self._call.close()
 
     def __enter__(self) -> Self:
         return self
@@ -100,6 +95,17 @@ class Stream(Generic[Result]):
     def __del__(self) -> None:
         self._call.cancel()
 
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            self._waiting = True
+            yield
+        except BaseException:
+            self._end()
+            raise
+        finally:
+            self._waiting = False
+
     def _poll(self) -> str | None:
         """The next piece; None if it is yet to come, and empty if none will."""
         with self._lock:
@@ -111,12 +117,11 @@ class Stream(Generic[Result]):
                     return piece
             if self._ended or not done:
                 return "" if self._ended else None
-            self._ended = True
-            self._call.close()
+            self._end()
             last, self._result = self._conclude(self._call.results()[0])
             return last
 
-    def _fail(self) -> None:
+    def _end(self) -> None:
         self._ended = True
         self._call.close()
 
@@ -126,4 +131,6 @@ def is_open(stream: Stream) -> bool:
 
 
 def is_being_read(stream: Stream) -> bool:
-    return stream._waiting
+    """Whether someone waits for its next piece, or another task that has read one is still running."""
+    task = stream._task and stream._task()
+    return stream._waiting or bool(task and not task.done() and task is not asyncio.current_task(task.get_loop()))

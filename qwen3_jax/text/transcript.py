@@ -3,12 +3,10 @@
 import time
 from typing import Any
 
-import numpy as np
-
 from qwen3_jax.engine import NewTokens
 from qwen3_jax.generation import FinishReason
 from qwen3_jax.text.chat.tags import TAGS
-from qwen3_jax.text.logprobs import token_logprobs
+from qwen3_jax.text.logprobs import Prediction, predictions, token_logprobs
 from qwen3_jax.text.request import CheckedRequest
 from qwen3_jax.text.results import Completion, TokenLogprob
 from qwen3_jax.text.stop_strings import StopScanner
@@ -32,7 +30,7 @@ class Transcript:
         self.drafted_tokens = self.accepted_tokens = self._first_count = 0
         self.started = self._first_token = self._last_token = time.perf_counter()
         self._tokenizer, self._by_token = tokenizer, streamed or bool(request.stops)
-        self._scores: list[tuple[np.ndarray, ...]] = []
+        self._predictions: list[Prediction] = []
         # Some tokenizers mark tags as special, but without them a text's thinking and calls could not be told apart.
         self._characters = CharacterStream(tokenizer, request.prompt[-1], kept=TAGS)
         self._scanner = StopScanner(request.stops)
@@ -49,7 +47,7 @@ class Transcript:
         self.accepted_tokens += new.accepted
         if (count := self.request.logprobs) is not None:
             logprobs, top_tokens, top_logprobs = new.scores
-            self._scores.append((logprobs.copy(), top_tokens[:, :count].copy(), top_logprobs[:, :count].copy()))
+            self._predictions += predictions(logprobs, top_tokens, top_logprobs, count)
 
         written = new.tokens[:-1] if new.reason == FinishReason.STOP else new.tokens
         for tokens in ([token] for token in written) if self._by_token else [written]:
@@ -90,11 +88,10 @@ class Transcript:
 
     def logprobs(self, first: int, end: int) -> list[TokenLogprob] | None:
         """Of these of its tokens, if they were asked for."""
-        if self.request.logprobs is None or first == end:
-            return None if self.request.logprobs is None else []
-        scores = [np.concatenate(parts)[None, first:end] for parts in zip(*self._scores.copy(), strict=True)]
+        if self.request.logprobs is None:
+            return None
         previous = self.tokens[first - 1] if first else self.request.prompt[-1]
-        return token_logprobs(self._tokenizer, previous, self.tokens[first:end], 0, *scores)
+        return token_logprobs(self._tokenizer, previous, self.tokens[first:end], self._predictions[first:end])
 
     def _keep(self, piece: str) -> None:
         if piece:

@@ -128,6 +128,16 @@ def test_streams_and_chats_follow_it_and_a_saved_chat_keeps_the_schema(llm, tmp_
     assert again.send("And then?").parsed == chat.send("And then?").parsed.model_dump()
 
 
+def test_the_answer_that_a_request_or_a_turn_asks_for_replaces_the_general_one(llm, tmp_path):
+    options = {"regex": "yes", **NO_THINKING, **leaning(llm)}
+    results = llm.generate([QUESTION, qj.Request(QUESTION, choices=["no"])], **options)
+    assert [result.text for result in results] == ["yes", "no"]
+    chat = llm.chat(**options)
+    chat.save(tmp_path / "chat")
+    assert chat.send("Well?", choices=["no"]).text == "no"
+    assert llm.open_chat(tmp_path / "chat", choices=["no"]).send("Well?").text == "no"
+
+
 def test_a_grammar_that_runs_into_a_dead_end_fails_alone(llm):
     with pytest.raises(qj.Qwen3Error, match="grammar could not be followed in result 0") as caught:
         endless = {

@@ -144,6 +144,13 @@ def test_markup_follows_the_schema(markup_llm, arguments, allowed):
     assert accepts(markup_llm, text, tools=[weather], tool_choice="required") == allowed
 
 
+def test_markup_writes_a_string_bare_where_the_schema_allows_any_value(markup_llm):
+    def visit(city): ...
+
+    text = "<tool_call>\n<function=visit>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+    assert accepts(markup_llm, text, tools=[visit], tool_choice="visit")
+
+
 def test_a_free_reply_keeps_only_its_first_call_if_asked(llm):
     script = toy.saying(llm.tokenizer, CALL + NOTE)
     reply = llm.reply(QUESTION, tools=[weather, Note], parallel_tool_calls=False, logits_fn=script)
@@ -162,4 +169,7 @@ def test_a_choice_that_cannot_be_enforced_is_refused(llm, markup_llm):
         llm.reply(QUESTION, tool_choice="required")
     dated = {"name": "on", "parameters": {"properties": {"day": {"type": "string", "format": "date"}}}}
     with pytest.raises(qj.Qwen3Error, match="has a 'format'"):
+        markup_llm.reply(QUESTION, tools=[dated], tool_choice="on")
+    dated["parameters"]["properties"]["day"] = {"oneOf": [{"type": "string"}, {"type": "integer"}]}
+    with pytest.raises(qj.Qwen3Error, match="within 'oneOf'"):
         markup_llm.reply(QUESTION, tools=[dated], tool_choice="on")

@@ -7,6 +7,7 @@ import pytest
 
 import qwen3_jax as qj
 from qwen3_jax.engine import drafts
+from qwen3_jax.generation import loop
 from tests.engine.support import mixed_requests
 from tests.speculation import reference, support
 from tests.text import toy
@@ -120,6 +121,18 @@ def test_a_grammar_does_without_the_draft_and_says_so(drafting):
     with pytest.warns(UserWarning, match="the draft is not used, as a grammar"):
         result = drafting.generate("Hi", choices=["yes", "no"])
     assert (result.text in ("yes", "no"), result.drafted_tokens) == (True, 0)
+
+
+def test_a_grammar_in_a_call_that_runs_by_itself_says_so_too(llm, monkeypatch):
+    def start(*_, draft, draft_tokens, **options):
+        raise LookupError(draft, draft_tokens)
+
+    monkeypatch.setattr(loop, "start", start)
+    edited = llm.with_model(llm.model.edit(attention_weights=lambda x, *_: x)).with_draft("lookup", 3)
+    with pytest.raises(LookupError, match="'lookup', 3"):
+        edited.generate("Hi")
+    with pytest.warns(UserWarning, match="not used, as a grammar"), pytest.raises(LookupError, match="None, None"):
+        edited.generate("Hi", choices=["yes", "no"])
 
 
 def test_a_draft_that_does_not_fit_is_refused_before_any_weights_are_read(tmp_path):

@@ -1,3 +1,4 @@
+import asyncio
 import json
 from pathlib import Path
 
@@ -106,6 +107,38 @@ def test_an_abandoned_stream_and_a_bad_message_change_nothing(llm):
     assert assert_like_a_fresh_call(llm, chat, "Ho").cached_tokens > 0
     assert list(abandoned) == []
     assert len(chat.messages) == 2
+
+
+def test_a_cache_does_not_outlast_a_change_of_the_weights(llm, tmp_path):
+    tuned = llm.with_model(qj.Decoder(llm.model.config, llm.model.params))
+    chat = tuned.chat(max_new_tokens=8)
+    chat.send("Hi")
+    other = chat.fork()
+    tuned.model.embedding.set_value(tuned.model.embedding.get_value()[::-1])
+    other.save(tmp_path / "chat")
+    for each in (chat, tuned.open_chat(tmp_path / "chat")):
+        assert assert_like_a_fresh_call(tuned, each, "More").cached_tokens == 0
+    assert chat.send("Again").cached_tokens > 0
+
+
+def test_a_task_does_not_cut_anothers_turn_short_between_two_pieces(llm):
+    chat = llm.chat(max_new_tokens=20)
+
+    async def other():
+        chat.stream("Ho")
+
+    async def talk():
+        abandoned = chat.stream("Never mind")
+        await anext(abandoned)
+        stream = chat.stream("Hi")
+        await anext(stream)
+        with pytest.raises(qj.Qwen3Error, match="another thread or task"):
+            await asyncio.create_task(other())
+        async for _ in stream:
+            pass
+
+    asyncio.run(talk())
+    assert [message["content"] for message in chat.messages[::2]] == ["Hi"]
 
 
 def test_forks_are_independent(llm):

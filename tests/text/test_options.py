@@ -77,6 +77,12 @@ def test_template_variables_and_a_template_that_trims(tmp_path):
     assert tokenizer.render_chat(BEGUN, **options) == "May[Hi][Well,"
 
 
+def test_a_score_takes_template_variables(llm):
+    expected = llm.score(HELLO, ["yes"], enable_thinking=False)
+    assert llm.score(HELLO, ["yes"], template_variables={"enable_thinking": False}) == expected
+    assert llm.score(HELLO, ["yes"]) != expected
+
+
 def test_the_new_options_survive_a_saved_chat(llm, tmp_path):
     chat = llm.chat(logit_bias={np.int32(5): -np.inf, 7: 2}, stop_token_ids={9}, template_variables={"a": [1]})
     chat.save(tmp_path / "chat")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from qwen3_jax.text.chat.tags import CALL, END_CALL, END_FUNCTION, END_THINK, FUNCTION
-from qwen3_jax.text.chat.tool_calls import Call, ends_inside_argument, parse_calls
+from qwen3_jax.text.chat.tool_calls import ToolCall, ends_inside_argument, parse_calls
 from qwen3_jax.text.chat.tool_schemas import ParameterTypes
 
 _NO_CALL = re.compile(r"\s*[^\s{\[<]")
@@ -19,7 +19,7 @@ def opening_tags(tools: Mapping[str, ParameterTypes]) -> list[str]:
 class ScannedCall(NamedTuple):
     text: str
     """As it was written, from the opening tag on."""
-    calls: list[Call]
+    calls: list[ToolCall]
     """Empty if the text is no call."""
     rest: str
 
@@ -60,7 +60,7 @@ class CallScanner:
     def _body(self, end: int | None) -> str:
         return self._text[:end].removeprefix(CALL).removesuffix(END_CALL)
 
-    def _cut(self, end: int, calls: list[Call]) -> ScannedCall:
+    def _cut(self, end: int, calls: list[ToolCall]) -> ScannedCall:
         # If this is no call, then the tag that seemed to be within an argument was its end after all.
         end = end if calls else self._first_quoted_end or end
         return ScannedCall(self._text[:end], calls, self._text[end:])

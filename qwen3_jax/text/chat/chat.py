@@ -19,7 +19,7 @@ from qwen3_jax.text.chat.cached_prefix import CachedPrefix, reuse
 from qwen3_jax.text.chat.replies import ReplyReader
 from qwen3_jax.text.chat.tags import THINK
 from qwen3_jax.text.files import user_path
-from qwen3_jax.text.options import Options, checked_options
+from qwen3_jax.text.options import Options, checked_options, overridden
 from qwen3_jax.text.request import RequestReader
 from qwen3_jax.text.results import Completion, Reply
 from qwen3_jax.text.runtime import Runtime
@@ -54,6 +54,7 @@ class Chat:
         self.messages = messages
         self.options: dict[str, Any] = checked_options(options)
         self._runtime, self._reader, self._prefix = runtime, reader, prefix
+        self._weights_version = runtime.weights_version()
         self._last_turn: _LastTurn | None = None
         self._lock = threading.Lock()
 
@@ -70,7 +71,7 @@ class Chat:
         """`send`, as pieces of the answer. Pieces of the thinking go to `on_thinking`."""
         added = _as_messages(message)
         optional_function("on_thinking", on_thinking)
-        merged: Any = self.options | checked_options(options)
+        merged: Any = overridden(self.options, checked_options(options))
 
         def conclude(completion: Completion) -> tuple[str, Reply]:
             rest, reply = reader.conclude(completion)
@@ -105,7 +106,10 @@ class Chat:
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        """Takes the cache back from the last turn. If this thread has left that one unfinished, it is closed."""
+        """Takes the cache back from the last turn, and drops it if the weights have changed.
+
+        A turn that this caller has left unfinished is closed.
+        """
         if not self._lock.acquire(blocking=False):
             raise _in_use()
         try:
@@ -115,6 +119,8 @@ class Chat:
                         raise _in_use()
                     stream.close()
                 self._prefix, self._last_turn = turn.call.prefix_after(), None
+            if (version := self._runtime.weights_version()) != self._weights_version:
+                self._prefix, self._weights_version = None, version
             yield
         finally:
             self._lock.release()

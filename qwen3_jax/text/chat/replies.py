@@ -8,7 +8,7 @@ from qwen3_jax.text.chat.tags import END_THINK, THINK
 from qwen3_jax.text.request import CheckedRequest
 from qwen3_jax.text.results import Completion, Reply
 from qwen3_jax.text.tokenizer.messages import checked_messages
-from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer, prompt_ends_with
 
 
 class ReplyReader:
@@ -23,7 +23,7 @@ class ReplyReader:
             self.begun = checked_messages(request.messages[-1:])[0]["content"]
         self.begun_thinking = self.begun.lstrip().startswith(THINK) and END_THINK not in self.begun
         # Models that always think have the opening tag at the end of their prompt.
-        in_thinking = self.begun_thinking or tokenizer.decode(request.prompt[-8:]).rstrip().endswith(THINK)
+        in_thinking = self.begun_thinking or prompt_ends_with(tokenizer, request.prompt, THINK)
         tools = request.options.get("tools", ())
         self._parser = ReplyParser(in_thinking=in_thinking, tools=tools, on_thinking=on_thinking)
         self._most_calls = None if request.options.get("parallel_tool_calls", True) else 1

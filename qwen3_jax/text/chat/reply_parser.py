@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from qwen3_jax.text.chat.call_scanner import CallScanner, ScannedCall, opening_tags
 from qwen3_jax.text.chat.tags import END_THINK, THINK
-from qwen3_jax.text.chat.tool_calls import Call
+from qwen3_jax.text.chat.tool_calls import ToolCall
 from qwen3_jax.text.chat.tool_schemas import declared_tools
 from qwen3_jax.text.stop_strings import StopScanner
 from qwen3_jax.text.tokenizer.messages import Tool
@@ -24,9 +24,9 @@ class ReplyParser:
         self._answer: list[str] = []
         self._newlines = ""
         self._call: CallScanner | None = None
-        self._drafts: list[Call] = []
+        self._drafts: list[ToolCall] = []
         self._drafts_text = ""
-        self.tool_calls: list[Call] = []
+        self.tool_calls: list[ToolCall] = []
         self._opening: str | None = None if in_thinking else ""
         self._enter(in_thinking=in_thinking, after_tag=in_thinking)
 

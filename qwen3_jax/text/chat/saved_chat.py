@@ -177,7 +177,7 @@ def _tensors(prefix: CachedPrefix) -> dict[str, np.ndarray]:
     return tensors | {"tokens": np.array(prefix.tokens, np.int32), "length": length}
 
 
-def _cached_prefix(tensors: dict[str, np.ndarray], runtime: Runtime) -> CachedPrefix | None:
+def _cached_prefix(tensors: dict[str, np.ndarray], runtime: Runtime) -> CachedPrefix:
     length = int(tensors["length"][0])
     empty = runtime.model.init_cache(batch=1, **runtime.cache_options(length, 1))
 

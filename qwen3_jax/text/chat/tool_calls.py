@@ -9,7 +9,7 @@ from qwen3_jax.text.chat import literals
 from qwen3_jax.text.chat.tags import END_PARAMETER, FUNCTION, PARAMETER
 from qwen3_jax.text.chat.tool_schemas import ParameterTypes
 
-Call = dict[str, Any]
+ToolCall = dict[str, Any]
 """`{"name": ..., "arguments": {...}}`"""
 
 _FUNCTION = re.compile(r"<function=([^>\n]+)>\s*(?:<parameter=(.*)</parameter>\s*)?</function>", re.DOTALL)
@@ -30,7 +30,7 @@ _SCHEMA_TYPES = {
 }
 
 
-def parse_calls(body: str, tools: Mapping[str, ParameterTypes]) -> list[Call]:
+def parse_calls(body: str, tools: Mapping[str, ParameterTypes]) -> list[ToolCall]:
     """The calls in the body, usually one. None at all if any part is malformed, so that no argument is lost."""
     body = body.strip()
     with contextlib.suppress(ValueError):
@@ -50,7 +50,7 @@ def ends_inside_argument(body: str) -> bool:
     return literals.ends_inside_string(body)
 
 
-def _from_json(call: object, tools: Mapping[str, ParameterTypes]) -> Call:
+def _from_json(call: object, tools: Mapping[str, ParameterTypes]) -> ToolCall:
     if isinstance(call, dict) and call.keys() - _LABELS == {"function"}:
         call = call["function"]
     if not isinstance(call, dict) or not isinstance(name := call.pop("name", None), str):
@@ -79,7 +79,7 @@ def _unquoted(value: object, types: set[str]) -> object:
     return _collection(value, types) if isinstance(value, str) and "string" not in types else value
 
 
-def _from_markup(body: str, tools: Mapping[str, ParameterTypes]) -> Call:
+def _from_markup(body: str, tools: Mapping[str, ParameterTypes]) -> ToolCall:
     if not (markup := _FUNCTION.fullmatch(body)):
         raise ValueError("not one function")
     name, pairs = markup[1], []

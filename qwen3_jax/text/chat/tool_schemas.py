@@ -47,10 +47,10 @@ def _without(schema: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 def _parameter_types(root: object) -> ParameterTypes:
     properties = _at(root, "properties")
-    return {key: _types(schema, root) for key, schema in properties.items()} if isinstance(properties, Mapping) else {}
+    return {key: types_of(inner, root) for key, inner in properties.items()} if isinstance(properties, Mapping) else {}
 
 
-def _types(schema: object, root: object) -> set[str]:
+def types_of(schema: object, root: object) -> set[str]:
     types: set[str] = set()
     unread, followed = [schema], set()
     while unread:

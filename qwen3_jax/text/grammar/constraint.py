@@ -15,11 +15,11 @@ from qwen3_jax.text.grammar import lark
 from qwen3_jax.text.grammar.matcher import Matcher, compiled
 from qwen3_jax.text.grammar.tool_call import call_bodies
 from qwen3_jax.text.grammar.vocabulary import grammar_vocabulary
+from qwen3_jax.text.options import ANSWER_OPTIONS
 from qwen3_jax.text.schemas import as_schema, is_pydantic_class
 from qwen3_jax.text.tokenizer.messages import Tool
-from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
+from qwen3_jax.text.tokenizer.tokenizer import Tokenizer, prompt_ends_with
 
-_ANSWERS = ("json_schema", "regex", "choices")
 _AT_ODDS = ("min_new_tokens", "ignore_eos", "continue_final_message")
 
 
@@ -61,7 +61,7 @@ def constraint_of(
 ) -> Constraint | None:
     """None if the options leave the reply free. One that cannot be enforced is refused here."""
     tools, choice = options.get("tools", ()), options.get("tool_choice", "auto")
-    answers = [name for name in _ANSWERS if name in options]
+    answers = [name for name in ANSWER_OPTIONS if name in options]
     if len(answers) > 1:
         raise Qwen3Error(f"{answers[0]} and {answers[1]} both say what the answer must be. Give one of them.")
     must_call = choice not in ("auto", "none")
@@ -80,9 +80,8 @@ def constraint_of(
     if tools or must_call:
         reply = _with_calls(reply, call_bodies(tokenizer, _chosen(tools, choice), definitions), options, definitions)
 
-    prompt_end = tokenizer.decode([token for token in prompt[-8:] if token < tokenizer.vocab_size]).rstrip()
-    in_thinking = prompt_end.endswith(THINK)
-    may_think = is_reply and tokenizer.token_id(THINK) is not None and not prompt_end.endswith(END_THINK)
+    in_thinking, has_thought = (prompt_ends_with(tokenizer, prompt, tag) for tag in (THINK, END_THINK))
+    may_think = is_reply and tokenizer.token_id(THINK) is not None and not has_thought
     if in_thinking or may_think:
         thinking = rf"{definitions.text_through(END_THINK)} /\n{{0,2}}/"
         reply = f"{thinking} {reply}" if in_thinking else f"({lark.literal(THINK)} {thinking})? {reply}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.text.chat.tags import CALL, END_CALL, END_PARAMETER, PARAMETER
-from qwen3_jax.text.chat.tool_schemas import alternatives, function_of
+from qwen3_jax.text.chat.tool_schemas import alternatives, function_of, types_of
 from qwen3_jax.text.grammar import lark
 from qwen3_jax.text.schemas import Schema, closed
 from qwen3_jax.text.tokenizer.messages import Message, Tool
@@ -18,6 +18,7 @@ _MARKUP_ARGUMENTS = f"{PARAMETER}{_KEY}>\n{_VALUE}\n{END_PARAMETER}\n"
 _SAMPLE_CALL = re.compile(
     rf"{CALL}((?:(?!{CALL}).)*){_NAME}(.*?)({re.escape(_JSON_ARGUMENTS)}|{_MARKUP_ARGUMENTS})(.*?{END_CALL})", re.DOTALL
 )
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated"}
 _PARAMETER_TAG = r"/(?s:.*)<\/?parameter(?s:.*)/"
 
 
@@ -68,15 +69,16 @@ def _markup_parameters(name: str, schema: Schema, definitions: lark.Definitions)
 
 
 def _markup_value(name: str, schema: Schema, root: Schema, definitions: lark.Definitions) -> str:
-    """With its closing tag. A string is written bare, and all else as JSON."""
+    """With its closing tag. A string is written bare, as is a value that may be anything; all else is JSON."""
     end = lark.literal(f"\n{END_PARAMETER}\n")
     if isinstance(listed := [schema["const"]] if "const" in schema else schema.get("enum"), list):
         spellings = (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in listed)
         return definitions.terminal(f"{lark.either(map(lark.literal, spellings))} {end}")
-    if schema.get("type") != "string":
-        return (
-            f"{lark.json_value({key: root[key] for key in ('$defs', 'definitions') if key in root} | {**schema})} {end}"
-        )
+    if schema.get("type") != "string" and not schema.keys() <= _ANNOTATIONS:
+        if "string" in types_of(schema, root):  # As JSON it would get quotes, which would be read as part of it.
+            raise _not_in_markup(name, "a string among its parameters stands within 'oneOf' or 'allOf'")
+        defined = {key: root[key] for key in ("$defs", "definitions") if key in root}
+        return f"{lark.json_value({**defined, **schema})} {end}"
     if unserved := sorted(schema.keys() & {"pattern", "format", "not", "allOf"}):
         raise _not_in_markup(name, f"a string among its parameters has a {unserved[0]!r}")
     lengths = lark.pattern(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})")

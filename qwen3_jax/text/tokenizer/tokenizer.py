@@ -126,6 +126,12 @@ def last_turn_start(tokenizer: Tokenizer, prompt: list[int], ignored: Collection
     return next((place for place in reversed(range(len(prompt))) if prompt[place] in special), len(prompt) - 1)
 
 
+def prompt_ends_with(tokenizer: Tokenizer, prompt: Sequence[int], tag: str) -> bool:
+    """But for white space after it."""
+    last = [token for token in prompt[-8:] if token < tokenizer.vocab_size]
+    return tokenizer.decode(last).rstrip().endswith(tag)
+
+
 def turn_end(tokenizer: Tokenizer, tools: Sequence[Tool] | None) -> int | None:
     """The token with which the chat template ends a reply, if it does so with a token of its own."""
     template = tokenizer._template(tools)
