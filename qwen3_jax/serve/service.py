@@ -15,7 +15,7 @@ from qwen3_jax.serve.metrics import Metrics
 from qwen3_jax.text import scoring
 from qwen3_jax.text.call import Call
 from qwen3_jax.text.calls import new_call
-from qwen3_jax.text.llm import LLM
+from qwen3_jax.text.llm import LLM, parts_of
 from qwen3_jax.text.request import CheckedRequest
 from qwen3_jax.text.results import Completion, TokenLogprob
 
@@ -32,8 +32,9 @@ class Update(NamedTuple):
 
 class Service:
     def __init__(self, llm: LLM, name: str, max_queue: int):
-        self.name, self.tokenizer, self.reader = name, llm.tokenizer, llm._reader
-        self.runtime = dataclasses.replace(llm._runtime, progress=False)
+        self.name, self.tokenizer = name, llm.tokenizer
+        self.reader, runtime = parts_of(llm)
+        self.runtime = dataclasses.replace(runtime, progress=False)
         # Each size of the pool has programs of its own. A server has its accelerator to itself, but not a CPU's memory.
         self.runtime.engine.grows = jax.default_backend() == "cpu"
         self.metrics = Metrics()
