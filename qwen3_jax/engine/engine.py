@@ -1,7 +1,7 @@
 """The engine as its callers see it. Any thread hands it jobs; one thread of its own runs them, while there are any.
 
 That thread alone touches the rows and the pages, so an interrupt, which Python raises in the main thread, cannot
-leave them half changed. `rounds.py` has what it does, `scheduler.py` decides for it, and `runner.py` launches.
+leave them half changed. `worker.py` has what it does, `scheduler.py` decides for it, and `runner.py` launches.
 """
 
 import atexit
@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from qwen3_jax.engine.job import Job
-from qwen3_jax.engine.rounds import Rounds
 from qwen3_jax.engine.sizes import Sizes
+from qwen3_jax.engine.worker import Worker
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation.speculation.choosing import declines
 from qwen3_jax.interrupts import uninterrupted
@@ -37,31 +37,31 @@ class Engine:
         self.cache_memory, self.prefix_cache = cache_memory, prefix_cache
         self.grows = True
         """Otherwise the pool has its largest size from the start."""
-        self._orders: queue.SimpleQueue[Callable[[Rounds], object]] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[Callable[[Worker], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._rounds: Rounds | None = None
+        self._worker: Worker | None = None
         self._is_running = False
 
     @property
     def usage(self) -> Usage:
-        if (rounds := self._rounds) is None:
+        if (worker := self._worker) is None:
             return Usage()
-        return Usage(len(rounds.scheduler.running), rounds.scheduler.pages.in_use, rounds.scheduler.pages.total)
+        return Usage(len(worker.scheduler.running), worker.scheduler.pages.in_use, worker.scheduler.pages.total)
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """One call's jobs, which are all refused if one could never fit."""
         if jobs[0].served.draft is not None:
             declines(grammar=any(job.guide for job in jobs))
         with self._lock:
-            if self._rounds is None:
+            if self._worker is None:
                 served = jobs[0].served
                 hybrid = served.model.config.delta_net is not None
-                self._rounds = Rounds(
+                self._worker = Worker(
                     Sizes.of(served, self.cache_memory, grows=self.grows), shares=self.prefix_cache, hybrid=hybrid
                 )
-            _refuse_too_long(jobs, self._rounds.sizes, self.cache_memory)
+            _refuse_too_long(jobs, self._worker.sizes, self.cache_memory)
             with uninterrupted():
-                self._order(lambda rounds: rounds.scheduler.waiting.add(jobs))
+                self._order(lambda worker: worker.scheduler.waiting.add(jobs))
                 for job in jobs:
                     job.submitted = True
 
@@ -69,41 +69,41 @@ class Engine:
         """They leave after the launch that is under way. This takes no lock, so a finalizer may call it."""
         for job in jobs:
             job.cancelled = True
-        self._orders.put(Rounds.remove_cancelled)
+        self._orders.put(Worker.remove_cancelled)
 
     def release(self) -> None:
         """Frees the pool. Jobs that are running go on in a new one."""
         released = threading.Event()
         with self._lock:
             if not self._is_running:
-                self._rounds = None
+                self._worker = None
                 return
             with uninterrupted():
-                self._order(Rounds.forget_pool)
+                self._order(Worker.forget_pool)
                 self._order(lambda _: released.set())
         released.wait()
 
-    def _order(self, order: Callable[[Rounds], object]) -> None:
+    def _order(self, order: Callable[[Worker], object]) -> None:
         """With the lock held."""
         self._orders.put(order)
         if not self._is_running:
-            thread = threading.Thread(target=self._serve, args=[self._rounds], name="qwen3-jax engine", daemon=True)
+            thread = threading.Thread(target=self._serve, args=[self._worker], name="qwen3-jax engine", daemon=True)
             _THREADS.add(thread)
             thread.start()
             self._is_running = True
 
-    def _serve(self, rounds: Rounds) -> None:
+    def _serve(self, worker: Worker) -> None:
         while not _EXITING.is_set():
             with self._lock:
                 while not self._orders.empty():
-                    self._orders.get()(rounds)
-                if not rounds.has_work:
+                    self._orders.get()(worker)
+                if not worker.has_work:
                     self._is_running = False
                     return
             try:
-                rounds.run()
+                worker.run()
             except BaseException as error:  # No job is to blame for this one, and none may wait for ever.
-                rounds.end_all(error)
+                worker.end_all(error)
 
 
 def _refuse_too_long(jobs: Sequence[Job], sizes: Sizes, cache_memory: float) -> None:

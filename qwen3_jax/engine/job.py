@@ -65,7 +65,7 @@ class Job:
     made: int = 0
     """Its count of new tokens."""
     pages: list[int] = dataclasses.field(default_factory=list)
-    held: int = 0
+    computed: int = 0
     """How many of `tokens` are in its pages."""
     pauses: set[int] = dataclasses.field(default_factory=set)
     """The counts of tokens at which a hybrid's reading stops for a snapshot."""
@@ -76,7 +76,7 @@ class Job:
     @property
     def unread(self) -> int:
         """The newest token is left to the loop, which gets the next one's logits from it."""
-        return len(self.tokens) - 1 - self.held
+        return len(self.tokens) - 1 - self.computed
 
     @property
     def remaining(self) -> int:

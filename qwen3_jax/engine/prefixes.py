@@ -34,7 +34,7 @@ class Prefixes:
             entries = self._after.get(digest, [])
             place = bisect.bisect_left(entries, (wanted,))
             nearest = entries[max(place - 1, 0) : place + 1]
-            count, page = max(((_agreeing(wanted, held), page) for held, page in nearest), default=(0, -1))
+            count, page = max(((_agreeing(wanted, contents), page) for contents, page in nearest), default=(0, -1))
             if count:
                 pages.append(page)
                 length += count
@@ -43,26 +43,26 @@ class Prefixes:
         return pages, length
 
     def file(self, version: bytes, tokens: Sequence[int], pages: Sequence[int]) -> None:
-        for (digest, held), page in zip(_by_page(version, tokens), pages, strict=False):
+        for (digest, contents), page in zip(_by_page(version, tokens), pages, strict=False):
             entries = self._after.get(digest, [])
-            place = bisect.bisect_left(entries, (held,))
-            if place == len(entries) or not entries[place][0].startswith(held):
+            place = bisect.bisect_left(entries, (contents,))
+            if place == len(entries) or not entries[place][0].startswith(contents):
                 self.forget(page)
-                bisect.insort(self._after.setdefault(digest, []), (held, page))
-                self._entries[page] = digest, held
+                bisect.insort(self._after.setdefault(digest, []), (contents, page))
+                self._entries[page] = digest, contents
 
     def forget(self, page: int) -> None:
         if page in self._entries:
-            digest, held = self._entries.pop(page)
+            digest, contents = self._entries.pop(page)
             entries = self._after[digest]
-            del entries[bisect.bisect_left(entries, (held, page))]
+            del entries[bisect.bisect_left(entries, (contents, page))]
             if not entries:
                 del self._after[digest]
 
     def find_snapshot(self, version: bytes, tokens: Sequence[int]) -> tuple[Any, int]:
         """The recurrent state after the longest beginning of `tokens` that has one, and its length."""
         wanted = _as_bytes(tokens)
-        fitting = [held for owner, held in self._snapshots if owner == version and wanted.startswith(held)]
+        fitting = [contents for owner, contents in self._snapshots if owner == version and wanted.startswith(contents)]
         if not fitting:
             return None, 0
         key = version, max(fitting, key=len)
@@ -82,9 +82,9 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 def _by_page(version: bytes, tokens: Sequence[int]) -> Iterator[tuple[bytes, bytes]]:
     digest = version
     for first in range(0, len(tokens), PAGE_SIZE):
-        held = _as_bytes(tokens[first : first + PAGE_SIZE])
-        yield digest, held
-        digest = hashlib.sha256(digest + held).digest()
+        contents = _as_bytes(tokens[first : first + PAGE_SIZE])
+        yield digest, contents
+        digest = hashlib.sha256(digest + contents).digest()
 
 
 def _as_bytes(tokens: Sequence[int]) -> bytes:

@@ -79,7 +79,7 @@ class Runner:
         kv = pool.pages_to_row(self._pool, job.cache.kv, *_moved_pages(job, job.cache_length // pool.PAGE_SIZE))
         # The chat may donate its cache, and others may still start from this state.
         end = jax.tree.map(lambda leaf: leaf.copy(), job.recurrent) or job.cache.recurrent
-        lengths = place_like(np.array([job.held], np.int32), job.cache.lengths)
+        lengths = place_like(np.array([job.computed], np.int32), job.cache.lengths)
         job.cache = dataclasses.replace(job.cache, kv=kv, lengths=lengths, recurrent=end)
 
     def read(self, pieces: Sequence[PromptPiece], rows: int, width: int) -> None:
@@ -116,7 +116,7 @@ class Runner:
             history = (
                 histories[0] if rows == 1 else batch_rows.joined(served.model.mesh, batch_rows.filled(histories, rows))
             )
-        cache = self._cache(jobs, [job.held for job in jobs], rows)
+        cache = self._cache(jobs, [job.computed for job in jobs], rows)
         speculation, drafting = self._drafts.start(jobs, rows, steps, cache.capacity)
         state = State(
             made=batch_rows.column([job.made for job in jobs], rows),
@@ -139,10 +139,10 @@ class Runner:
         assert self._pool
         served, config = jobs[0].served, jobs[0].served.model.config
         table = batch_rows.page_table(jobs, rows, min(self.pages, pool.pages_for(config.max_context)))
-        held = batch_rows.column(lengths, rows)
+        cached = batch_rows.column(lengths, rows)
         if served.model.mesh is not None:  # The compiler might split them, and then could not update them in place.
-            table, held = (place_like(array, served.empty_page.lengths) for array in (table, held))
-        cache = Cache(pool.with_table(self._pool, table), held)
+            table, cached = (place_like(array, served.empty_page.lengths) for array in (table, cached))
+        cache = Cache(pool.with_table(self._pool, table), cached)
         if self._pool.quantized and (balance := served.empty_page.key_balance) is not None:
             cache = dataclasses.replace(cache, key_balance=balance.copy())  # The launch uses up what it is given.
         if config.delta_net:
@@ -177,4 +177,4 @@ class Runner:
 def _moved_pages(job: Job, first: int) -> tuple[np.ndarray, np.int32, np.int32]:
     assert job.cache
     pages = batch_rows.column(job.pages, pool.pages_for(job.cache.capacity))
-    return pages, np.int32(first), np.int32(pool.pages_for(job.held))
+    return pages, np.int32(first), np.int32(pool.pages_for(job.computed))

@@ -13,6 +13,10 @@ _WORTH_SHARING = 16
 """For fewer tokens, no job waits until another has read them, and no hybrid takes a snapshot."""
 
 
+class CacheMemoryError(Qwen3Error):
+    """The request itself is sound, and may work later."""
+
+
 class Storage(Protocol):
     def grow(self, job: Job, pages: int) -> int:
         """Makes the pool as large as it may be, up to at least `pages`, and gives its size."""
@@ -63,16 +67,20 @@ class Scheduler:
             return False
 
         self.running.append(self.waiting.pop())
-        job.pages, job.held, job.recurrent = shared + self.pages.take(needed), max(known, job.cache_length), recurrent
+        job.pages, job.computed, job.recurrent = (
+            shared + self.pages.take(needed),
+            max(known, job.cache_length),
+            recurrent,
+        )
         if job.cache_length > known:
             self._storage.load_cache(job, len(shared))
         elif known % PAGE_SIZE:  # Only whole pages are shared, as the job will write to the rest of this one.
             self._storage.copy_page(found[len(shared)], job.pages[len(shared)])
         if job.cached_tokens is None:
-            job.cached_tokens = job.held
+            job.cached_tokens = job.computed
         if self._hybrid:
             for_others = (agreeing, len(job.tokens) - 1) if self._shares else ()
-            job.pauses = {job.snapshot_at, *(point for point in for_others if point >= job.held + _WORTH_SHARING)}
+            job.pauses = {job.snapshot_at, *(point for point in for_others if point >= job.computed + _WORTH_SHARING)}
         return True
 
     def pieces(self, version: bytes, width: int, most: int) -> list[PromptPiece]:
@@ -83,21 +91,21 @@ class Scheduler:
         pieces: list[PromptPiece] = []
         for job in self.running:
             if job.unread and job.served.version == version and len(pieces) < most:
-                end = min([job.held + job.unread, *(pause for pause in job.pauses if pause > job.held)])
-                firsts = range(job.held, end, width)[: most - len(pieces)]
+                end = min([job.computed + job.unread, *(pause for pause in job.pauses if pause > job.computed)])
+                firsts = range(job.computed, end, width)[: most - len(pieces)]
                 pieces += [PromptPiece(job, first, min(first + width, end)) for first in firsts]
         return pieces
 
     def have_read(self, pieces: Sequence[PromptPiece]) -> None:
         for job, end in {piece.job: piece.end for piece in pieces}.items():
-            job.held = end
+            job.computed = end
             self._offer(job)
             if end in job.pauses and self._offers(job):
                 self.pages.prefixes.file_snapshot(job.served.version, job.tokens[:end], job.recurrent)
 
     def reserve(self, job: Job, steps: int) -> None:
         """Gives a job pages for that many more steps. That may push others out, or the job itself."""
-        needed = pages_for(job.held + min(steps, job.remaining)) - len(job.pages)
+        needed = pages_for(job.computed + min(steps, job.remaining)) - len(job.pages)
         while job.pages and needed > 0:
             if self._has_room(job, needed):
                 job.pages += self.pages.take(needed)
@@ -114,7 +122,7 @@ class Scheduler:
         self._offer(job)
         self.running.remove(job)
         self.pages.give_back(job.pages)
-        job.pages, job.held, job.recurrent, job.history = [], 0, None, None
+        job.pages, job.computed, job.recurrent, job.history = [], 0, None, None
 
     def forget_pool(self) -> None:
         for job in reversed(self.running.copy()):
@@ -127,7 +135,7 @@ class Scheduler:
 
     def _offer(self, job: Job) -> None:
         if self._offers(job):
-            self.pages.prefixes.file(job.served.version, job.tokens[: job.held], job.pages)
+            self.pages.prefixes.file(job.served.version, job.tokens[: job.computed], job.pages)
 
     def _most_shared(self, job: Job) -> int:
         return job.snapshot_at if job.snapshot_at > job.cache_length else len(job.tokens) - 1
@@ -147,7 +155,7 @@ class Scheduler:
 
     def _refuse_if_alone(self, job: Job) -> None:
         if self.running in ([], [job]):
-            raise Qwen3Error(
+            raise CacheMemoryError(
                 f"The cache cannot grow to hold {len(job.tokens):,} tokens and more, as something else has taken the "
                 "device's memory. Free that, or use a shorter text."
             )

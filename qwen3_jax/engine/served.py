@@ -2,11 +2,7 @@
 
 import dataclasses
 import functools
-import secrets
-import weakref
-from typing import Any
 
-import jax
 import numpy as np
 
 from qwen3_jax.backends import Choice, choose_backend
@@ -55,28 +51,3 @@ class ServedModel:
     def empty_page(self) -> Cache:
         """It also has the model's `key_balance`, and the recurrent state that a row starts with."""
         return self.model.init_cache(1, PAGE_SIZE, self.kv_dtype)
-
-
-class WeightsWatch:
-    """Notices when a model was changed in place, as an optimizer does. It keeps no weights alive."""
-
-    def __init__(self) -> None:
-        self._seen: tuple[Any, list[Any], bytes] = (jax.tree.structure(None), [], b"")
-
-    def current(self, model: Decoder) -> tuple[Decoder, bytes]:
-        """A model of the same arrays that later changes do not reach, and its version."""
-        leaves, structure = jax.tree.flatten(model)
-        known_structure, marks, version = self._seen
-        if structure != known_structure or not all(map(_is_marked, leaves, marks)):
-            version = secrets.token_bytes(16)
-            self._seen = structure, [_mark(leaf) for leaf in leaves], version
-        return jax.tree.unflatten(structure, leaves), version
-
-
-def _mark(leaf: Any) -> Any:
-    """JAX's arrays never change. The NumPy arrays that an edit binds may."""
-    return weakref.ref(leaf) if isinstance(leaf, jax.Array) else np.array(leaf)
-
-
-def _is_marked(leaf: Any, mark: Any) -> bool:
-    return mark() is leaf if isinstance(mark, weakref.ref) else np.array_equal(leaf, mark)

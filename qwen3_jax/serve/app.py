@@ -47,15 +47,15 @@ def new_app(service: Service, *, api_key: str | None = None, origins: Sequence[s
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody, request: Request) -> Response:
-        return await chat.answer(service, body, request.state.held)
+        return await chat.answer(service, body, request.state.cleanup)
 
     @app.post("/v1/completions")
     async def text_completions(body: CompletionBody, request: Request) -> Response:
-        return await completions.answer(service, body, request.state.held)
+        return await completions.answer(service, body, request.state.cleanup)
 
     @app.post("/v1/embeddings")
     async def embed(body: EmbeddingBody, request: Request) -> Response:
-        return await embeddings.answer(service, body, request.state.held)
+        return await embeddings.answer(service, body, request.state.cleanup)
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -19,10 +19,10 @@ from qwen3_jax.text.tokenizer.characters import token_bytes
 from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
 
 
-async def answer(service: Service, body: ChatBody, held: contextlib.ExitStack) -> Response:
-    service.admit(body.model, body.n, held)
+async def answer(service: Service, body: ChatBody, cleanup: contextlib.ExitStack) -> Response:
+    service.admit(body.model, body.n, cleanup)
     requests = await service.read([[message.for_template() for message in body.messages]], body.options(), body.n)
-    updates = await service.generate(requests, held, streamed=body.stream)
+    updates = await service.generate(requests, cleanup, streamed=body.stream)
     writers = [_ChatWriter(service.tokenizer, request) for request in requests]
     results: list[Any] = [None] * body.n
 

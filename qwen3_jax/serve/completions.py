@@ -17,20 +17,25 @@ from qwen3_jax.text.results import Completion, TokenLogprob
 from qwen3_jax.text.tokenizer.characters import token_bytes
 from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
 
-_MOST_ECHOED_LOGPROBS = 2**20
+_MOST_ECHOED = 2**20
+"""Tokens, with the alternatives to them."""
 
 
-async def answer(service: Service, body: CompletionBody, held: contextlib.ExitStack) -> Response:
+async def answer(service: Service, body: CompletionBody, cleanup: contextlib.ExitStack) -> Response:
     prompts, options = listed(body.prompt), body.options()
-    service.admit(body.model, len(prompts) * body.n, held)
+    service.admit(body.model, len(prompts) * body.n, cleanup)
     if body.max_tokens:
         requests = await service.read(prompts, options, body.n)
         rows = [request.prompt for request in requests[:: body.n]]
     else:
         rows = await asyncio.to_thread(service.reader.encode_prompts, prompts, "prompt")
+        longest = max(map(len, rows))
+        service.reader.check_fits(longest, f"A prompt has {longest} tokens")
+    if body.echo and (count := sum(map(len, rows)) * body.n * (1 + (body.logprobs or 0))) > _MOST_ECHOED:
+        raise ApiError(400, f"echo would give {count:,} tokens and alternatives, and {_MOST_ECHOED:,} is the most.")
     scores = await _prompt_logprobs(service, rows, body)
     updates = (
-        await service.generate(requests, held, streamed=body.stream) if body.max_tokens else _nothing(rows, body.n)
+        await service.generate(requests, cleanup, streamed=body.stream) if body.max_tokens else _nothing(rows, body.n)
     )
     writers = [_TextWriter(service.tokenizer) for _ in range(len(rows) * body.n)]
     results: list[Any] = [None] * len(writers)
@@ -60,8 +65,6 @@ async def answer(service: Service, body: CompletionBody, held: contextlib.ExitSt
 async def _prompt_logprobs(service: Service, rows: list[list[int]], body: CompletionBody) -> Sequence[Any]:
     if not body.echo or body.logprobs is None:
         return [None] * len(rows)
-    if (count := sum(map(len, rows)) * body.n * (body.logprobs + 1)) > _MOST_ECHOED_LOGPROBS:
-        raise ApiError(400, f"echo would give {count:,} log-probabilities, and {_MOST_ECHOED_LOGPROBS:,} is the most.")
     return await service.score(rows, body.logprobs)
 
 

@@ -12,9 +12,9 @@ from qwen3_jax.serve.fields import EmbeddingBody, listed
 from qwen3_jax.serve.service import Service
 
 
-async def answer(service: Service, body: EmbeddingBody, held: contextlib.ExitStack) -> Response:
+async def answer(service: Service, body: EmbeddingBody, cleanup: contextlib.ExitStack) -> Response:
     texts, width = listed(body.input), service.runtime.model.config.hidden_size
-    service.admit(body.model, len(texts), held)
+    service.admit(body.model, len(texts), cleanup)
     if body.dimensions and body.dimensions > width:
         raise ApiError(400, f"dimensions is {body.dimensions}, but the model has only {width}.", param="dimensions")
     rows = await asyncio.to_thread(service.reader.encode_prompts, texts, "input")

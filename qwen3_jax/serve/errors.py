@@ -8,6 +8,7 @@ from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from qwen3_jax.engine import CacheMemoryError
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.text.call import DeadEndError, NanLogitsError
 
@@ -47,6 +48,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(error.status_code, f"{error.detail}.")
         case NanLogitsError() if not isinstance(error, DeadEndError):
             return ApiError(500, str(error))
+        case CacheMemoryError():
+            return ApiError(503, str(error))
         case Qwen3Error():
             return ApiError(400, str(error))
         case RecursionError():

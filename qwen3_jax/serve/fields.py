@@ -11,6 +11,8 @@ from qwen3_jax.text.defaults import SAMPLING_NAMES
 
 MOST_SAMPLES = 128
 _MOST_ALTERNATIVES, _MOST_STOPS, _MOST_BIASES = 20, 32, 500
+_MOST_NEW_TOKENS = 2**20
+"""With a window, no context limits them."""
 
 _WITHOUT_EFFECT = frozenset(
     {"user", "metadata", "store", "service_tier", "prediction", "safety_identifier"}
@@ -139,8 +141,8 @@ class ChatMessage(BaseModel):
 
 class ChatBody(GenerationBody):
     messages: Several[ChatMessage]
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1, le=_MOST_NEW_TOKENS)
+    max_completion_tokens: int | None = Field(None, ge=1, le=_MOST_NEW_TOKENS)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tools: Annotated[list[dict[str, Any]], Field(fail_fast=True)] = []
@@ -178,7 +180,7 @@ class ChatBody(GenerationBody):
 
 class CompletionBody(GenerationBody):
     prompt: Texts
-    max_tokens: int = Field(16, ge=0)
+    max_tokens: int = Field(16, ge=0, le=_MOST_NEW_TOKENS)
     logprobs: Alternatives | None = None
     echo: bool = False
     best_of: Literal[1] = 1

@@ -19,7 +19,7 @@ _HUNG_UP = 499
 
 @dataclasses.dataclass(frozen=True)
 class Gate:
-    """A route leaves what it holds in `request.state.held`, which is closed however the request ends."""
+    """A route leaves what it holds in `request.state.cleanup`, which is closed however the request ends."""
 
     app: ASGIApp
     metrics: Metrics
@@ -68,15 +68,15 @@ class Gate:
             is_answered = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
-        with contextlib.ExitStack() as held:
-            scope.setdefault("state", {})["held"] = held
+        with contextlib.ExitStack() as cleanup:
+            scope.setdefault("state", {})["cleanup"] = cleanup
             # After the body, all that can be received is that the connection has closed, or the answer has ended.
             route, closed = (
                 asyncio.ensure_future(self.app(scope, replayed.get, sending)),
                 asyncio.ensure_future(receive()),
             )
-            held.callback(route.cancel)
-            held.callback(closed.cancel)
+            cleanup.callback(route.cancel)
+            cleanup.callback(closed.cancel)
             await asyncio.wait([route, closed], return_when=asyncio.FIRST_COMPLETED)
             if route.done() or is_answered:
                 await route

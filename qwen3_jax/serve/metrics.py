@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Mapping
 
-from qwen3_jax.engine.engine import Usage
+from qwen3_jax.engine import Usage
 from qwen3_jax.text.results import Completion
 
 CONTENT_TYPE = "text/plain; version=0.0.4"

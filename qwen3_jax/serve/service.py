@@ -49,7 +49,7 @@ class Service:
             message = f"The model {name!r:.80} is not served here. Ask for {self.name!r}."
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    def admit(self, model: str | None, texts: int, held: contextlib.ExitStack) -> None:
+    def admit(self, model: str | None, texts: int, cleanup: contextlib.ExitStack) -> None:
         """Comes before any work on a request."""
         self.check_model(model)
         if texts > self._max_queue:
@@ -57,7 +57,7 @@ class Service:
         if self.queued + texts > self._max_queue:
             raise ApiError(429, f"The queue of {self._max_queue:,} texts is full. Try again soon.", code="queue_full")
         self.queued += texts
-        held.callback(self._leave, texts)
+        cleanup.callback(self._leave, texts)
 
     async def read(self, prompts: Sequence[Any], options: Any, n: int) -> list[CheckedRequest]:
         return await asyncio.to_thread(self.reader.read, prompts, options, n)
@@ -70,11 +70,11 @@ class Service:
         return await asyncio.wrap_future(self._scorer.submit(scoring.embed_tokens, self.runtime, rows))
 
     async def generate(
-        self, requests: Sequence[CheckedRequest], held: contextlib.ExitStack, *, streamed: bool
+        self, requests: Sequence[CheckedRequest], cleanup: contextlib.ExitStack, *, streamed: bool
     ) -> AsyncIterator[Update]:
         """Returns once the engine has taken them, so that its refusal is still in time to be the response's status."""
         call = new_call(self.runtime, self.tokenizer, requests, streamed=streamed)
-        held.callback(call.close)
+        cleanup.callback(call.close)
         await call.await_more()
         return self._follow(call)
 

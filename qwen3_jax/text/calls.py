@@ -12,6 +12,8 @@ from qwen3_jax.text.runtime import Runtime
 from qwen3_jax.text.shared_call import SharedCall
 from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
 
+_MOST_SHARED_ALTERNATIVES = 100
+
 
 def new_call(runtime: Runtime, tokenizer: Tokenizer, requests: Sequence[CheckedRequest], **options: Any) -> Call:
     """`options` are those of `Call`."""
@@ -20,5 +22,6 @@ def new_call(runtime: Runtime, tokenizer: Tokenizer, requests: Sequence[CheckedR
         or jax.process_count() > 1  # All hosts must launch the same programs, whenever their requests come.
         or runtime.window is not None  # Its slots take turns in a ring, which has a fixed size already.
         or "attention_weights" in runtime.model.edits  # They would be made for every slot that a row could have.
+        or any((request.logprobs or 0) > _MOST_SHARED_ALTERNATIVES for request in requests)  # Every row would get them.
     )
     return (PrivateCall if cannot_share else SharedCall)(runtime, tokenizer, requests, **options)

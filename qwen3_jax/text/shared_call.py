@@ -61,7 +61,7 @@ class SharedCall(Call):
 
     def has_read(self, job: Job) -> None:
         if len(self._jobs) == 1:
-            self._read = job.held
+            self._read = job.computed
             self._wake()
 
     def take(self, job: Job, new: NewTokens) -> bool:

@@ -13,6 +13,9 @@ import qwen3_jax as qj
 from qwen3_jax.cache import pool
 from qwen3_jax.engine import sizes
 from qwen3_jax.engine.scheduler import Scheduler
+from qwen3_jax.text.calls import new_call
+from qwen3_jax.text.private_call import PrivateCall
+from qwen3_jax.text.shared_call import SharedCall
 from tests.engine.support import mixed_requests, wait_until_idle, with_few_pages
 from tests.parity import cases
 from tests.text import toy
@@ -126,7 +129,7 @@ def test_the_pool_stays_within_its_share_and_can_be_given_back(toy_folder, monke
     monkeypatch.setattr(sizes, "free_memory", lambda _: 10**6)
     llm = qj.load(toy_folder, dtype="float32", cache_memory=0.25)
     llm.generate(REQUESTS[:4])
-    keys = weakref.ref(llm._runtime.engine._rounds._runner._pool.keys)
+    keys = weakref.ref(llm._runtime.engine._worker._runner._pool.keys)
     assert 150_000 < 2 * keys().nbytes <= 250_000
     llm.release()
     gc.collect()
@@ -147,6 +150,30 @@ def test_a_pool_that_the_device_cannot_grow_serves_on(toy_folder, expected, monk
     with pytest.raises(qj.Qwen3Error, match="cannot grow to hold 3,000 tokens"):
         llm.generate("x" * 3000)
     wait_until_idle(llm)
+
+
+def test_a_pool_that_need_not_grow_has_the_whole_share(llm, monkeypatch):
+    monkeypatch.setattr(sizes, "free_memory", lambda _: 10**7)
+    fixed = sizes.Sizes.of(llm._runtime.served(toy.VOCAB_SIZE), 0.5, grows=False)
+    assert 0.5 * 7 / 8 < fixed.pools[0] * fixed.page_bytes / 10**7 <= 0.5
+
+
+def test_a_running_request_keeps_the_arrays_that_its_edit_began_with(llm):
+    steering = np.zeros(llm.model.config.hidden_size, np.float32)
+    edit = jax.tree_util.Partial(lambda vector, x, layer, positions: x + vector, steering)
+    runtime = llm.with_model(llm.model.edit(residual=edit))._runtime
+    before = runtime.served(toy.VOCAB_SIZE)
+    steering += 1
+    after = runtime.served(toy.VOCAB_SIZE)
+    assert [jax.tree.leaves(each.model.edits)[0][0] for each in (before, after)] == [0, 1]
+    assert before.version != after.version
+
+
+def test_very_many_alternatives_stay_out_of_other_callers_batches(llm):
+    def kind(count):
+        return type(new_call(llm._runtime, llm.tokenizer, llm._reader.read(["a"], {"logprobs": count})))
+
+    assert (kind(20), kind(toy.VOCAB_SIZE)) == (SharedCall, PrivateCall)
 
 
 def test_all_sizes_of_a_pool_fit_its_share_together():

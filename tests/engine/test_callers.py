@@ -7,13 +7,14 @@ import subprocess
 import sys
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax.engine import rounds
+from qwen3_jax.engine import worker
 from qwen3_jax.engine.runner import Runner
 from tests.engine.support import mixed_requests, wait_until_idle
 from tests.text import toy
@@ -26,7 +27,7 @@ ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True}
 def launches(monkeypatch):
     """The jobs of each launch, which is one step long."""
     decode, found = Runner.decode, []
-    monkeypatch.setattr(rounds, "MOST_STEPS", 1)
+    monkeypatch.setattr(worker, "MOST_STEPS", 1)
     monkeypatch.setattr(Runner, "decode", lambda self, jobs, *rest: found.append(jobs) or decode(self, jobs, *rest))
     return found
 
@@ -55,6 +56,36 @@ def test_threads_tasks_and_chats_share_batches(llm, launches):
     assert max(map(len, launches)) > 2
     assert any(job.cache and len(jobs) > 1 for jobs in launches for job in jobs)
     wait_until_idle(llm)
+
+
+def test_another_callers_prompts_do_not_keep_all_the_time(llm, monkeypatch):
+    """On a clock by which a chunk of prompts takes as long as a step."""
+    now, read, decode, chunks_at_steps = [0], Runner.read, Runner.decode, []
+
+    def timed_read(*arguments):
+        now[0] += 1
+        chunks.append(read(*arguments))
+
+    def timed_decode(self, jobs, *rest):
+        results = decode(self, jobs, *rest)
+        now[0] += max(len(new.tokens) for new in results)
+        for job, new in zip(jobs, results, strict=True):
+            chunks_at_steps.extend([len(chunks)] * len(new.tokens) * (job.rules.max_new_tokens > 1))
+        return results
+
+    async def both():
+        prompts = [[index, *range(299)] for index in range(100)]
+        await asyncio.gather(llm.agenerate(prompts, max_new_tokens=1), llm.agenerate("a", **ENDLESS | short))
+
+    chunks, short = [], {"max_new_tokens": 20}
+    llm.release()
+    monkeypatch.setattr(worker, "time", types.SimpleNamespace(perf_counter=lambda: now[0] / 50))
+    monkeypatch.setattr(Runner, "read", timed_read)
+    monkeypatch.setattr(Runner, "decode", timed_decode)
+    asyncio.run(both())
+    llm.release()
+    assert len(chunks_at_steps) == 20
+    assert chunks_at_steps[-1] - chunks_at_steps[0] < 50 < len(chunks) / 2
 
 
 @pytest.mark.parametrize("private", [False, True])
@@ -148,7 +179,7 @@ def test_two_threads_in_one_chat_are_told(llm):
 def test_a_process_ends_with_a_stream_still_running(toy_folder):
     code = f"""
 import qwen3_jax as qj
-from qwen3_jax.engine import rounds, runner
+from qwen3_jax.engine import runner
 decode = runner.Runner.decode
 runner.Runner.decode = lambda *args: [new._replace(tokens=[65] * (not args[1][0].made)) for new in decode(*args)]
 stream = qj.load({str(toy_folder)!r}).stream("a")

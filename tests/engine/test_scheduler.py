@@ -75,8 +75,8 @@ class Simulation:
         for job in [job for job in decoding if job.pages]:
             count = min(steps, job.remaining)
             job.tokens += self.random.choices(range(3), k=count)
-            self.write(job, job.held, job.held + count)
-            job.held, job.made = job.held + count, job.made + count
+            self.write(job, job.computed, job.computed + count)
+            job.computed, job.made = job.computed + count, job.made + count
             if not job.remaining:
                 self.end(job)
         self.check()
@@ -86,8 +86,8 @@ class Simulation:
         assert len(running) <= ROWS
         assert pages.in_use == len({page for job in running for page in job.pages})
         for job in running:
-            found = [self.slots.get((job.pages[slot // PAGE_SIZE], slot % PAGE_SIZE)) for slot in range(job.held)]
-            assert found == self.contents(job, job.held)
+            found = [self.slots.get((job.pages[slot // PAGE_SIZE], slot % PAGE_SIZE)) for slot in range(job.computed)]
+            assert found == self.contents(job, job.computed)
 
     def run_to_the_end(self):
         for _ in range(5000):

@@ -19,12 +19,14 @@ _FREED_SHARE = 1 / 16
 """While jobs wait, a launch ends once this share of its rows have reached their limits."""
 
 
-class Rounds:
+class Worker:
     def __init__(self, sizes: Sizes, *, shares: bool, hybrid: bool):
         self.sizes, self._runner = sizes, Runner(sizes)
         self.scheduler = Scheduler(self._runner, sizes.rows[-1], shares=shares, hybrid=hybrid)
         self._step_seconds: dict[int, float] = {}
         """As last seen at each batch size."""
+        self._reading_seconds = 0.0
+        """Since the last decoding. The next may take as long, so that prompts cannot keep all the time."""
 
     @property
     def has_work(self) -> bool:
@@ -43,7 +45,7 @@ class Rounds:
             # Prompts go first, which fills the batch soonest. But watched rows get a turn after each chunk.
             watched = any(job.watched and not job.unread for job in scheduler.running)
             has_read = self._read(version, briefly=watched)
-            if watched or not has_read:
+            if watched or not has_read or self._keeps_others_waiting():
                 self._decode(version)
 
     def remove_cancelled(self) -> None:
@@ -62,8 +64,15 @@ class Rounds:
         self.scheduler.running, self.scheduler.waiting = [], Waiting()
         self.forget_pool()
 
+    def _keeps_others_waiting(self) -> bool:
+        """Whether reading has gone on for long, while a call with nothing to read has rows that could decode."""
+        running = self.scheduler.running
+        reading = {job.listener for job in running if job.unread}
+        return self._reading_seconds > _UNWATCHED_SECONDS and any(job.listener not in reading for job in running)
+
     def _read(self, version: bytes, *, briefly: bool) -> bool:
         pieces: list[PromptPiece] = []
+        started = time.perf_counter()
         # The largest chunk that the prompts fill by half.
         for rows, width in reversed(self.sizes.chunks[: 2 if briefly else None]):
             pieces = self.scheduler.pieces(version, width, rows)
@@ -76,6 +85,7 @@ class Rounds:
                 self.scheduler.have_read(pieces)
                 for job in jobs:
                     job.listener.has_read(job)
+            self._reading_seconds += time.perf_counter() - started
         return bool(pieces)
 
     def _decode(self, version: bytes) -> None:
@@ -85,11 +95,12 @@ class Rounds:
         speculation = jobs[0].served.speculation(1)
         beyond = speculation.width if speculation else 0  # How far a draft's last round may go past the steps.
         steps = min(self._steps(jobs), MOST_STEPS - beyond)
+        self._reading_seconds = 0.0
         for job in jobs:
             with self._faults_end([job]):
                 self.scheduler.reserve(job, steps + beyond)
         # A GPU starts on the rows in order, and should not be left with a long one at the end.
-        jobs = sorted((job for job in jobs if job.pages), key=lambda job: -job.held)
+        jobs = sorted((job for job in jobs if job.pages), key=lambda job: -job.computed)
         if not jobs:
             return
         rows, started, results = self._rows(jobs), time.perf_counter(), []
@@ -99,7 +110,7 @@ class Rounds:
             self._step_seconds[rows] = (time.perf_counter() - started) / done
         for job, new in zip(jobs, results, strict=False):
             job.tokens += new.tokens
-            job.held, job.made = job.held + len(new.tokens), job.made + len(new.tokens)
+            job.computed, job.made = job.computed + len(new.tokens), job.made + len(new.tokens)
         for job, new in zip(jobs, results, strict=False):
             self._deliver(job, new)
 
@@ -119,10 +130,12 @@ class Rounds:
             seconds = _ALONE_SECONDS
         elif any(job.watched for job in running):
             seconds = _BETWEEN_CHUNKS_SECONDS if len(jobs) < len(running) else _WATCHED_SECONDS
-        steps = min(int(seconds / self._step_seconds.get(self._rows(jobs), seconds)), MOST_STEPS)
+        step_seconds = self._step_seconds.get(self._rows(jobs), seconds)
+        steps = min(int(seconds / step_seconds), MOST_STEPS)
         burst, remaining = jobs[0].served.burst, sorted(job.remaining for job in jobs)
         if self.scheduler.waiting:
-            steps = min(steps, remaining[int(len(jobs) * _FREED_SHARE)] + burst - 1)
+            until_freed = remaining[int(len(jobs) * _FREED_SHARE)] + burst - 1
+            steps = min(steps, max(until_freed, int(self._reading_seconds / step_seconds)))
         return steps - steps % burst or max(steps, 1)  # Whole bursts are the fastest.
 
     def _end(self, job: Job, error: BaseException | None = None, *, keeps_cache: bool = True) -> None:
