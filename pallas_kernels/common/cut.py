@@ -1,4 +1,4 @@
-"""How the kernels for a single token cut a matrix into bands of 8 rows, and a band into tiles. Needs no Mosaic."""
+"""How the kernels cut a matrix into bands of 8 rows, and a band into tiles. Needs no Mosaic."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.common import device
 from pallas_kernels.common.matrix import Matrix
-from pallas_kernels.common.tiles import MOST_COLUMNS, TILE_BYTES, TILE_ROWS, round_up
+from pallas_kernels.common.tiles import TILE_BYTES, TILE_ROWS, round_up
 
 SPANS_AT_ONCE = 16
 """Four for each warp."""
@@ -20,7 +20,6 @@ _WIDEST_SPAN_BYTES, _WIDEST_SWIZZLE = 64, 128
 _ROW_BYTES = TILE_BYTES // TILE_ROWS
 _WIDE_ROW_BYTES = 2560
 """Sizes such as 5,120 would leave over a third of the usual tiles empty."""
-_MOST_BYTES_OF_NUMBERS = 104 * 1024
 _SMALL_BUFFERS_BYTES = 7 * 1024
 
 
@@ -99,40 +98,3 @@ def tile_bytes(cuts: Sequence[Cut]) -> int:
 def slot_bytes(cuts: Sequence[Cut]) -> int:
     """With room for the scales and offsets."""
     return tile_bytes(cuts) + max(len(cut.numbers) for cut in cuts) * max(cut.numbers_bytes for cut in cuts)
-
-
-def unsupported_levels(matrix: Matrix) -> str | None:
-    """For every kernel. None for plain weights."""
-    if not matrix.quantized:
-        return None
-    if matrix.values.dtype not in (jnp.uint8, jnp.int8, jnp.float8_e4m3fn):
-        return f"levels must be int8, float8_e4m3fn, or pairs in uint8, got {matrix.values.dtype}"
-    group, row = CHUNK_BYTES * matrix.packing, 2 * CHUNK_BYTES * matrix.packing
-    if matrix.group_size % group or matrix.shape[-1] % row:
-        found = f"{matrix.group_size} and {matrix.shape[-1]}"
-        return f"these levels need a multiple of {group} in a group and of {row} in a row, got {found}"
-    return None
-
-
-def unsupported_pair(weights: Matrix, gate: Matrix | None) -> str | None:
-    if gate is not None and Cut.of(gate) != Cut.of(weights):
-        return "a gate must be stored as its weights are, with the same levels and groups"
-    return None
-
-
-def unsupported_block(matrix: Matrix, rows: int) -> str | None:
-    """For the kernels of several tokens, in which a block holds the scales and offsets of so many whole rows."""
-    if Cut.of(matrix).bytes_of_numbers(rows) > _MOST_BYTES_OF_NUMBERS:
-        return f"{matrix.groups} groups in a row are too many for shared memory"
-    return unsupported_levels(matrix)
-
-
-def unsupported_bands(matrix: Matrix) -> str | None:
-    rows, columns = matrix.shape[-2:]
-    if rows % TILE_ROWS or columns % 32:
-        return f"weights need a multiple of {TILE_ROWS} rows and of 32 columns, got {rows} by {columns}"
-    if columns > MOST_COLUMNS:
-        return f"weights may have at most {MOST_COLUMNS} columns, got {columns}"
-    if matrix.quantized and Cut.of(matrix).most_slots < 2:
-        return f"a row of {columns} columns in {matrix.groups} groups leaves too little shared memory"
-    return unsupported_levels(matrix)

@@ -69,9 +69,8 @@ def _rounded_derivative(formula: str, primals: tuple, tangents: tuple) -> tuple[
     """Without the rounding, a gradient would multiply by a float32 cotangent, at half the speed."""
     (left, right), (d_left, d_right) = primals, tangents
     pairs = [pair for pair in [(d_left, right), (left, d_right)] if SymbolicZero not in map(type, pair)]
-    return _bfloat16_product(formula, left, right), _total(jnp.einsum(formula, *pair) for pair in pairs).astype(
-        jnp.float32
-    )
+    value = _bfloat16_product(formula, left, right)
+    return value, _total(jnp.einsum(formula, *pair) for pair in pairs).astype(jnp.float32)
 
 
 def _form_for(tokens: int, matrix: Matrix) -> Form | None:

@@ -5,6 +5,7 @@ from typing import Literal, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Int32
 
 from pallas_kernels.common.key_values import PAGE_STEP, KeyValues
@@ -31,6 +32,8 @@ def check_matrix(name: str, weights: Array | Matrix) -> Matrix:
         raise ValueError(f"{name} must be a whole matrix or stack, with no index")
     if matrix.numbers and (not matrix.quantized or matrix.shape[-1] % matrix.groups):
         raise ValueError(f"{name} must have scales that divide its {matrix.shape[-1]} columns into equal groups")
+    if not matrix.quantized and (matrix.dtype.itemsize == 1 or not jnp.issubdtype(matrix.dtype, jnp.floating)):
+        raise ValueError(f"{name} must be floats of 16 bits or more, or a Matrix with scales, got {matrix.dtype}")
     for numbers in matrix.numbers:
         check_shape(f"{name}'s scales and offsets", numbers, (*matrix.shape[:-1], matrix.groups))
     return matrix
@@ -44,6 +47,11 @@ def gated_pair(weights: Array | Matrix, gate: Array | Matrix | None) -> tuple[Ma
     if not (gate.quantized or weights.quantized) and gate.dtype != weights.dtype:
         raise ValueError(f"gate must have the weights' type, {weights.dtype}, got {gate.dtype}")
     return weights, gate
+
+
+def operand_type(matrix: Matrix, for_levels: DTypeLike) -> np.dtype:
+    """What tokens are rounded to before they multiply `matrix`: its own type, which levels do not have."""
+    return jnp.dtype(for_levels if matrix.quantized else matrix.dtype)
 
 
 def per_row(name: str, counts: ArrayLike, batch: int) -> Int32[Array, " batch"]:

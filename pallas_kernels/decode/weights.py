@@ -83,13 +83,12 @@ class Weights:
     experts: ExpertWeights | None = None
     delta_net: DeltaNetWeights | None = None
     operand_dtype: DTypeLike = dataclasses.field(default=jnp.bfloat16, metadata=_STATIC)
-    """That in which several tokens multiply a quantized `Matrix`."""
+    """As in `project`: the activations' type where a matrix is quantized. Plain weights give them their own."""
 
     @property
     def dtype(self) -> jnp.dtype:
-        """That in which several tokens multiply any matrix."""
-        qkv = Matrix.of(self.qkv)
-        return jnp.dtype(self.operand_dtype) if qkv.quantized else qkv.dtype
+        """That of the activations. `check` makes sure that all matrices agree on it."""
+        return operands.operand_type(Matrix.of(self.qkv), self.operand_dtype)
 
     @property
     def layers(self) -> int:
@@ -159,7 +158,7 @@ class Weights:
         elif self.delta_net or recurrent:
             raise ValueError("weights with a delta_net, and no others, need `decode_tokens` and a state")
         matrices = [operands.check_matrix(path, matrix) for path, matrix in self.matrices.items()]
-        types = {jnp.dtype(self.operand_dtype) if matrix.quantized else matrix.dtype for matrix in matrices}
+        types = {operands.operand_type(matrix, self.operand_dtype) for matrix in matrices}
         if len(types) > 1 or self.dtype not in operands.STORAGE_TYPES:
             raise ValueError(
                 f"the matrices must all be bfloat16, all float16 or all float32, got {sorted(map(str, types))}"

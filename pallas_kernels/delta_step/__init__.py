@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float32, Shaped
 
-from pallas_kernels.common import operands, tiles
+from pallas_kernels.common import limits, operands
 from pallas_kernels.common.recurrent import DeltaWeights, Recurrent
 from pallas_kernels.delta_step import reference
 
@@ -34,7 +34,7 @@ def delta_step(
     counts = jnp.clip(operands.per_row("active", active, batch), 0, inputs.shape[1])
     run = reference.delta_step
     if operands.wants_kernel(implementation):
-        operands.require(tiles.unsupported_delta_net(key_dim, value_dim, weights.taps.shape[2]))
+        operands.require(limits.unsupported_delta_net(key_dim, value_dim, weights.taps.shape[2]))
         from pallas_kernels.delta_step import hopper
 
         run = hopper.delta_step

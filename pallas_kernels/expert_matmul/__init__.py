@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
-from pallas_kernels.common import cut, operands, tiles
+from pallas_kernels.common import limits, operands, tiles
 from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.expert_matmul import reference
 
@@ -19,9 +19,9 @@ def why_unsupported(gate: Matrix, up: Matrix, down: Matrix, dtype: DTypeLike) ->
     if hidden % 128 or width % 64:
         return f"the experts' kernel needs multiples of 128 channels and of 64 in an expert, got {hidden} and {width}"
     return (
-        cut.unsupported_pair(up, gate)
-        or cut.unsupported_block(up, tiles.EXPERT_WEIGHT_ROWS)
-        or cut.unsupported_block(down, tiles.EXPERT_WEIGHT_ROWS)
+        limits.unsupported_pair(up, gate)
+        or limits.unsupported_block(up, tiles.EXPERT_WEIGHT_ROWS)
+        or limits.unsupported_block(down, tiles.EXPERT_WEIGHT_ROWS)
     )
 
 
@@ -38,15 +38,18 @@ def run_experts(
 ) -> Float32[Array, "tokens chosen hidden"]:
     """Each token's SwiGLU by each of its experts. What is multiplied is first rounded as in `project`."""
     gate, up, down = map(operands.check_matrix, ("gate", "up", "down"), (gate, up, down))
+    if len(up.shape) != 4 or chosen.ndim != 2 or not chosen.size:
+        raise ValueError(
+            "up must be [layers, experts, width, hidden], and chosen must have a token and an expert for it; "
+            f"got shapes {up.shape} and {chosen.shape}"
+        )
     layers, experts, width, hidden = up.shape
     operands.check_shape("x", x, (len(chosen), hidden))
     operands.check_shape("gate", gate, up.shape)
     operands.check_shape("down", down, (layers, experts, hidden, width))
-    if not chosen.size:
-        raise ValueError(f"chosen must have a token and an expert for it, got shape {chosen.shape}")
     index = operands.layer_index(layer, layers)
     matrices = (stack.at(index) for stack in (gate, up, down))
-    x = jnp.asarray(x, operand_dtype if up.quantized else up.dtype)
+    x = jnp.asarray(x, operands.operand_type(up, operand_dtype))
     return apply_experts(x, chosen.clip(0, experts - 1), *matrices, implementation=implementation)
 
 

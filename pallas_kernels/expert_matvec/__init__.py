@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
-from pallas_kernels.common import cut, operands
+from pallas_kernels.common import limits, operands
 from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.expert_matvec import reference
 
@@ -34,7 +34,7 @@ def project_experts(
         operands.check_shape("gain", gain, (layers, channels))
     run = reference.project_experts
     if operands.wants_kernel(implementation):
-        operands.require(cut.unsupported_bands(weights) or cut.unsupported_pair(weights, gate))
+        operands.require(limits.unsupported_bands(weights) or limits.unsupported_pair(weights, gate))
         from pallas_kernels.expert_matvec import hopper
 
         run = hopper.project_experts

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
-from pallas_kernels.common import cut, operands
+from pallas_kernels.common import limits, operands
 from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.plan import BLOCK_FEATURES
@@ -17,16 +17,15 @@ def why_unsupported(batch: int, weights: Matrix, gate: Matrix | None, dtype: DTy
     """Why the kernel cannot multiply `batch` rows of this type by these weights; None if it can."""
     features, channels = weights.shape[-2:]
     if batch == 1:
-        return cut.unsupported_bands(weights) or cut.unsupported_pair(weights, gate)
+        return limits.unsupported_bands(weights) or limits.unsupported_pair(weights, gate)
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
         return f"the matmul kernel needs bfloat16 or float16 weights, got {jnp.dtype(dtype)}"
     if not 1 <= batch <= MAX_BATCH:
         return f"the matmul kernel needs a batch of 1 to {MAX_BATCH}, got {batch}"
     if features % 8 or channels % 64:
         return f"the matmul kernel needs a multiple of 8 rows and of 64 columns, got {features} by {channels}"
-    return cut.unsupported_pair(weights, gate) or cut.unsupported_block(
-        weights, BLOCK_FEATURES * (1 + (gate is not None))
-    )
+    block_rows = BLOCK_FEATURES * (1 if gate is None else 2)
+    return limits.unsupported_pair(weights, gate) or limits.unsupported_block(weights, block_rows)
 
 
 def project(
@@ -50,7 +49,7 @@ def project(
     With `layer`, the weights, gain, bias and gate are stacks, of which that layer is read in place.
     """
     weights, gate = operands.gated_pair(weights, gate)
-    operand_dtype = jnp.dtype(operand_dtype) if weights.quantized else weights.dtype
+    operand_dtype = operands.operand_type(weights, operand_dtype)
     if x.ndim != 2 or len(weights.shape) != (2 if layer is None else 3):
         raise ValueError(
             "x must be [batch, in], and weights [out, in] or a stack of those with `layer`; "

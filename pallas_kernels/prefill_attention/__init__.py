@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
-from pallas_kernels.common import operands, tiles
+from pallas_kernels.common import limits, operands
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.prefill_attention import reference
 
@@ -21,7 +21,7 @@ def why_unsupported(group: int, head_dim: int, dtype: DTypeLike, cache_dtype: DT
         return f"the prefill attention kernel needs bfloat16 or float16 queries, got {dtype}"
     if cache_dtype not in (dtype, jnp.int8):
         return f"the prefill attention kernel needs a {dtype} or int8 cache for {dtype} queries, got {cache_dtype}"
-    return None if head_dim in _LARGE_TILE_HEADS else tiles.unsupported_new_token(group, head_dim)
+    return None if head_dim in _LARGE_TILE_HEADS else limits.unsupported_new_token(group, head_dim)
 
 
 def prefill_attention(
@@ -48,9 +48,8 @@ def prefill_attention(
         operands.require(why_unsupported(group, head_dim, q.dtype, stack.keys.dtype))
         from pallas_kernels.prefill_attention import hopper, split
 
-        few = (time <= _FEW_IN_A_ROW or batch * time <= _FEW_TOKENS) and not tiles.unsupported_new_token(
-            group, head_dim
-        )
-        kernel = split if few or head_dim not in _LARGE_TILE_HEADS else hopper
+        few = time <= _FEW_IN_A_ROW or batch * time <= _FEW_TOKENS
+        can_split = not limits.unsupported_new_token(group, head_dim)
+        kernel = split if (few and can_split) or head_dim not in _LARGE_TILE_HEADS else hopper
         return kernel.prefill_attention(q, stack, layer, offsets, counts)
     return reference.prefill_attention(q, stack, layer, offsets, counts)

@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.common import device
 from pallas_kernels.common.key_values import KeyValues
+from pallas_kernels.common.tiles import round_up
 from pallas_kernels.hopper import layouts, tensor_cores
 from pallas_kernels.hopper.cache_tiles import CachedHead
 from pallas_kernels.hopper.layouts import Ref
@@ -95,7 +96,7 @@ def prefill_attention(
     counts: Int32[Array, " batch"],
 ) -> Float[Array, "batch time q_heads head_dim"]:
     batch, time, q_heads, head_dim = q.shape
-    schedule = Schedule(batch, time + -time % JOB_TOKENS, q_heads, stack.capacity, device.multiprocessors())
+    schedule = Schedule(batch, round_up(time, JOB_TOKENS), q_heads, stack.capacity, device.multiprocessors())
     if not is_plain(stack):
         stack, layer = plain_layer(stack, layer, offsets + counts, q.dtype), jnp.int32(0)
     q = jnp.pad(q.reshape(batch, time, -1), ((0, 0), (0, schedule.time - time), (0, 0)))

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
 from pallas_kernels.common.key_values import PAGE_STEP, KeyValues
-from pallas_kernels.common.tiles import ROW_GROUP
+from pallas_kernels.common.tiles import ROW_GROUP, round_up
 from pallas_kernels.hopper import cache_tiles, layouts
 from pallas_kernels.hopper.cache_tiles import CachedHead
 from pallas_kernels.hopper.layouts import Ref
@@ -28,7 +28,7 @@ def plain_layer(
     """A stack of that one layer, for which `is_plain` holds. Slots from `lengths` on are undefined."""
     batch, capacity, (_, _, kv_heads, _, head_dim) = stack.batch, stack.capacity, stack.keys.shape
     slots = min(_BLOCK_SLOTS, 1 << (capacity.bit_length() - 1))
-    plain = jax.ShapeDtypeStruct((1, batch, kv_heads, capacity + -capacity % ROW_GROUP, head_dim), dtype)
+    plain = jax.ShapeDtypeStruct((1, batch, kv_heads, round_up(capacity, ROW_GROUP), head_dim), dtype)
     keys, values = plgpu.kernel(
         functools.partial(_kernel, slots),
         out_type=[plain, plain],

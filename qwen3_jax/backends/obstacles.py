@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels import KeyValues, Weights, expert_matmul, matmul
-from pallas_kernels.common import tiles
+from pallas_kernels.common import limits
 from pallas_kernels.decode.megakernel.plan import Tuning, make_plan
 from pallas_kernels.prefill_attention import why_unsupported as why_no_prefill_kernel
 from qwen3_jax.backends.fused_weights import fused_weights
@@ -26,7 +26,7 @@ def to_any_kernel(model: Decoder) -> str | None:
         return f"the kernels need jax >=0.11.2,<0.12, and this is jax {jax.__version__}"
     if jax.enable_x64.value:
         return "the kernels count in 32 bits, and jax_enable_x64 is on"
-    return tiles.unsupported_head(model.config.head_dim, multiple=32)
+    return limits.unsupported_head(model.config.head_dim, multiple=32)
 
 
 def to_prefill_kernel(model: Decoder, cache_dtype: DTypeLike) -> str | None:
@@ -66,12 +66,12 @@ def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | N
     if tokens > 1 and config.experts and (reason := to_experts_kernel(model)):
         return reason
     delta = config.delta_net
-    if delta and (reason := tiles.unsupported_delta_net(delta.key_dim, delta.value_dim, delta.conv_width)):
+    if delta and (reason := limits.unsupported_delta_net(delta.key_dim, delta.value_dim, delta.conv_width)):
         return reason
     if reason := _to_projections(_Shapes.of(model), tokens):
         return reason
-    unsupported_heads = tiles.unsupported_new_token(config.group_size, config.head_dim)
-    return unsupported_heads or tiles.unsupported_rotation(config.rotated_dim)
+    unsupported_heads = limits.unsupported_new_token(config.group_size, config.head_dim)
+    return unsupported_heads or limits.unsupported_rotation(config.rotated_dim)
 
 
 def to_megakernel(model: Decoder, batch: int) -> str | None:

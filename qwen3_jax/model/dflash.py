@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 import pallas_kernels
 from pallas_kernels import KeyValues, matmul
-from pallas_kernels.common import tiles
+from pallas_kernels.common import limits
 from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.online_softmax import attend_in_tiles
 from pallas_kernels.common.operands import Implementation
@@ -118,7 +118,7 @@ class _Pass:
         self.dflash, self.shape, self.firsts, self.kernels = dflash, dflash.config.layers, firsts, kernels
         self.positions = firsts[:, None] + jnp.arange(time)
         self.angles = angles_at(self.positions, self.shape)
-        has_kernel = kernels and not tiles.unsupported_head(self.shape.head_dim, multiple=32)
+        has_kernel = kernels and not limits.unsupported_head(self.shape.head_dim, multiple=32)
         self.on_cache: Implementation = "pallas" if has_kernel else "xla"
 
     def multiply(self, x: Rows, weight: Any, **fused: Any) -> Rows:

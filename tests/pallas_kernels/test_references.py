@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import KeyValues, decode_attention, prefill_attention, write_kv
+from pallas_kernels import KeyValues, decode_attention, prefill_attention, project, write_kv
+from pallas_kernels.expert_matmul import run_experts
 from pallas_kernels.prefill_attention import reference as prefill_reference
 
 LAYERS, BATCH, KV_HEADS, GROUP, HEAD_DIM = 2, 3, 2, 3, 32
@@ -94,3 +95,15 @@ def test_working_memory_is_far_less_than_a_layer(time):
     arguments = KeyValues(stack, stack), jnp.zeros((1, time, KV_HEADS, HEAD_DIM)), jnp.array([5])
     memory = jax.jit(layer, donate_argnums=0).lower(*arguments).compile().memory_analysis()
     assert memory.temp_size_in_bytes < stack.size * 4 / LAYERS / 10
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "float8_e4m3fn"])
+def test_levels_without_scales_are_refused(dtype):
+    with pytest.raises(ValueError, match=f"weights must be floats .* or a Matrix with scales, got {dtype}"):
+        project(np.full((1, 8), 0.5, np.float32), np.ones((8, 8), jnp.dtype(dtype)))
+
+
+@pytest.mark.parametrize(("stack", "chosen"), [((2, 8, 8), (2, 1)), ((1, 2, 8, 8), (2,)), ((1, 2, 8, 8), (2, 0))])
+def test_experts_of_the_wrong_rank_are_refused(stack, chosen):
+    with pytest.raises(ValueError, match=r"up must be \[layers, experts, width, hidden\], and chosen"):
+        run_experts(np.ones((2, 8)), np.zeros(chosen, int), *[np.ones(stack, np.float32)] * 3, layer=0)

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Float32, Int32
 
-from pallas_kernels.common import operands, tiles
+from pallas_kernels.common import limits, operands
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.position import Position
@@ -138,11 +138,11 @@ def decode_token(
     position: Position,
     tuning: Tuning | None = None,
 ) -> tuple[Float32[Array, "1 1 vocab"], KeyValues, Recurrent | None]:
-    operands.require(tiles.unsupported_rotation(position.rotated_dim))
+    operands.require(limits.unsupported_rotation(position.rotated_dim))
     past, matrices = (recurrent.conv, recurrent.state) if recurrent else (None, None)
     if recurrent:
         *_, key_dim, value_dim = recurrent.state.shape
-        operands.require(tiles.unsupported_delta_net(key_dim, value_dim, recurrent.conv.shape[3] + 1))
+        operands.require(limits.unsupported_delta_net(key_dim, value_dim, recurrent.conv.shape[3] + 1))
     plan = make_plan(weights, token.size, stack, tuning or Tuning())
     params = layouts.COMPILER_PARAMS
     if plan.tuning.trace_folder:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 
 from pallas_kernels import matmul
-from pallas_kernels.common import device, operands, tiles
+from pallas_kernels.common import device, limits, operands, tiles
 from pallas_kernels.common.cut import PARTIAL_SUMS, Cut, slot_bytes
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.decode.weights import Weights
@@ -140,7 +140,7 @@ def _check(weights: Weights, tokens: int, group: int, head_dim: int) -> None:
         raise ValueError(f"the megakernel decodes one token at a time, got a batch of {tokens}")
     if "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in os.environ:
         raise ValueError("the megakernel needs the whole GPU, and CUDA_MPS_ACTIVE_THREAD_PERCENTAGE gives it a part")
-    operands.require(tiles.unsupported_new_token(group, head_dim))
+    operands.require(limits.unsupported_new_token(group, head_dim))
     for matrix, gate in weights.projections.values():
         operands.require(matmul.why_unsupported(1, matrix, gate, weights.dtype))
     if head_dim not in (64, 128, 256):
