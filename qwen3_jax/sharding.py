@@ -49,6 +49,12 @@ _SPLIT_AXIS = {
 }
 
 
+def default_device() -> jax.Device:
+    """Where a new array goes."""
+    default = jax.config.values["jax_default_device"]  # None, the name of a platform, or a device.
+    return jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
+
+
 def tensor_parallel_mesh(count: int) -> Mesh:
     """The first `count` devices, all on the "model" axis."""
     if not 1 <= count <= jax.device_count():
@@ -82,10 +88,7 @@ def check_mesh(mesh: Mesh | None, config: ModelConfig) -> None:
 def param_sharding(mesh: Mesh | None, path: str, shape: tuple[int, ...]) -> Sharding:
     """With no mesh, the default device."""
     if mesh is None:
-        default = jax.config.values["jax_default_device"]  # None, the name of a platform, or a device.
-        return make_single_device_sharding(
-            jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
-        )
+        return make_single_device_sharding(default_device())
     split = _SPLIT_AXIS.get(path)
     spec = (_dividing(mesh, MODEL, size) if axis == split else None for axis, size in enumerate(shape))
     return NamedSharding(mesh, P(*spec))

@@ -26,7 +26,7 @@ class Choice:
         self, model: Decoder, cache: Cache, time: int, *, only_logits: bool
     ) -> decode.Implementation | None:
         """What runs a step of `time` tokens a row in place of the module, if anything does."""
-        if not self.fused or obstacles.to_fused_step(model, cache.batch * time):
+        if not self.fused or obstacles.to_fused_steps(model, cache.batch * time)[0]:
             return None
         if time == 1:
             return "megakernel" if self.name == "megakernel" and only_logits else "pallas"
@@ -49,14 +49,13 @@ def choose_backend(requested: str, model: Decoder, batch: int, *, records: bool 
         return Choice("xla", "it was asked for")
 
     no_kernels = obstacles.to_any_kernel(model)
-    not_fused = no_kernels or obstacles.to_fused_step(model, batch, records)
-    against = {"pallas": no_kernels, "megakernel": not_fused or obstacles.to_megakernel(model, batch)}
+    not_fused, no_megakernel = (no_kernels,) * 2 if no_kernels else obstacles.to_fused_steps(model, batch, records)
     if requested != "auto":
-        if obstacle := against[requested]:
+        if obstacle := no_megakernel if requested == "megakernel" else no_kernels:
             raise Qwen3Error(f"backend {requested!r} cannot run: {obstacle}. Use backend='auto'")
         return Choice(requested, "it was asked for", by_name=True, fused=not not_fused)
     if no_kernels:
         return Choice("xla", no_kernels)
-    if obstacle := against["megakernel"]:
-        return Choice("pallas", obstacle, fused=not not_fused)
+    if no_megakernel:
+        return Choice("pallas", no_megakernel, fused=not not_fused)
     return Choice("megakernel", "it is the fastest at batch 1 on a Hopper GPU", fused=True)

@@ -6,11 +6,11 @@ from typing import Any
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels import Position, decode
-from pallas_kernels.common.operands import Implementation
 from pallas_kernels.common.recurrent import Recurrent
 from pallas_kernels.decode import layerwise
 from qwen3_jax.backends.choice import Choice
 from qwen3_jax.backends.fused_weights import fused_weights
+from qwen3_jax.backends.transforms import run_on
 from qwen3_jax.cache import Cache
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.hooks import DELTA_INPUTS, Activations
@@ -35,5 +35,8 @@ def run(
 
 def replay(model: Decoder, choice: Choice, before: Recurrent, recorded: Activations, counts: Array) -> Recurrent:
     """A hybrid's state after only each row's first `counts` tokens of the step that recorded `DELTA_INPUTS`."""
-    implementation: Implementation = "xla" if choice.name == "xla" or not choice.fused else "pallas"
-    return layerwise.replay(fused_weights(model), before, recorded[DELTA_INPUTS], counts, implementation)
+    return run_on(choice, _replay, model, before, recorded[DELTA_INPUTS], counts)
+
+
+def _replay(choice: Choice, model: Decoder, before: Recurrent, delta_inputs: Array, counts: Array) -> Recurrent:
+    return layerwise.replay(fused_weights(model), before, delta_inputs, counts, "pallas" if choice.fused else "xla")

@@ -1,7 +1,7 @@
 """What keeps a model or a step from each kind of kernel. Each function gives the reason, or None."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +16,9 @@ from qwen3_jax.config import ModelConfig
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.mixture import Mixture
 from qwen3_jax.model.params import is_quantized
+from qwen3_jax.sharding import default_device
+
+_ShapeAndType = tuple[tuple[int, ...], np.dtype]
 
 
 def to_any_kernel(model: Decoder) -> str | None:
@@ -42,8 +45,15 @@ def to_experts_kernel(model: Decoder) -> str | None:
     return expert_matmul.why_unsupported(gate, up, down, model.dtype)
 
 
-def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | None:
-    """`tokens` counts those of all rows."""
+def to_fused_steps(model: Decoder, tokens: int, records: bool = False) -> tuple[str | None, str | None]:
+    """To the fused step of so many tokens in all rows, and to the megakernel, which has all of those and more."""
+    if reason := _in_features(model, records):
+        return reason, reason
+    leaves, tree = jax.tree.flatten(model)
+    return _in_sizes(tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves), tokens)
+
+
+def _in_features(model: Decoder, records: bool) -> str | None:
     config = model.config
     if model.edits or records:
         return "fused kernels do not provide reading or editing activations"
@@ -63,20 +73,7 @@ def to_fused_step(model: Decoder, tokens: int, records: bool = False) -> str | N
         return "fused kernels add a bias only to q, k and v"
     if config.norm == "layer" or config.activation != "swiglu" or config.head_bias:
         return "fused kernels have no LayerNorm, GELU or bias on the head"
-    if tokens > 1 and config.experts and (reason := to_experts_kernel(model)):
-        return reason
-    delta = config.delta_net
-    if delta and (reason := limits.unsupported_delta_net(delta.key_dim, delta.value_dim, delta.conv_width)):
-        return reason
-    if reason := _to_projections(_Shapes.of(model), tokens):
-        return reason
-    unsupported_heads = limits.unsupported_new_token(config.group_size, config.head_dim)
-    return unsupported_heads or limits.unsupported_rotation(config.rotated_dim)
-
-
-def to_megakernel(model: Decoder, batch: int) -> str | None:
-    """Beyond those to a fused step."""
-    return _to_plan(_Shapes.of(model), model.config, batch)
+    return None
 
 
 def _to_precision(model: Decoder) -> str | None:
@@ -85,44 +82,38 @@ def _to_precision(model: Decoder) -> str | None:
     return None
 
 
-class _Shapes(NamedTuple):
-    """A model without its numbers. Hashable."""
-
-    tree: Any
-    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...]
-
-    @staticmethod
-    def of(model: Decoder) -> "_Shapes":
-        leaves, tree = jax.tree.flatten(model)
-        return _Shapes(tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
-
-
-# These three are kept, since each call of `decode_step` chooses a back end, and they take as long as a step.
+# Cached, since each call of `decode_step` chooses a back end, and this takes as long as a step.
 @functools.lru_cache(maxsize=64)
-def _to_projections(shapes: _Shapes, tokens: int) -> str | None:
-    weights = _abstract_weights(shapes)
+def _in_sizes(tree: Any, leaves: tuple[_ShapeAndType, ...], tokens: int) -> tuple[str | None, str | None]:
+    model = tree.unflatten(jax.ShapeDtypeStruct(*leaf) for leaf in leaves)
+    weights = jax.eval_shape(fused_weights, model)
+    reason = _to_operations(model, weights, tokens)
+    return reason, reason or _to_plan(model.config, weights, tokens)
+
+
+def _to_operations(model: Decoder, weights: Weights, tokens: int) -> str | None:
+    config, delta = model.config, model.config.delta_net
+    if tokens > 1 and config.experts and (reason := to_experts_kernel(model)):
+        return reason
+    if delta and (reason := limits.unsupported_delta_net(delta.key_dim, delta.value_dim, delta.conv_width)):
+        return reason
     for path, (matrix, gate) in weights.projections.items():
         if reason := matmul.why_unsupported(tokens, matrix, gate, weights.dtype):
             return f"{reason} for {path}"
-    return None
+    unsupported_heads = limits.unsupported_new_token(config.group_size, config.head_dim)
+    return unsupported_heads or limits.unsupported_rotation(config.rotated_dim)
 
 
-@functools.lru_cache(maxsize=16)
-def _to_plan(shapes: _Shapes, config: ModelConfig, batch: int) -> str | None:
+def _to_plan(config: ModelConfig, weights: Weights, batch: int) -> str | None:
     """An int8 cache needs the most shared memory, so if it has a plan, any cache has."""
     shape = (1, batch, config.num_kv_heads, 1, config.head_dim)
     levels: Any = jax.ShapeDtypeStruct(shape, np.int8)
     scales: Any = jax.ShapeDtypeStruct(shape[:-1], np.float16)
     try:
-        make_plan(_abstract_weights(shapes), batch, KeyValues(levels, levels, scales, scales), Tuning())
+        make_plan(weights, batch, KeyValues(levels, levels, scales, scales), Tuning())
     except ValueError as obstacle:
         return str(obstacle)
     return None
-
-
-@functools.lru_cache(maxsize=16)
-def _abstract_weights(shapes: _Shapes) -> Weights:
-    return jax.eval_shape(fused_weights, shapes.tree.unflatten(jax.ShapeDtypeStruct(*leaf) for leaf in shapes.leaves))
 
 
 def _device_of(model: Decoder) -> Any:
@@ -132,5 +123,4 @@ def _device_of(model: Decoder) -> Any:
     gain = model.final_norm.gain.get_value()
     if isinstance(gain, jax.Array) and not isinstance(gain, jax.core.Tracer):
         return next(iter(gain.devices()))
-    default = jax.config.values["jax_default_device"]
-    return jax.local_devices(backend=default)[0] if default is None or isinstance(default, str) else default
+    return default_device()

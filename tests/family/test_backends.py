@@ -1,10 +1,12 @@
 import dataclasses
 
 import jax
+import numpy as np
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax.backends import choose_backend, obstacles
+from qwen3_jax.backends import choose_backend, fused_step, obstacles
+from qwen3_jax.model.hooks import DELTA_INPUTS
 from tests.family import shapes
 from tests.pallas_kernels import support
 from tests.test_backend import H100
@@ -72,3 +74,17 @@ def test_a_prompt_takes_the_experts_kernel_in_16_bits(hopper, dtype):
 
     text = support.lower_for_cuda(read, shapes.abstract(shapes.EXPERTS, dtype))
     assert ("expert_matmul" in text) == (dtype == "bfloat16")
+
+
+@support.needs_mosaic
+def test_a_hybrid_goes_back_without_kernels_under_vmap(hopper):
+    model = shapes.abstract(shapes.WIDE_HYBRID)
+    choice, state = choose_backend("auto", model, 1), jax.eval_shape(lambda m: m.init_cache(1, 8).recurrent, model)
+    recorded = {DELTA_INPUTS: np.zeros((2, 1, 3, 2, 772), np.float32)}
+
+    def replay(model, state, kept):
+        return fused_step.replay(model, choice, state, recorded, kept)
+
+    assert "delta_step" in support.lower_for_cuda(replay, model, state, np.int32([1]))
+    mapped = jax.jit(jax.vmap(replay, (None, None, 0))).trace(model, state, np.int32([[1], [2]]))
+    assert "mosaic_gpu" not in mapped.lower(lowering_platforms=("cuda",)).as_text()
