@@ -87,6 +87,14 @@ def optional_function(name: str, value: object) -> None:
         raise Qwen3Error(f"{name} must be a function or None, got {value!r:.80}")
 
 
+def check_key(key: object) -> None:
+    if isinstance(key, np.ndarray | jax.Array):
+        is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if key.shape == () if is_typed else (key.shape, key.dtype) == ((2,), np.uint32):
+            return
+    raise Qwen3Error(f"key must be a single key, such as jax.random.key(0), got {key!r}")
+
+
 def integers(name: str, values: object) -> Ints:
     """An integer array of any width, so that a value too large for int32 can still be refused."""
     try:
@@ -123,10 +131,11 @@ def row_lengths(lengths: object, batch: int, time: int) -> Ints:
 
 
 def per_token(name: str, values: object, batch: int, time: int) -> Ints:
+    """As `integers` gives them, in the shape of the tokens."""
     array = integers(name, values)
     if array.shape not in ((batch, time), (1, time), (time,)):
         raise Qwen3Error(f"{name} must have shape ({batch}, {time}), as the tokens do, got {array.shape}")
-    return namespace(array).broadcast_to(array.astype(np.int32), (batch, time))
+    return namespace(array).broadcast_to(array, (batch, time))
 
 
 def prompt(tokens: object, lengths: object, vocab_size: int) -> tuple[Int32[Any, "batch time"], Int32[Any, " batch"]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.sharding import default_device
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _MEMORY_INFO = Path("/proc/meminfo")
@@ -15,8 +16,8 @@ _UNKNOWN_BYTES = 8 * 2**30
 
 
 def require_memory(what: str, nbytes: int) -> None:
-    """Raises if `nbytes` on each device are more than a device has."""
-    device = jax.local_devices()[0]
+    """Raises if `nbytes` on each device are more than the default device has."""
+    device = default_device()
     limit = device_memory(device)
     if limit is not None and nbytes > limit:
         raise Qwen3Error(

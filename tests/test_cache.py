@@ -1,4 +1,5 @@
 import dataclasses
+import types
 import warnings
 
 import jax
@@ -19,6 +20,21 @@ def test_truncate_and_grow_keep_the_tokens(tiny_model):
     logits, _ = qj.decode_step(tiny_model, TOKENS[[0, 1], [16, 4]], grown, donate=True)
     assert_allclose(logits, np.asarray(tiny_model(TOKENS[:, :24]))[[0, 1], [16, 4]], atol=2e-5)
     assert_array_equal(cache.lengths, [16, 16])
+
+
+def test_a_cache_that_was_fetched_to_the_host_grows_and_repeats(tiny_model):
+    cache = jax.device_get(tiny_model.init_cache(2, 16))
+    assert (cache.grow(600).capacity, cache.repeat(2).batch) == (600, 4)
+
+
+def test_the_memory_that_counts_is_the_default_device_s(tiny_model, monkeypatch):
+    device = jax.local_devices()[0]
+    small = types.SimpleNamespace(platform="gpu", device_kind="small", memory_stats=lambda: {"bytes_limit": 1})
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: [small])
+    with pytest.raises(qj.Qwen3Error, match=r"the device \(small\) has"):
+        tiny_model.init_cache(2, 16)
+    with jax.default_device(device):
+        assert tiny_model.init_cache(2, 16).capacity == 16
 
 
 def test_mistakes(tiny_model):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -76,16 +76,17 @@ class Cache:
         if self.window is not None:
             raise Qwen3Error(f"a cache with window={self.window} never fills, so it cannot grow")
         capacity = inputs.whole_number("capacity", capacity, least=self.capacity)
-        growing = _bytes_on_a_device(dataclasses.replace(self, recurrent=None))
-        needed = growing * capacity // self.capacity + _bytes_on_a_device(self) - growing
-        require_memory(f"a cache of capacity {capacity}", needed)
+        slot_bytes = dataclasses.replace(self, recurrent=None).nbytes // self.capacity
+        needed = self.nbytes + slot_bytes * (capacity - self.capacity)
+        require_memory(f"a cache of capacity {capacity}", needed // self._parts(self.batch))
         return _pad(self, capacity - self.capacity)
 
     def repeat(self, times: int) -> Self:
         """A copy with each row `times` times over: row `i` becomes the rows from `i * times` on."""
         refuse_donated(self)
         times = inputs.whole_number("times", times)
-        require_memory(f"a cache of batch {self.batch * times}", _bytes_on_a_device(self) * times)
+        batch = self.batch * times
+        require_memory(f"a cache of batch {batch}", self.nbytes * times // self._parts(batch))
         return _repeat(self, times)
 
     def truncate(self, lengths: ArrayLike) -> Self:
@@ -120,6 +121,10 @@ class Cache:
             raise Qwen3Error("restore cannot check a snapshot under a trace; call it outside your jit")
         return dataclasses.replace(self._with_lengths(snapshot.lengths), recurrent=_copy(snapshot).recurrent)
 
+    def _parts(self, batch: int) -> int:
+        """Into how many parts this cache's mesh splits a cache of so many rows."""
+        return sharding.cache_ways(sharding.mesh_of(self.kv.keys), batch)
+
     def _with_lengths(self, lengths: ArrayLike) -> Self:
         kept, held = inputs.integers("lengths", lengths), inputs.on_host(self.lengths)
         if kept.shape not in ((), held.shape):
@@ -152,7 +157,7 @@ def refuse_donated(cache: Cache) -> None:
         raise Qwen3Error("this cache was donated to an earlier call; use the one that that call returned")
 
 
-def place_like(value: np.ndarray, old: Array) -> Array:
+def place_like(value: Any, old: Array) -> Any:
     """`value` where `old` is. `jit` compiles again for an argument that is placed otherwise than the last time."""
     return jax.device_put(value, old.sharding if not inputs.traced(old) and getattr(old, "committed", False) else None)
 
@@ -186,7 +191,3 @@ def _repeat(cache: Cache, times: int) -> Cache:
 def _repeat_rows(cache: Cache, times: int) -> Cache:
     kv, recurrent = jax.tree.map(lambda leaf: jnp.repeat(leaf, times, axis=1), (cache.kv, cache.recurrent))
     return dataclasses.replace(_copy(cache), kv=kv, recurrent=recurrent, lengths=jnp.repeat(cache.lengths, times))
-
-
-def _bytes_on_a_device(cache: Cache) -> int:
-    return cache.nbytes // (1 if inputs.traced(cache) else len(cache.kv.keys.sharding.device_set))

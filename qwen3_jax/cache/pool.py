@@ -23,7 +23,7 @@ def pages_for(tokens: int) -> int:
 
 
 def with_table(pool: KeyValues, table: Any = None) -> KeyValues:
-    """Without a `table` it gets a token one, which tells a mesh that these are pages and not rows."""
+    """Without a `table` it gets a placeholder, which tells a mesh that these are pages and not rows."""
     table = np.zeros((1, 1), np.int32) if table is None else table
     return dataclasses.replace(pool, page_table=table)
 
@@ -35,9 +35,7 @@ def _pool_program(**options: Any) -> Callable[[Callable[..., KeyValues]], Callab
         @jax.jit(**options)
         @functools.wraps(function)
         def program(pool: KeyValues, *args: Any) -> KeyValues:
-            fixed = args if "static_argnums" in options else ()
-            mesh = jax.typeof(pool.keys).sharding.mesh
-            return sharding.run_sharded(mesh, lambda *traced: function(*traced, *fixed), pool, *args[len(fixed) :])
+            return sharding.run_sharded(jax.typeof(pool.keys).sharding.mesh, function, pool, *args)
 
         return lambda pool, *args: program(with_table(pool), *args)
 

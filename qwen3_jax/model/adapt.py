@@ -16,11 +16,13 @@ from jaxtyping import Array, PRNGKeyArray
 from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.multiply import product
 from qwen3_jax import sharding
+from qwen3_jax.cache import place_like
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.inputs import whole_number
+from qwen3_jax.inputs import check_key, whole_number
 from qwen3_jax.interrupts import interruptible
-from qwen3_jax.model.decoder import Decoder, vocab_size
+from qwen3_jax.memory import require_memory
+from qwen3_jax.model.decoder import Decoder, check_model
 from qwen3_jax.model.footprint import require_memory_for
 from qwen3_jax.model.linear import LowRank
 from qwen3_jax.model.lora import Lora, LoraFactors, LoraModule, adaptable_modules
@@ -42,16 +44,18 @@ def init_lora(
     A target is the end of modules' names in transformers, or a regular expression for it, or "all-linear".
     With no `key`, the noise is that of `jax.random.key(0)`.
     """
-    vocab_size(model)
+    check_model(model)
     rank = whole_number("rank", rank)
     if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
         raise Qwen3Error(f"alpha must be a number above 0, got {alpha!r}")
-    if not isinstance(key, jax.Array | np.ndarray | None):
-        raise Qwen3Error(f"key must be a JAX key, such as jax.random.key(0), got {key!r}")
-    modules, layers = adaptable_modules(model.config), dict[str, list[int]]()
-    for module in _targeted(model.config, targets):
+    key = jax.random.key(0) if key is None else key
+    check_key(key)
+    modules, targeted = adaptable_modules(model.config), _targeted(model.config, targets)
+    require_memory(f"an adapter of rank {rank}", 4 * rank * sum(sum(modules[module].shape) for module in targeted))
+    layers: dict[str, list[int]] = {}
+    for module in targeted:
         layers.setdefault(module.name, []).append(module.layer)
-    keys = jax.random.split(jax.random.key(0) if key is None else key, len(layers))
+    keys = jax.random.split(key, len(layers))
 
     def start(name: str, own_key: PRNGKeyArray) -> LoraFactors:
         count, (outputs, inputs) = len(layers[name]), modules[LoraModule(layers[name][0], name)].shape
@@ -68,7 +72,7 @@ def merge_lora(model: Decoder, lora: Lora) -> Decoder:
 
     A quantized matrix that it changes becomes a plain one, as rounding it again would lose much of the change.
     """
-    vocab_size(model)
+    check_model(model)
     adapted = model.with_lora(lora)
     params = by_path(adapted.params)
     merged = {path: jax.ShapeDtypeStruct(params[path].shape, model.dtype) for path in adapted.updates}
@@ -86,11 +90,9 @@ def merge_into(params: dict[str, Any], updates: dict[str, LowRank], mesh: Mesh |
 
 def beside(model: Decoder, lora: Lora) -> Lora:
     """The adapter where a training step would leave it, so that its next value compiles nothing."""
-    gain = model.final_norm.gain.get_value()
-    is_placed = isinstance(gain, jax.Array) and not isinstance(gain, jax.core.Tracer) and gain.committed
     if model.mesh is not None:
         return jax.device_put(lora, jax.NamedSharding(model.mesh, jax.P()))
-    return jax.device_put(lora, gain.sharding if is_placed else None)
+    return place_like(lora, model.final_norm.gain.get_value())
 
 
 def _targeted(config: ModelConfig, targets: str | Iterable[str]) -> list[LoraModule]:

@@ -64,9 +64,8 @@ class Context:
         held, window, index = cache.lengths, cache.streaming_window, jnp.arange(time)
         if time == 1:
             slots = jnp.where(counts > 0, window.slot(held) if window else held, cache.capacity)
-            lengths = jnp.where(
-                counts > 0, jnp.minimum(held + 1, cache.capacity), 1
-            )  # An idle row reads next to nothing.
+            # An idle row writes nothing, and reads a single slot.
+            lengths = jnp.where(counts > 0, jnp.minimum(held + 1, cache.capacity), 1)
         else:  # With a window, these are slots of the layer that `Window.unroll` gives.
             slots = jnp.minimum(held, cache.capacity)
             lengths = slots + counts

@@ -35,7 +35,7 @@ class Decoder(nnx.Module):
     """A decoder-only transformer, and a pytree of its parameters: pass it to `jax.jit` or `jax.grad` as an argument."""
 
     quantized = False
-    """Whether any matrix is. Kept, since each call of `decode_step` asks, and to look takes a fifth of a short step."""
+    """Whether any matrix is quantized. It is stored, since each `decode_step` asks, and the search is slow."""
 
     def __call__(
         self,
@@ -84,6 +84,8 @@ class Decoder(nnx.Module):
                 "this checkpoint has no lm_head.weight, as embedding models often have none, so it can embed texts but "
                 "not predict tokens. If its head is its embedding, set tie_word_embeddings to true in config.json"
             )
+        if (shape := np.shape(x))[-1:] != (self.config.hidden_size,):
+            raise Qwen3Error(f"x must be [..., {self.config.hidden_size}], as hidden gives it, got shape {shape}")
         head = self.embedding if self.head is None else self.head
         x = sharding.by_rows(self.mesh, jnp.asarray(x, jnp.float32))
         logits = sharding.by_vocabulary(self.mesh, multiply(self.final_norm.operand(x), Matrix.of(head.get_value())))
@@ -239,10 +241,14 @@ class Decoder(nnx.Module):
         return Layer(self.config, nested(by_path(self.params) | updates)["layers"])
 
 
-def vocab_size(model: Decoder) -> int:
-    """The first thing that each public function asks of its model, so it is here that anything else is refused."""
+def check_model(model: Decoder) -> None:
     if not isinstance(model, Decoder):
         raise Qwen3Error(f"model must be a Decoder, such as llm.model, got {type(model).__name__}")
+
+
+def vocab_size(model: Decoder) -> int:
+    """Of a user's argument, which is refused if it is no model."""
+    check_model(model)
     return model.config.vocab_size
 
 

@@ -97,6 +97,13 @@ def adaptable_modules(config: ModelConfig) -> dict[LoraModule, TensorPlace]:
 def check_lora(lora: Lora, config: ModelConfig | None = None) -> None:
     if not isinstance(lora, Lora):
         raise Qwen3Error(f"lora must be what init_lora or load_lora gives, got {type(lora).__name__}")
+    for name, factors in lora.factors.items():
+        a, b, layers = factors.a.shape, factors.b.shape, len(factors.layers)
+        if (len(a), len(b)) != (3, 3) or (a[0], b[0], a[1]) != (layers, layers, b[2]):
+            raise Qwen3Error(
+                f"the adapter's {name} must have an a of [{layers}, rank, in] and a b of [{layers}, out, rank], "
+                f"got {list(a)} and {list(b)}"
+            )
     if config is None:
         return
     shapes = {tensor: array.shape for tensor, array in lora.replaced.items()}
@@ -129,10 +136,9 @@ def _written(param: Array | Matrix, tensors: list[Array], pieces: tuple[names.Pi
     param = Matrix.of(param).weights().astype(dtype)
     for piece, tensor in zip(pieces, tensors, strict=True):
         leading = [index for index in (piece.layer, piece.expert) if index is not None]
-        rows = tensor[piece.tensor_start : piece.tensor_start + piece.rows].reshape(
-            -1, *param.shape[len(leading) + 1 :]
-        )
-        param = param.at[*leading, piece.param_start : piece.param_start + piece.rows].set(rows.astype(dtype))
+        rows = tensor[piece.tensor_start : piece.tensor_start + piece.rows].astype(dtype)
+        rows = rows.reshape(-1, *param.shape[len(leading) + 1 :])
+        param = param.at[*leading, piece.param_start : piece.param_start + piece.rows].set(rows)
     return param
 
 

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.config import DeltaNetConfig, ExpertsConfig, ModelConfig
-from qwen3_jax.dtypes import FLOATS, resolve_dtype
+from qwen3_jax.dtypes import FLOATS
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.quantization.scheme import LEVELS, is_matrix
 
@@ -143,6 +143,11 @@ def tree_bytes(tree: object) -> int:
 
 
 def check_params(config: ModelConfig, params: Params) -> None:
+    if not isinstance(config, ModelConfig) or not isinstance(params, Mapping):
+        raise Qwen3Error(
+            "a Decoder is made of a ModelConfig and nested dicts of arrays, such as model.config and model.params, "
+            f"got {type(config).__name__} and {type(params).__name__}"
+        )
     expected = shapes_by_path(config)
     found = by_path(params)
     if missing := expected.keys() - found.keys():
@@ -156,7 +161,9 @@ def check_params(config: ModelConfig, params: Params) -> None:
             raise Qwen3Error(f"params' {path} {fault}")
         if found[path].shape != shape:
             raise Qwen3Error(f"params' {path} has shape {found[path].shape}, but this config needs {shape}")
-    dtypes = {resolve_dtype(leaf.dtype).name for leaf in found.values() if not isinstance(leaf, Matrix)}
+    dtypes = {jnp.dtype(leaf.dtype).name for leaf in found.values() if not isinstance(leaf, Matrix)}
+    if others := dtypes - set(FLOATS):
+        raise Qwen3Error(f"params has {' and '.join(sorted(others))} arrays; cast them to one of {', '.join(FLOATS)}")
     if len(dtypes) > 1:
         raise Qwen3Error(f"params mixes {' and '.join(sorted(dtypes))}; cast them all to one type")
 

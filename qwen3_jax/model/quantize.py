@@ -8,7 +8,7 @@ import jax
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax import sharding
 from qwen3_jax.interrupts import interruptible
-from qwen3_jax.model.decoder import Decoder, vocab_size
+from qwen3_jax.model.decoder import Decoder, check_model
 from qwen3_jax.model.footprint import require_memory_for
 from qwen3_jax.model.params import by_path, nested
 from qwen3_jax.quantization.blocks import in_blocks, quantized_stack, rows_of
@@ -35,7 +35,7 @@ def dequantize(model: Decoder) -> Decoder:
 
 
 def _by_path(model: Decoder) -> dict[str, Any]:
-    vocab_size(model)
+    check_model(model)
     return by_path(model.params)
 
 

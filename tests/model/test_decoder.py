@@ -108,6 +108,11 @@ def test_gradient_matches_a_finite_difference_with_and_without_remat(tiny_model,
         assert_allclose(slope, (loss(ahead) - loss(behind)) / (2 * step), rtol=5e-3)
 
 
+def test_segment_ids_may_be_wider_than_32_bits(tiny_model):
+    ids = np.arange(24) // 10
+    assert_allclose(tiny_model(TOKENS, segment_ids=ids << 32), tiny_model(TOKENS, segment_ids=ids), atol=0)
+
+
 def test_remat_keeps_less(make_model):
     model = jax.eval_shape(lambda: make_model(num_layers=12))
 
@@ -129,6 +134,11 @@ def test_remat_keeps_less(make_model):
         (lambda model: model.edit(mlp=lambda x, *_: x[0])(TOKENS), r"edit of mlp must return .* \(2, 24, 64\)"),
         (lambda model: model(TOKENS, positions=np.arange(5)), r"positions must have shape \(2, 24\)"),
         (lambda model: model(np.zeros((1, 2049), int)), "2049 positions.*2048"),
+        (lambda model: model([[1, 2]], positions=[0, 2**32 + 1]), "4294967298 positions.*2048"),
+        (lambda model: qj.Decoder(model.params, model.config), "a ModelConfig and nested dicts.*dict and ModelConfig"),
+        (lambda model: qj.Decoder(model.config, jax.tree.map(np.float64, model.params)), "params has float64 arrays"),
+        (lambda model: model.unembed(np.ones((2, 1))), r"x must be \[..., 64\].*\(2, 1\)"),
+        (lambda model: model.hidden(np.ones((1, 0, 64))), r"x must be \[batch, time, 64\]"),
         (lambda model: model.hidden(TOKENS), r"x must be \[batch, time, 64\]"),
         (lambda model: qj.random_model("qwen3-0.6b", dtype="int8"), "dtype must be.*'int8'"),
         (lambda model: qj.random_model(dataclasses.replace(model.config, mlp_size=10**10)), "needs .* GB.*has .* GB"),
