@@ -1,4 +1,4 @@
-"""The exception for a user's mistakes."""
+"""The exceptions for a user's mistakes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,6 +11,10 @@ class Qwen3Error(Exception):
 
     def __str__(self) -> str:
         return printable(super().__str__())
+
+
+class CacheMemoryError(Qwen3Error):
+    """The request itself is sound, and may work once memory has been freed."""
 
 
 @contextlib.contextmanager

@@ -44,6 +44,12 @@ def test_the_kernels_know_nothing_of_the_floors_above():
     assert {other.split(".")[0] for module in kernels for other in imported_by(module)} == {"pallas_kernels"}
 
 
+def test_the_server_knows_only_the_text_floor():
+    server = [module for module in SOURCES if room(module) == "qwen3_jax.serve"]
+    known = {room(other) for module in server for other in imported_by(module)}
+    assert known == {"qwen3_jax.serve", "qwen3_jax.text", "qwen3_jax.errors"}
+
+
 def test_no_two_classes_share_a_name():
     names = [node.name for tree in SOURCES.values() for node in tree.body if isinstance(node, ast.ClassDef)]
     assert [name for name, count in collections.Counter(names).items() if count > 1] == []

@@ -114,7 +114,7 @@ _logits = jax.jit(lambda model, tokens: model(tokens))
 def mixed(shape: Any = "qwen3-0.6b", count: int = workload.REQUESTS) -> Measure:
     """Over HTTP each request has a client of its own, so the engine cannot start with the longest, as for a list."""
     model = qj.random_model(shape, dtype="bfloat16")
-    llm = llm_around(model, cache_memory=0.9, prefix_cache=False)
+    llm = llm_around(model, cache_memory=0.8, prefix_cache=False)
     server, (prompts, limits) = _Server(llm), (part[:count] for part in workload.mixed())
     work, options = list(enumerate(zip(prompts, limits, strict=True))), {"temperature": workload.TEMPERATURE}
     requests = [qj.Request(prompt, max_new_tokens=limit, seed=seed, **options) for seed, (prompt, limit) in work]

@@ -2,8 +2,7 @@
 
 from qwen3_jax.engine.engine import Engine, Usage
 from qwen3_jax.engine.job import Job, NewTokens
-from qwen3_jax.engine.scheduler import CacheMemoryError
 from qwen3_jax.engine.served import ServedModel
 from qwen3_jax.engine.weights_watch import WeightsWatch
 
-__all__ = ["CacheMemoryError", "Engine", "Job", "NewTokens", "ServedModel", "Usage", "WeightsWatch"]
+__all__ = ["Engine", "Job", "NewTokens", "ServedModel", "Usage", "WeightsWatch"]

@@ -7,14 +7,10 @@ from qwen3_jax.cache.pool import PAGE_SIZE, pages_for
 from qwen3_jax.engine.job import Job
 from qwen3_jax.engine.pages import Pages
 from qwen3_jax.engine.waiting import Waiting
-from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.errors import CacheMemoryError
 
 _WORTH_SHARING = 16
 """For fewer tokens, no job waits until another has read them, and no hybrid takes a snapshot."""
-
-
-class CacheMemoryError(Qwen3Error):
-    """The request itself is sound, and may work later."""
 
 
 class Storage(Protocol):

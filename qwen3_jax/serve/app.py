@@ -72,7 +72,7 @@ def new_app(service: Service, *, api_key: str | None = None, origins: Sequence[s
 
     @app.get("/metrics")
     async def show_metrics() -> Response:
-        text = service.metrics.text(service.runtime.engine.usage, service.queued)
+        text = service.metrics.text(service.runtime, service.queued)
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     return app

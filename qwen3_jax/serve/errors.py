@@ -8,8 +8,7 @@ from fastapi import Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from qwen3_jax.engine import CacheMemoryError
-from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.errors import CacheMemoryError, Qwen3Error
 from qwen3_jax.text.call import DeadEndError, NanLogitsError
 
 LOG = logging.getLogger("uvicorn.error")

@@ -4,8 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Mapping
 
-from qwen3_jax.engine import Usage
 from qwen3_jax.text.results import Completion
+from qwen3_jax.text.runtime import Runtime
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, float("inf"))
@@ -25,7 +25,8 @@ class Metrics:
         self._waits.update(bound for bound in _SECONDS if result.first_token_seconds <= bound)
         self._waited += result.first_token_seconds
 
-    def text(self, usage: Usage, queued: int) -> str:
+    def text(self, runtime: Runtime, queued: int) -> str:
+        usage = runtime.usage
         statuses = {f'{{status="{status}"}}': count for status, count in sorted(self.statuses.items())}
         tokens = {f'{{kind="{kind}"}}': self._tokens[kind] for kind in ("prompt", "cached", "generated")}
         waits = {f'_bucket{{le="{bound:g}"}}'.replace("inf", "+Inf"): self._waits[bound] for bound in _SECONDS}

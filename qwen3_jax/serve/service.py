@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import dataclasses
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from qwen3_jax.serve.errors import ApiError
@@ -34,9 +32,7 @@ class Service:
     def __init__(self, llm: LLM, name: str, max_queue: int):
         self.name, self.tokenizer = name, llm.tokenizer
         self.reader, runtime = parts_of(llm)
-        self.runtime = dataclasses.replace(runtime, progress=False)
-        # Each size of the pool has programs of its own. A server has its accelerator to itself, but not a CPU's memory.
-        self.runtime.engine.grows = jax.default_backend() == "cpu"
+        self.runtime = runtime.for_a_server()
         self.metrics = Metrics()
         self.queued = 0
         """Texts, running or waiting."""

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from qwen3_jax.engine.sizes import batch_sizes, chunk_sizes
 from qwen3_jax.serve.service import Service
 from qwen3_jax.text.calls import new_call
 
@@ -17,11 +16,11 @@ async def warm_up(service: Service) -> None:
         await service.embed([[0]])
         return
     # The largest comes first, since programs are compiled anew when the pool grows.
-    for rows in reversed(batch_sizes()):
+    for rows in reversed(service.runtime.batch_sizes):
         for temperature in (0, 1):
             await _generate(service, _SHORT_PROMPT, rows, temperature=temperature)
-    for rows, width in chunk_sizes():
-        await _generate(service, min(rows * width, service.runtime.model.config.max_context // 2), 1)
+    for length in service.runtime.prompt_lengths:
+        await _generate(service, length, 1)
     for temperature in (0, 1):
         await _generate(service, _SHORT_PROMPT, 1, temperature=temperature, regex="[a-z]{9}", stop_token_ids=[0])
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import pydantic
 
 from qwen3_jax.checkpoint import layout
-from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.errors import Qwen3Error, prefixed
 from qwen3_jax.sampling import Sampling
 from qwen3_jax.text.files import read_json
 
@@ -128,10 +128,8 @@ def _sampling(keys: dict[str, Any], path: Path) -> Sampling:
     values["temperature"] = values.get("temperature", 1.0) if keys.get("do_sample") else 0.0
     if values.get("top_k") == -1:  # vLLM's spelling of "off".
         values["top_k"] = 0
-    try:
+    with prefixed(path):
         return Sampling(**values)
-    except Qwen3Error as error:
-        raise Qwen3Error(f"{path}: {error}") from None
 
 
 def _end_tokens(keys: dict[str, Any], path: Path, vocab_size: int) -> list[int]:

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from qwen3_jax import inputs
-from qwen3_jax.engine import Engine, ServedModel, WeightsWatch
+from qwen3_jax.engine import Engine, ServedModel, Usage, WeightsWatch
+from qwen3_jax.engine.sizes import batch_sizes, chunk_sizes
 from qwen3_jax.generation.rules import as_bits
 from qwen3_jax.generation.speculation.choosing import AnyDraft, check_draft
 from qwen3_jax.model import Decoder
@@ -40,6 +41,25 @@ class Runtime:
 
     def with_draft(self, draft: AnyDraft | None, draft_tokens: int | None) -> Self:
         return dataclasses.replace(self, draft=draft, draft_tokens=draft_tokens).with_model(self.model)
+
+    def for_a_server(self) -> Self:
+        """Each size of the pool has programs of its own, so it keeps one where the memory is the server's alone."""
+        self.engine.grows = jax.default_backend() == "cpu"
+        return dataclasses.replace(self, progress=False)
+
+    @property
+    def usage(self) -> Usage:
+        return self.engine.usage
+
+    @property
+    def batch_sizes(self) -> tuple[int, ...]:
+        """Each compiles a program that decodes."""
+        return batch_sizes()
+
+    @property
+    def prompt_lengths(self) -> list[int]:
+        """Each compiles a program that reads prompts."""
+        return [min(rows * width, self.model.config.max_context // 2) for rows, width in chunk_sizes()]
 
     def weights_version(self) -> bytes:
         """Another one once the model has been changed in place."""

@@ -12,6 +12,7 @@ import pytest
 
 from qwen3_jax import cli
 from qwen3_jax.engine.runner import Runner
+from qwen3_jax.engine.scheduler import Scheduler
 from qwen3_jax.serve import running as serving
 from qwen3_jax.serve.gate import MOST_BODY_BYTES
 from tests.serve.support import Server, running, wait_until
@@ -71,8 +72,16 @@ def test_a_full_queue_refuses_and_a_client_that_hangs_up_frees_its_row(llm, paus
     assert metrics['first_token_seconds_bucket{le="+Inf"}'] == metrics["first_token_seconds_count"] == 1
 
 
+def test_a_cache_that_cannot_grow_is_not_the_requests_fault(server, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(Scheduler, "_has_room", lambda *_: False)
+        status, body = server.ask(TEXT, SHORT)
+    assert (status, body["error"]["type"]) == (503, "server_error")
+    assert server.ask(TEXT, SHORT)[0] == 200
+
+
 def test_health_waits_for_the_common_programs(llm, paused, monkeypatch, compilations):
-    monkeypatch.setattr("qwen3_jax.serve.warm_up.batch_sizes", lambda: (1, 4))
+    monkeypatch.setattr("qwen3_jax.text.runtime.batch_sizes", lambda: (1, 4))
     with running(llm, warm=True) as server:
         assert server.ask("/health")[0] == 503
         paused.set()

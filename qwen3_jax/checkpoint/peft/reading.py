@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,10 @@ class Adapter:
             return True
         config = folder / "tokenizer_config.json"
         if "chat_template.jinja" in files or (config.exists() and read_json_object(config).get("chat_template")):
-            raise Qwen3Error(
-                f"{self.location.name} has a chat template but no tokenizer. Add what it lacks of the base's "
-                "tokenizer.json and tokenizer_config.json, or remove the template to use the base's"
+            warnings.warn(
+                f"{self.location.name} has a chat template but no tokenizer, so the base's template is used. To use "
+                "its own, add what it lacks of the base's tokenizer.json and tokenizer_config.json",
+                stacklevel=2,
             )
         return False
 
