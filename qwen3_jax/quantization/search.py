@@ -28,8 +28,10 @@ _STRETCHES = {
     "fp8": np.exp2(np.arange(8, dtype=np.float32) / 8),
 }
 """The ranges that are tried, as multiples of that of the group's weights."""
-_SHRINKAGE = 8
-"""The extra weight of error along the weights themselves. Clipping shrinks every group, and that does not cancel."""
+_SHRINKAGE = 4
+"""The extra cost of error along the weights themselves. Clipping shrinks every group, and that does not cancel."""
+_OUTLIER = 10
+"""Error costs double in a weight whose square is this many times its group's mean: such weights meet large inputs."""
 
 
 class _Fit(NamedTuple):
@@ -52,7 +54,9 @@ def quantize_rows(rows: Float[Array, "rows in"], name: str, group_size: int) -> 
 
 def _search(groups: Groups, name: str) -> _Fit:
     low, high = jnp.minimum(groups.min(0), 0), jnp.maximum(groups.max(0), 0)
-    energy = jnp.maximum((groups * groups).sum(0), jnp.finfo(jnp.float32).tiny)
+    squares, tiny = groups * groups, jnp.finfo(jnp.float32).tiny
+    costs = 1 + jnp.square(squares / jnp.maximum(_OUTLIER * squares.mean(0), tiny))
+    energy = jnp.maximum((costs * squares).sum(0), tiny)
 
     def fit(stretch: Array) -> _Fit:
         if name == "int4":
@@ -62,8 +66,8 @@ def _search(groups: Groups, name: str) -> _Fit:
         else:
             scale, zero = _rounded(stretch * jnp.maximum(high, -low) / _TOP[name], bits=8), jnp.zeros_like(low)
         errors = (_nearest(groups, name, scale, zero) - zero) * scale - groups
-        along = (errors * groups).sum(0)
-        return _Fit(scale, zero, (errors * errors).sum(0) + _SHRINKAGE * along / energy * along)
+        along = (costs * errors * groups).sum(0)
+        return _Fit(scale, zero, (costs * errors * errors).sum(0) + _SHRINKAGE * along / energy * along)
 
     def keep_better(best: _Fit, stretch: Array) -> tuple[_Fit, None]:
         tried = fit(stretch)
