@@ -68,6 +68,7 @@ def test_draws_follow_the_filtered_distribution(logits, options):
     "options",
     [
         {},
+        {"temperature": -0.0},
         {"temperature": 1e-45},
         {"temperature": 1e-37},
         {"temperature": 5, "top_p": 0},
@@ -103,13 +104,20 @@ def test_the_noise_of_a_row_is_independent_from_id_to_id_and_from_token_to_token
     assert np.abs(np.corrcoef(neighbours.T) - np.eye(2 * VOCAB)).max() < 5 / np.sqrt(DRAWS)
 
 
-def test_nan_anywhere_is_noticed_and_ties_go_to_the_first():
+@pytest.mark.parametrize("has_keys", [False, True])
+def test_nan_anywhere_is_noticed_and_ties_go_to_the_first(has_keys):
     logits = np.zeros((5, 5000), np.float32)
     logits[0, 0] = logits[1, -1] = logits[2, 2500] = np.nan
     logits[3] = -np.inf
     logits[4, [70, 4000]] = 1
-    tokens, sound, _ = draw(logits, Sampling(), None)
+    tokens, sound, _ = draw(logits, Sampling(), keys()[:5] if has_keys else None)
     assert (sound.tolist(), tokens[4]) == ([False] * 4 + [True], 70)
+
+
+def test_the_largest_temperature_draws_no_forbidden_token():
+    logits = np.tile(np.where(np.arange(VOCAB) % 2, logits_for(0), -np.inf), (DRAWS, 1))
+    tokens, sound, _ = draw(logits, Sampling(temperature=3e38), keys())
+    assert (sound.all(), set(tokens.tolist())) == (True, set(range(1, VOCAB, 2)))
 
 
 def test_narrowing_by_blocks_is_exact():

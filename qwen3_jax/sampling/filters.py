@@ -13,6 +13,8 @@ from qwen3_jax.sampling.top_k import argmax, top_k
 
 # A top_k below this is served from this many candidates; anything else takes an exact path over the whole vocabulary.
 _CANDIDATES = 64
+_TINY = np.finfo(np.float32).tiny
+"""Devices flush smaller numbers to zero."""
 MOST_RANKED_ROWS = 64
 """With more, finding the candidates costs more than a branch does, so it is done only behind one."""
 
@@ -33,17 +35,15 @@ def sample(
     A GPU waits for the host at each branch. Without one, `top_p` and `top_k` can be served only if `top_k` and the
     batch are small; the tokens are the same either way.
     """
-    peak, best = argmax(logits)
-    sound = peak > -jnp.inf
     if keys is None:
-        return Sample(best, sound, jnp.array(True))
+        peak, best = argmax(logits)
+        return Sample(best, peak > -jnp.inf, jnp.array(True))
 
-    vocab, columns = logits.shape[-1], as_columns(sampling)
+    vocab, columns, peak = logits.shape[-1], as_columns(sampling), logits.max(-1)
     scaled = _scaled(logits, peak[:, None], columns)
-    drawn = argmax(
-        jnp.where(jnp.exp(scaled) >= columns.min_p, scaled, -jnp.inf) + gumbel(keys, jnp.arange(vocab)[None])
-    )
-    unranked = jnp.where(_is_greedy(sampling), best, drawn[1])
+    noise = jnp.where(_is_greedy(columns), 0, gumbel(keys, jnp.arange(vocab)[None]))
+    drawn, unranked = argmax(jnp.where(scaled < jnp.log(columns.min_p), -jnp.inf, scaled) + noise)
+    sound = (peak > -jnp.inf) & (drawn > -jnp.inf)  # On a CPU, `max` may pass over a NaN.
     ranked = _needs_ranks(sampling, vocab) & sound & rows
 
     def among(values: Array, ids: Array) -> Array:
@@ -79,8 +79,7 @@ def _needs_ranks(sampling: Sampling, vocab_size: int) -> Bool[Array, " #batch"]:
 
 
 def _is_greedy(sampling: Sampling) -> Bool[Array, " #batch"]:
-    # Devices flush smaller numbers to zero.
-    return jnp.less(sampling.temperature, np.finfo(np.float32).tiny)
+    return jnp.less(sampling.temperature, _TINY)
 
 
 def kept(values: Float32[Array, "batch candidates"], sampling: Sampling) -> Bool[Array, "batch candidates"]:
@@ -100,7 +99,7 @@ def _kth(values: Array, k: ArrayLike) -> Float32[Array, "batch 1"]:
 
 def _scaled(logits: Array, peak: Array, columns: Sampling) -> Array:
     # Taking off the peak first keeps a tiny temperature from overflowing.
-    return jnp.where(logits == peak, 0, (logits - peak) / columns.temperature)
+    return jnp.where(logits == peak, 0, (logits - peak) * (1 / jnp.clip(columns.temperature, _TINY, 0.5 / _TINY)))
 
 
 def _tail_sums(weights: Array) -> Array:

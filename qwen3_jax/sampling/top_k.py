@@ -11,12 +11,14 @@ from pallas_kernels.common.routing import top_k_by_counting, top_k_by_sorting
 
 Top = tuple[Float32[Array, "batch k"], Int32[Array, "batch k"]]
 
-_BLOCK = 64
+_BLOCK, _ARGMAX_BLOCK = 64, 256
 
 
 def argmax(x: Float32[Array, "batch width"]) -> tuple[Float32[Array, " batch"], Int32[Array, " batch"]]:
     """Each row's largest value and its first place. NaN counts as the largest."""
-    return _largest(*_block_maxima(x))
+    blocks = _in_blocks(x, _ARGMAX_BLOCK)
+    places = jnp.arange(blocks[0].size, dtype=jnp.int32).reshape(blocks.shape[1:])
+    return _largest(*_largest(blocks, jnp.broadcast_to(places, blocks.shape)))
 
 
 def top_k(x: Float32[Array, "batch width"], k: int) -> Top:
@@ -30,21 +32,14 @@ def top_k(x: Float32[Array, "batch width"], k: int) -> Top:
 
 def by_blocks(x: Float32[Array, "batch width"], k: int) -> Top:
     """The k largest values all lie in the k blocks with the largest maxima."""
-    batch, width = x.shape
-    _, best_blocks = top_k_by_counting(_block_maxima(x)[0], k)
-    values, places = top_k_by_counting(_take(_in_blocks(x), best_blocks[..., None]).reshape(batch, -1), k)
+    (batch, width), blocks = x.shape, _in_blocks(x, _BLOCK)
+    _, best_blocks = top_k_by_counting(blocks.max(-1), k)
+    values, places = top_k_by_counting(_take(blocks, best_blocks[..., None]).reshape(batch, -1), k)
     return values, jnp.minimum(_take(best_blocks, places // _BLOCK) * _BLOCK + places % _BLOCK, width - 1)
 
 
-def _in_blocks(x: Array) -> Float32[Array, "batch blocks block"]:
-    return jnp.pad(x, ((0, 0), (0, -x.shape[-1] % _BLOCK)), constant_values=-jnp.inf).reshape(len(x), -1, _BLOCK)
-
-
-def _block_maxima(x: Array) -> tuple[Array, Array]:
-    """The one pass over the whole row, which the compiler shares between `argmax` and `by_blocks`."""
-    blocks = _in_blocks(x)
-    places = jnp.arange(blocks[0].size, dtype=jnp.int32).reshape(blocks.shape[1:])
-    return _largest(blocks, jnp.broadcast_to(places, blocks.shape))
+def _in_blocks(x: Array, size: int) -> Float32[Array, "batch blocks size"]:
+    return jnp.pad(x, ((0, 0), (0, -x.shape[-1] % size)), constant_values=-jnp.inf).reshape(len(x), -1, size)
 
 
 def _largest(values: Array, places: Array) -> tuple[Array, Array]:

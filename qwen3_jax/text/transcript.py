@@ -50,12 +50,17 @@ class Transcript:
             self._predictions += predictions(logprobs, top_tokens, top_logprobs, count)
 
         written = new.tokens[:-1] if new.reason == FinishReason.STOP else new.tokens
-        for tokens in ([token] for token in written) if self._by_token else [written]:
-            self.tokens += tokens
-            self._keep(self._scanner.push(self._characters.push(*tokens)))
-            if self._scanner.found:
-                self.finish_reason = "stop"
-                return
+        if self._by_token:
+            for token in written:
+                self.tokens.append(token)
+                self._keep(self._scanner.push(self._characters.push(token)))
+                if self._scanner.found:
+                    self.finish_reason = "stop"
+                    return
+        else:
+            self.tokens += written
+            if new.reason != FinishReason.RUNNING:  # Spelling all at once keeps the device waiting least.
+                self._keep(self._characters.push(*self.tokens))
         self.tokens += new.tokens[len(written) :]
         if new.reason == FinishReason.NAN:
             self.met_nan = True
