@@ -3,6 +3,7 @@
 import array
 import bisect
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -43,7 +44,10 @@ class Prefixes:
         return pages, length
 
     def file(self, version: bytes, tokens: Sequence[int], pages: Sequence[int]) -> None:
-        for (digest, contents), page in zip(_by_page(version, tokens), pages, strict=False):
+        """Goes on from the last of the first pages that are filed already, as that one may have grown."""
+        first = max(len(list(itertools.takewhile(self._entries.__contains__, pages))) - 1, 0)
+        before = self._entries[pages[first]][0] if first else version
+        for (digest, contents), page in zip(_by_page(before, tokens[first * PAGE_SIZE :]), pages[first:], strict=False):
             entries = self._after.get(digest, [])
             place = bisect.bisect_left(entries, (contents,))
             if place == len(entries) or not entries[place][0].startswith(contents):
@@ -79,8 +83,8 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return _agreeing(_as_bytes(first), _as_bytes(second))
 
 
-def _by_page(version: bytes, tokens: Sequence[int]) -> Iterator[tuple[bytes, bytes]]:
-    digest = version
+def _by_page(digest: bytes, tokens: Sequence[int]) -> Iterator[tuple[bytes, bytes]]:
+    """Each page's contents, after the digest of all before it. For a text's first page, that is the version."""
     for first in range(0, len(tokens), PAGE_SIZE):
         contents = _as_bytes(tokens[first : first + PAGE_SIZE])
         yield digest, contents
