@@ -69,11 +69,7 @@ def _tell(guided: dict[int, Guide], chosen: object) -> bool:
     return max(tokens) != _ENDED
 
 
-@jax.jit
-@sharding.on_mesh
-def _first_logits(model: Decoder, prompt_end: Array, cache: Cache) -> tuple[Logits, Bool[Array, " batch"]]:
-    logits = jnp.repeat(model.unembed(prompt_end), cache.batch // len(prompt_end), axis=0)
-    return logits, cache.lengths >= token_limit(model, cache)
+_first_logits = jax.jit(sharding.on_mesh(loop.first_logits))
 
 
 @compiler.jit(static_argnames="choice", donate_argnames="cache")

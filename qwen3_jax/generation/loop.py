@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float32
+from jaxtyping import Array, ArrayLike, Bool, Float32
 
 from qwen3_jax import inputs, sharding
 from qwen3_jax.backends import Choice, choose_backend, compiler
@@ -26,7 +26,7 @@ from qwen3_jax.generation.state import State, first_state, ids_in_prompt, requir
 from qwen3_jax.generation.step import step, token_limit
 from qwen3_jax.model import Decoder, vocab_size
 from qwen3_jax.model.hooks import checked_sites
-from qwen3_jax.sampling import Sampling, may_need_no_branch
+from qwen3_jax.sampling import Logits, Sampling, may_need_no_branch
 
 _BURST_BYTES = 10e9
 
@@ -221,9 +221,15 @@ def _plain_steps(model: Decoder, choice: Choice, burst: int, rules: Rules, carry
     return lax.while_loop(lambda carry: _has_steps(rules, carry, 1), next_token, carry)
 
 
-def _first_token(model: Decoder, rules: Rules, state: State, cache: Cache, prompt_end: Array) -> State:
+def first_logits(model: Decoder, prompt_end: Array, cache: Cache) -> tuple[Logits, Bool[Array, " batch"]]:
+    """For each sample, and whether its cache is full."""
     logits = jnp.repeat(model.unembed(prompt_end), cache.batch // len(prompt_end), axis=0)
-    return choose_token(rules, state, logits, {}, cache.lengths >= token_limit(model, cache), branch=True)[0]
+    return logits, cache.lengths >= token_limit(model, cache)
+
+
+def _first_token(model: Decoder, rules: Rules, state: State, cache: Cache, prompt_end: Array) -> State:
+    logits, full = first_logits(model, prompt_end, cache)
+    return choose_token(rules, state, logits, {}, full, branch=True)[0]
 
 
 # Both loops call this, and as a jitted function it is traced and lowered once.
