@@ -41,8 +41,9 @@ def sample(
 
     vocab, columns, peak = logits.shape[-1], as_columns(sampling), logits.max(-1)
     scaled = _scaled(logits, peak[:, None], columns)
+    lowest = jnp.where(_is_greedy(columns), -jnp.inf, jnp.log(columns.min_p))
     noise = jnp.where(_is_greedy(columns), 0, gumbel(keys, jnp.arange(vocab)[None]))
-    drawn, unranked = argmax(jnp.where(scaled < jnp.log(columns.min_p), -jnp.inf, scaled) + noise)
+    drawn, unranked = argmax(jnp.where(scaled < lowest, -jnp.inf, scaled) + noise)
     sound = (peak > -jnp.inf) & (drawn > -jnp.inf)  # On a CPU, `max` may pass over a NaN.
     ranked = _needs_ranks(sampling, vocab) & sound & rows
 
