@@ -3,6 +3,7 @@
 import stat
 from pathlib import Path
 
+import jax
 import pytest
 
 import qwen3_jax as qj
@@ -25,6 +26,21 @@ def test_a_damaged_cache_is_computed_again(llm, saved):
         reply = llm.open_chat(saved).send("More", logits_fn=toy.saying_anything())
     assert (reply.tokens, reply.cached_tokens) == (expected.tokens, 0)
     assert expected.cached_tokens > 0
+
+
+def test_a_chat_over_other_levels_of_the_same_model_keeps_its_messages(toy_folder, tmp_path):
+    llm = qj.load(toy_folder, dtype="float32", quantize="int4", kv_dtype="int8")
+    with pytest.warns(UserWarning, match="other quantized weights"):
+        chat = llm.open_chat(Path(__file__).parent / "fixtures/v1-earlier-levels.chat")
+    assert [message["content"] for message in chat.messages] == ["Be brief.", "Hi", "Hello"]
+    assert chat.send("More").cached_tokens == 0
+
+    chat.save(tmp_path / "chat")
+    with pytest.warns(UserWarning, match="other quantized weights"):
+        assert llm.with_model(qj.quantize(llm.model, "int4", 16)).open_chat(tmp_path / "chat").messages == chat.messages
+    other = qj.Decoder(llm.model.config, jax.tree.map(lambda leaf: leaf + (leaf.ndim == 1), llm.model.params))
+    with pytest.raises(qj.Qwen3Error, match="another model"):
+        llm.with_model(other).open_chat(tmp_path / "chat")
 
 
 def test_damaged_messages_are_kept_with_a_warning(llm, saved):

@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +16,24 @@ from qwen3_jax.model import Decoder
 from qwen3_jax.model.params import by_path
 
 
-def model_fingerprint(model: Decoder) -> str:
+class Fingerprint(NamedTuple):
+    whole: str
+    unquantized: str
+    """Of the weights that are not levels. Another release or device may round the same matrix to other levels."""
+
+
+def model_fingerprint(model: Decoder) -> Fingerprint:
     """The same on every device, and for a bfloat16 checkpoint whether or not it was widened to float32."""
     params = by_path(model.params)
     for path, update in model.updates.items():
         params |= {f"{path}/{name}": factor for name, factor in update._asdict().items()}
     sums = jax.device_get(_checksums(params))
-    lines = [f"{path} {param.shape} {sums[path].tolist()}" for path, param in params.items()]
-    return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
+
+    def digest(paths: Iterable[str]) -> str:
+        lines = [f"{path} {params[path].shape} {sums[path].tolist()}" for path in paths]
+        return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
+
+    return Fingerprint(digest(params), digest(path for path in params if not isinstance(params[path], Matrix)))
 
 
 @jax.jit

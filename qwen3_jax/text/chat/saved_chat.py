@@ -39,6 +39,7 @@ class SavedChat:
 
 class _ChatHeader(pydantic.BaseModel):
     model: str
+    unquantized: str | None = None
     messages: list[dict[str, Any]]
     options: dict[str, Any]
     cache: dict[str, Any]
@@ -53,8 +54,10 @@ def write(path: Path, chat: SavedChat, runtime: Runtime) -> None:
         warnings.warn("logits_fn is code and is not saved; pass it to open_chat again", stacklevel=3)
     if "json_schema" in options:
         options["json_schema"] = as_schema(options["json_schema"])
+    fingerprint = model_fingerprint(runtime.model)
     header = {
-        "model": model_fingerprint(runtime.model),
+        "model": fingerprint.whole,
+        "unquantized": fingerprint.unquantized,
         "messages": chat.messages,
         "options": options,
         "cache": _cache_settings(runtime),
@@ -94,11 +97,16 @@ def read_header(path: Path) -> tuple[_ChatHeader, dict[str, str]]:
 
 def read(path: Path, runtime: Runtime) -> SavedChat:
     header, metadata = read_header(path)
-    if header.model != model_fingerprint(runtime.model):
-        raise Qwen3Error(f"{path} was saved with another model: the weights differ. Load the one it was saved with.")
+    fingerprint = model_fingerprint(runtime.model)
+    if header.model != fingerprint.whole:
+        if fingerprint.whole == fingerprint.unquantized or _differs(header.unquantized, fingerprint.unquantized):
+            raise Qwen3Error(
+                f"{path} was saved with another model: the weights differ. Load the one it was saved with."
+            )
+        warnings.warn(f"{path} was saved with other quantized weights, so its cache is computed again", stacklevel=3)
     if _differs(metadata.get("chat_checksum"), _text_checksum(metadata["chat"])):
         warnings.warn(f"{path} is damaged: check its messages and options, which have changed", stacklevel=3)
-    usable = header.cache == _cache_settings(runtime) and not runtime.model.edits
+    usable = (header.model, header.cache) == (fingerprint.whole, _cache_settings(runtime)) and not runtime.model.edits
     tensors = safetensors.numpy.load_file(path) if usable else {}
     if usable and _differs(metadata.get("cache_checksum"), _cache_checksum(tensors)):
         warnings.warn(f"the cache in {path} is damaged, so the next turn computes it again", stacklevel=3)
@@ -110,7 +118,7 @@ def read(path: Path, runtime: Runtime) -> SavedChat:
 
 
 def _differs(stored: str | None, computed: str) -> bool:
-    """The first release stored no checksums."""
+    """Earlier releases stored fewer checksums."""
     return stored is not None and stored != computed
 
 
