@@ -120,6 +120,13 @@ def test_the_largest_temperature_draws_no_forbidden_token():
     assert (sound.all(), set(tokens.tolist())) == (True, set(range(1, VOCAB, 2)))
 
 
+@pytest.mark.sample
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it is about the CPU's compiler")
+def test_a_cpu_finds_the_candidates_without_sorting_the_vocabulary():
+    arguments = np.zeros((1, 5000), np.float32), Sampling(temperature=1, top_k=20), keys()[:1]
+    assert 'custom_call_target="TopK"' in jax.jit(sample).lower(*arguments).compile().as_text()
+
+
 def test_narrowing_by_blocks_is_exact():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(4, 5003)).astype(np.float32)

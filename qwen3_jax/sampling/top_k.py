@@ -25,8 +25,9 @@ def top_k(x: Float32[Array, "batch width"], k: int) -> Top:
     """As `lax.top_k`, but for the order of ties. On a GPU that one sorts the whole row, at many times the cost."""
     if not 0 < k * _BLOCK < x.shape[-1]:
         return top_k_by_sorting(x, k)
+    # Without the barrier, a slice of the result makes a CPU sort the whole row too.
     return lax.platform_dependent(
-        x, cuda=functools.partial(by_blocks, k=k), default=functools.partial(top_k_by_sorting, k=k)
+        x, cuda=functools.partial(by_blocks, k=k), default=lambda x: lax.optimization_barrier(top_k_by_sorting(x, k))
     )
 
 
