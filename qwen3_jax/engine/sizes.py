@@ -75,7 +75,8 @@ def _pool_sizes(largest: int) -> tuple[int, ...]:
     """The small ones are the same on every machine."""
     if (before := largest // _GROWTH) < _FEWEST_PAGES:
         return (largest,)
-    small = (_FEWEST_PAGES * _GROWTH**power for power in itertools.count())
+    growth = 2 if jax.default_backend() == "cpu" else _GROWTH  # A CPU's memory is also the rest of the machine's.
+    small = itertools.chain([_FEWEST_PAGES], (_FEWEST_PAGES * _GROWTH * growth**power for power in itertools.count()))
     return (*itertools.takewhile(lambda size: 2 * size <= before, small), before, largest)
 
 
