@@ -19,7 +19,7 @@ _ACCELERATOR_ROWS, _ACCELERATOR_CHUNKS = (1, 8, 32, MAX_BATCH), ((1, 128), (8, 1
 _GROWTH = 4
 _FEWEST_PAGES = 32
 _ALL_POOLS = 1 + 1 / 4 + 1 / 6
-"""All sizes together, over the largest. A pool cannot use the gaps that the earlier ones have left in the memory."""
+"""All sizes together, over the largest. A GPU's pool cannot use the gaps that the earlier ones have left."""
 _STATE_COPIES = 3
 """During a launch, a hybrid's state exists for each job, for the batch, and for each job again."""
 
@@ -51,7 +51,7 @@ class Sizes:
         rows = tuple(count for count in rows if count == 1 or count * state_bytes <= budget / 2)
         affordable = int((budget - rows[-1] * state_bytes) / page_bytes / (_ALL_POOLS if grows else 1))
         largest = _rounded(min(max(affordable, 1), 2 * rows[-1] * pages_for(served.model.config.max_context)))
-        return cls(rows, chunks, _pool_sizes(largest) if grows else (largest,), page_bytes)
+        return cls(rows, chunks, _pool_sizes(largest, on_cpu) if grows else (largest,), page_bytes)
 
     @property
     def most_tokens(self) -> int:
@@ -71,11 +71,11 @@ def free_memory(served: ServedModel) -> int:
     return free_device_memory(next(iter(served.empty_page.lengths.devices())))
 
 
-def _pool_sizes(largest: int) -> tuple[int, ...]:
+def _pool_sizes(largest: int, on_cpu: bool) -> tuple[int, ...]:
     """The small ones are the same on every machine."""
     if (before := largest // _GROWTH) < _FEWEST_PAGES:
         return (largest,)
-    growth = 2 if jax.default_backend() == "cpu" else _GROWTH  # A CPU's memory is also the rest of the machine's.
+    growth = 2 if on_cpu else _GROWTH  # Other programs need a CPU's memory too, and it keeps no gaps.
     small = itertools.chain([_FEWEST_PAGES], (_FEWEST_PAGES * _GROWTH * growth**power for power in itertools.count()))
     return (*itertools.takewhile(lambda size: 2 * size <= before, small), before, largest)
 

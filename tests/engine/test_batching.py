@@ -176,13 +176,16 @@ def test_very_many_alternatives_stay_out_of_other_callers_batches(llm):
     assert (kind(20), kind(toy.VOCAB_SIZE)) == (SharedCall, PrivateCall)
 
 
-def test_all_sizes_of_a_pool_fit_its_share_together():
-    assert all(sum(sizes._pool_sizes(largest)) <= sizes._ALL_POOLS * largest for largest in range(1, 20_000))
+def test_all_sizes_of_a_pool_fit_its_share_together_or_on_a_cpu_the_two_that_exist_at_once():
+    for largest in range(1, 20_000):
+        on_gpu, on_cpu = (sizes._pool_sizes(largest, on_cpu) for on_cpu in (False, True))
+        assert on_cpu == tuple(sorted(set(on_cpu)))
+        assert max(sum(on_gpu), sum(on_cpu[-2:])) <= sizes._ALL_POOLS * largest
 
 
 def test_a_second_pass_over_lists_of_many_sizes_compiles_nothing(llm, compilations):
     for _ in range(2):
         compilations.clear()
-        for size in (1, 2, 5, 17, 33, 70):
+        for size in (70, 1, 2, 5, 17, 33):  # The first brings the pool to its size, which has programs of its own.
             llm.generate([f"{index} of {size}" * (1 + index % 9) for index in range(size)], max_new_tokens=3)
     assert compilations == []
