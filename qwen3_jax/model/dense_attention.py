@@ -23,7 +23,8 @@ def dense_attention(
     weights = jnp.where(mask, jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(jnp.float32).min)), 0)
     if hooks is not None:
         weights = hooks("attention_weights", weights.reshape(batch, q_heads, time, -1)).reshape(scores.shape)
-    return product("bhgts,bhsd->bthgd", weights, values, q.dtype).reshape(q.shape)
+    # With the axes moved by the formula, jax 0.11 cannot run this product in bfloat16 on a CPU.
+    return jnp.moveaxis(product("bhgts,bhsd->bhgtd", weights, values, q.dtype), 3, 1).reshape(q.shape)
 
 
 def causal(queries: Array, keys: Array, reach: Array | None) -> Bool[Array, "... queries keys"]:

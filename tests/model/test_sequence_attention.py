@@ -56,3 +56,10 @@ def test_masks_padding_and_blocks(monkeypatch, limits, block):
         expected = attention(*heads(X), mask=mask)
         for attend in (sequence_attention._cudnn, sequence_attention._plain):
             assert_allclose(jax.jit(lambda x, attend=attend: attend(*heads(x), *limits))(X), expected, atol=1e-5)
+
+
+@pytest.mark.sample
+def test_a_long_batch_in_bfloat16_is_close_to_float32():
+    x = jnp.asarray(np.random.default_rng(0).standard_normal((2, 600, 4, 64)), jnp.bfloat16)
+    attend = jax.jit(lambda x: sequence_attention._plain(*heads(x)).astype(jnp.float32))
+    assert_allclose(attend(x), attend(x.astype(jnp.float32)), atol=0.04)
