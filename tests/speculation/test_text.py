@@ -23,7 +23,7 @@ def drafting(toy_folder):
 
 
 def kept_of(llm):
-    return llm._runtime.engine._rounds._runner._drafts._kept
+    return llm._runtime.engine._worker._runner._drafts._kept
 
 
 def test_a_stream_ends_at_a_stop_string_in_the_middle_of_a_block(llm, drafting):
