@@ -67,18 +67,26 @@ class Engine:
         pages = set().union(*(sequence.pages for sequence in running))
         return Usage(len(running), sum(map(len, waiting)), len(pages), core.scheduler.pages.total)
 
-    def check(self, served: ServedModel, sequences: list[Sequence]) -> None:
-        """Raises what `submit` would."""
-        admit(served, sequences, self._sizes(served), self.cache_memory)
+    def submit(self, served: ServedModel, sequences: list[Sequence], *, independent: bool = False) -> list[Sequence]:
+        """One call's. If one cannot run, its error is raised and none runs.
 
-    def submit(self, served: ServedModel, sequences: list[Sequence]) -> None:
-        """One call's, which are all refused if one cannot run."""
+        Of `independent` ones the others do run, and the refused are given back, each with its `error`.
+        """
         sizes = self._sizes(served)
-        admit(served, sequences, sizes, self.cache_memory)
-        with uninterrupted():
-            self._order(lambda: self._core_of(sizes).scheduler.add(sequences))
-            for sequence in sequences:
-                sequence.submitted = True
+        for together in [[sequence] for sequence in sequences] if independent else [sequences]:
+            try:
+                admit(served, together, sizes, self.cache_memory)
+            except Qwen3Error as error:
+                if not independent:
+                    raise
+                together[0].error = error
+        refused = [sequence for sequence in sequences if sequence.error]
+        if admitted := [sequence for sequence in sequences if not sequence.error]:
+            with uninterrupted():
+                self._order(lambda: self._core_of(sizes).scheduler.add(admitted))
+                for sequence in admitted:
+                    sequence.submitted = True
+        return refused
 
     def cancel(self, sequences: list[Sequence]) -> None:
         """They leave after the launches that are under way. This takes no lock, so a finalizer may call it."""

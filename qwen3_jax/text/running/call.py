@@ -33,7 +33,8 @@ class Inbox:
 
     def watch(self, index: int, sequence: TextSequence, *, streamed: bool = False) -> TextSequence:
         sequence.call, sequence.notify = self, functools.partial(self.put, index)
-        sequence.streaming, sequence.started = streamed or bool(sequence.stops), time.perf_counter()
+        sequence.streaming |= streamed or bool(sequence.stops)
+        sequence.started = time.perf_counter()
         return sequence
 
     @property
@@ -169,10 +170,7 @@ class Call:
                 if sequence.ending:
                     continue
                 self._error = self._error or sequence.error
-                sequence.update()
-                if sequence.ending:
-                    self._ended += 1
-                    self._runtime.engine.cancel([sequence])  # It may have met a stop string.
+                self._ended += catch_up(self._runtime.engine, sequence)
             first = self.sequences[0]
             if len(self.sequences) > 1:
                 self._show("Generating", self._ended, len(self.sequences), "text")
@@ -185,6 +183,14 @@ class Call:
         self._bar.update(done - self._bar.n)
         if done >= total:
             self._bar.close()
+
+
+def catch_up(engine: Engine, sequence: TextSequence) -> bool:
+    """Adds its new tokens to its text, and says whether that has ended."""
+    sequence.update()
+    if sequence.ending:
+        engine.cancel([sequence])  # It may have met a stop string.
+    return bool(sequence.ending)
 
 
 def refuse_tracing() -> None:

@@ -28,6 +28,13 @@ def test_each_prompt_gets_the_answer_of_its_place_in_a_list_or_its_own_error(llm
     assert want[0].prompt_ids == llm.tokenizer.encode(prompts[0])
 
 
+def test_a_prompt_that_could_never_fit_the_cache_is_refused_alone(llm, monkeypatch):
+    monkeypatch.setattr(type(llm._runtime.served()), "pages_for", lambda self, tokens: 2**40 if tokens > 99 else 1)
+    results = dict(llm.as_completed(["a", "b" * 100, "c"], **OPTIONS))
+    assert [isinstance(results[index], qj.Completion) for index in range(3)] == [True, False, True]
+    assert "could never fit" in str(results[1])
+
+
 def test_an_endless_iterable_is_read_as_needed_and_leaving_frees_its_rows(llm):
     numbers = itertools.count()
     endless = (qj.Request(f"{n}", max_new_tokens=2 if n else 4000, ignore_eos=True) for n in numbers)
