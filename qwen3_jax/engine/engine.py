@@ -50,6 +50,8 @@ class Engine:
         self.cache_memory, self.prefix_cache = cache_memory, prefix_cache
         self.serving = False
         """Whether the device is a server's alone, to which a request may come at any moment."""
+        self.is_compiling = False
+        """Whether all that there is to do waits for the compiler."""
         self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._core: EngineCore | None = None
@@ -175,6 +177,7 @@ class Engine:
     def _step(self) -> None:
         while not self._orders.empty():
             self._orders.get()()
-        if self._core and not self._core.step() and self._core.has_work:
+        self.is_compiling = bool(self._core and not self._core.step() and self._core.has_work)
+        if self.is_compiling:
             with contextlib.suppress(queue.Empty):
                 self._orders.get(timeout=_COMPILER_POLL_SECONDS)()

@@ -52,4 +52,4 @@ class LoadOptions:
     prefix_cache: bool = True
     """Let requests start from the keys and values that others with the same beginning have left."""
     progress: bool = True
-    """Show bars while loading, prefilling a long prompt and working through a list."""
+    """Show bars while loading, compiling, prefilling a long prompt and working through a list."""

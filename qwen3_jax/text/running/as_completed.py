@@ -44,7 +44,7 @@ def as_completed(
 class ReadAhead(Generic[Label]):
     def __init__(self, runtime: Runtime, parser: RequestParser):
         self._engine, self._served = runtime.engine, runtime.served(parser.tokenizer.vocab_size)
-        self._inbox, self._numbers = Inbox(), itertools.count()
+        self._inbox, self._numbers, self._progress = Inbox(), itertools.count(), runtime.options.progress
         self._running: dict[int, tuple[Label, TextSequence]] = {}
 
     def run(self, items: Iterator[Labelled[Label]]) -> Iterator[Labelled[Label]]:
@@ -71,7 +71,7 @@ class ReadAhead(Generic[Label]):
             refused.notify()
 
     def _wait(self) -> Iterator[Labelled[Label]]:
-        for number in sorted(self._inbox.wait(self._engine) & self._running.keys()):
+        for number in sorted(self._inbox.wait(self._engine, progress=self._progress) & self._running.keys()):
             label, sequence = self._running[number]
             if (error := sequence.error) is not None and not isinstance(error, Qwen3Error):
                 raise error

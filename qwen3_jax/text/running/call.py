@@ -18,6 +18,7 @@ from qwen3_jax.interrupts import interruptible
 from qwen3_jax.progress import progress_bar
 from qwen3_jax.text.batching import LONG_PROMPT
 from qwen3_jax.text.results.types import Completion
+from qwen3_jax.text.running.compiling_line import CompilingLine
 from qwen3_jax.text.runtime import Runtime
 from qwen3_jax.text.sequence import TextSequence
 
@@ -41,9 +42,27 @@ class Inbox:
     def has_news(self) -> bool:
         return not self.indices.empty()
 
-    def wait(self, engine: Engine) -> set[int]:
+    def wait(self, engine: Engine, *, progress: bool) -> set[int]:
         engine.run_until(lambda: self.has_news)
-        return self.take_all(block=True)
+        with CompilingLine(engine, enabled=progress) as line:
+            while True:
+                with contextlib.suppress(queue.Empty):
+                    return self.take_all(self.indices.get(timeout=line.timeout))
+                line.update()
+
+    async def await_news(self, engine: Engine, *, progress: bool) -> set[int]:
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        self.wake_task = lambda: loop.call_soon_threadsafe(woken.set)
+        try:
+            with CompilingLine(engine, enabled=progress) as line:
+                while not (self.has_news or woken.is_set()):
+                    try:
+                        await asyncio.wait_for(woken.wait(), line.timeout)
+                    except TimeoutError:
+                        line.update()
+        finally:
+            self.wake_task = None
+        return self.take_all()
 
     def put(self, index: int | None) -> None:
         self.indices.put(index)
@@ -51,8 +70,8 @@ class Inbox:
             with contextlib.suppress(RuntimeError):  # Its event loop may have been closed.
                 wake_task()
 
-    def take_all(self, *, block: bool) -> set[int]:
-        found = [self.indices.get()] if block else []
+    def take_all(self, first: int | None = None) -> set[int]:
+        found = [first]
         with contextlib.suppress(queue.Empty):
             while True:
                 found.append(self.indices.get_nowait())
@@ -83,21 +102,14 @@ class Call:
     def wait(self) -> None:
         """Returns when there may be more to see, or the call was cancelled."""
         self._start()
-        self._update(self._inbox.wait(self._runtime.engine))
+        self._update(self._inbox.wait(self._runtime.engine, progress=self._may_say_why))
 
     async def await_more(self) -> None:
         """`wait`, for a task."""
         if not self._runtime.engine.has_thread:
             return await asyncio.to_thread(self.wait)
         self._start()
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
-        self._inbox.wake_task = lambda: loop.call_soon_threadsafe(woken.set)
-        try:
-            if not self._inbox.has_news:
-                await woken.wait()
-        finally:
-            self._inbox.wake_task = None
-        news = self._inbox.take_all(block=False)
+        news = await self._inbox.await_news(self._runtime.engine, progress=self._may_say_why)
         if sum(self.sequences[index].backlog for index in news) > _MOST_TOKENS_ON_THE_EVENT_LOOP:
             return await asyncio.to_thread(self._update, news)
         self._update(news)
@@ -151,6 +163,11 @@ class Call:
                 outcome.results = results
                 raise outcome
         return results
+
+    @property
+    def _may_say_why(self) -> bool:
+        """Once a stream has text, its reader may be in the middle of a line."""
+        return self._runtime.options.progress and not self.sequences[0].pieces
 
     def _start(self) -> None:
         with self._lock:
