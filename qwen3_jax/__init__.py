@@ -1,20 +1,7 @@
 """Fast, readable Qwen3 inference in JAX. Start with `load` for text, or `load_model` for tokens."""
 
-from qwen3_jax.cache import Cache, Snapshot
-from qwen3_jax.checkpoint import convert, load_draft, load_lora, load_model, save, save_lora
-from qwen3_jax.config import DeltaNetConfig, ExpertsConfig, ModelConfig, RopeScaling, named_config
-from qwen3_jax.errors import GenerationError, InvalidAnswerError, Qwen3Error
-from qwen3_jax.generation import FinishReason, Generation, TokenScores, decode_step, generate, prefill, score
-from qwen3_jax.model import Decoder, Lora
-from qwen3_jax.sampling import Sampling
-from qwen3_jax.text.chat.chat import Chat
-from qwen3_jax.text.llm import LLM
-from qwen3_jax.text.loading import load
-from qwen3_jax.text.request import Request
-from qwen3_jax.text.results.types import Completion, Reply, Score, TokenLogprob
-from qwen3_jax.text.running.stream import Stream
-from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
-from qwen3_jax.weights import dequantize, init_lora, merge_lora, quantize, random_model
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
 __all__ = [
@@ -60,3 +47,18 @@ __all__ = [
     "save_lora",
     "score",
 ]
+
+if TYPE_CHECKING:
+    from qwen3_jax.public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        """JAX takes seconds to import, so it comes with the first name that is used, and `--help` does without."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        public = importlib.import_module("qwen3_jax.public")
+        globals().update({each: getattr(public, each) for each in __all__})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,10 +1,33 @@
-"""Reading a checkpoint's JSON files, with errors that name the file."""
+"""Paths, text and JSON from users and checkpoints, with errors that name the file."""
 
 import json
+import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from qwen3_jax.errors import Qwen3Error
+
+Format = Literal["orbax", "safetensors"]
+"""Those in which a checkpoint can be written."""
+
+
+def user_path(path: object, name: str = "path") -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise Qwen3Error(f"{name} must be a str or a Path, got {path!r:.80}.")
+    return Path(os.path.expanduser(path))
+
+
+def decode_text(data: bytes, name: object) -> str:
+    """UTF-8 without its byte-order mark and with Unix line ends, so that the editor does not change the tokens."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Qwen3Error(
+            f"{name} is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise Qwen3Error(f"{name} holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json_value(path: Path) -> Any:

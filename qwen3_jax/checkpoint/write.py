@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ from qwen3_jax.checkpoint.tensors.reader import read_region, whole
 from qwen3_jax.config import config_fields, read_packings
 from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.files import read_json_object
+from qwen3_jax.files import Format, read_json_object
 from qwen3_jax.interrupts import uninterrupted
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.parameters.paths import Abstract, abstract, by_path, check_params, in_dtype, nested
@@ -38,8 +38,6 @@ from qwen3_jax.progress import progress_bar
 from qwen3_jax.quantization.scheme import Scheme, commonest_levels, is_matrix, optional_scheme
 from qwen3_jax.weights import quantize
 from qwen3_jax.weights.adapt import merge_into
-
-Format = Literal["orbax", "safetensors"]
 
 
 class LoadedModel(Protocol):

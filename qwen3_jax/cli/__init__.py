@@ -22,7 +22,8 @@ from qwen3_jax.errors import Qwen3Error
 app = typer.Typer(
     help="Run Qwen3 and its relatives with JAX.",
     add_completion=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    # Typer would import pydantic to check the None of an absent `--help`, which doubles the time of a command's help.
+    context_settings={"help_option_names": ["-h", "--help"], "default_map": {"help": False}},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -6,17 +6,17 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from qwen3_jax.cli import terminal
-from qwen3_jax.cli.flags import ModelFlags, SystemFlag, opening_messages, with_flag_groups
+from qwen3_jax.cli.flags import ModelFlags, OptionFlags, SystemFlag, opening_messages, with_flag_groups
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.text.chat import saved_chat
-from qwen3_jax.text.chat.chat import Chat
-from qwen3_jax.text.files import decode_text, user_path
-from qwen3_jax.text.options.keywords import Options
+from qwen3_jax.files import decode_text, user_path
+
+if TYPE_CHECKING:
+    from qwen3_jax.text.chat.chat import Chat
 
 _HELP = "Ctrl-C stops a reply. Commands: /think, /nothink, /undo, /clear, /save FILE, /help, /exit\n"
 
@@ -24,7 +24,7 @@ _HELP = "Ctrl-C stops a reply. Commands: /think, /nothink, /undo, /clear, /save 
 @with_flag_groups
 def chat(
     source: ModelFlags,
-    options: Options,
+    options: OptionFlags,
     system: SystemFlag = None,
     resume: Annotated[Path | None, typer.Option(help="Go on with a chat that /save stored.")] = None,
 ) -> None:
@@ -32,6 +32,8 @@ def chat(
     if resume and system is not None:
         raise Qwen3Error("A saved chat has its own system message. Drop --system or --resume.")
     if resume:
+        from qwen3_jax.text.chat import saved_chat
+
         saved_chat.read_header(user_path(resume))
     interactive = terminal.stdin().isatty()
     unloaded = source.open()
@@ -71,7 +73,7 @@ def _typed_lines() -> Iterator[str]:
             return
 
 
-def _run_command(line: str, conversation: Chat) -> bool:
+def _run_command(line: str, conversation: "Chat") -> bool:
     """Whether the line was a command."""
     messages = conversation.messages
     questions = [index for index, message in enumerate(messages) if message["role"] == "user"] or [len(messages)]
@@ -101,7 +103,7 @@ def _unquoted(path: str) -> str:
     return path.replace("\\ ", " ")
 
 
-def _answer(line: str, conversation: Chat) -> None:
+def _answer(line: str, conversation: "Chat") -> None:
     thinking = False
 
     def show_thinking(piece: str) -> None:

@@ -4,8 +4,6 @@ import contextlib
 import os
 from pathlib import Path
 
-import jax
-
 from qwen3_jax.cli import terminal
 
 _SETTINGS = {
@@ -17,20 +15,25 @@ _SETTINGS = {
 }
 
 
-def configure(keep: bool) -> bool:
-    """Call it before anything is compiled. What the user has set for JAX stays. Returns `keep`, for typer."""
+def configure(keep: bool) -> None:
+    """Call it before anything is compiled. What the user has set for JAX stays."""
+    import jax
+
     if not keep:
         jax.config.update("jax_enable_compilation_cache", False)
     elif jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir is None and _make_folder():
         for name, value in (_SETTINGS | {"jax_compilation_cache_dir": str(_folder())}).items():
             if name.upper() not in os.environ:
                 jax.config.update(name, value)
-    return keep
 
 
 def clear_if_faulty(warning: str) -> None:
     """JAX only warns of an entry that it cannot read, such as one cut short by Ctrl-C, and would never replace it."""
-    if "persistent compilation cache entry" in warning and jax.config.jax_compilation_cache_dir == str(_folder()):
+    if "persistent compilation cache entry" not in warning:
+        return
+    import jax
+
+    if jax.config.jax_compilation_cache_dir == str(_folder()):
         for path in _folder().glob("*-*"):
             with contextlib.suppress(OSError):
                 path.unlink()

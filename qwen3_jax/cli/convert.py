@@ -4,11 +4,10 @@ from typing import Annotated
 
 import typer
 
-from qwen3_jax import checkpoint
-from qwen3_jax.checkpoint.write import Format
+import qwen3_jax as qj
 from qwen3_jax.cli import terminal
-from qwen3_jax.text.options.help import descriptions
-from qwen3_jax.text.options.loading import LoadOptions
+from qwen3_jax.cli.flags import LOAD_OPTIONS
+from qwen3_jax.files import Format
 
 
 def convert(
@@ -18,14 +17,14 @@ def convert(
     dtype: Annotated[
         str | None, typer.Option(help="bfloat16, float16 or float32. By default the weights keep their bits.")
     ] = None,
-    quantize: Annotated[str | None, typer.Option(help=descriptions(LoadOptions)["quantize"])] = None,
+    quantize: Annotated[str | None, typer.Option(help=LOAD_OPTIONS["quantize"].description)] = None,
     adapter: Annotated[str | None, typer.Option(help="A folder or hub id with a LoRA adapter to merge.")] = None,
-    revision: Annotated[str | None, typer.Option(help=descriptions(LoadOptions)["revision"])] = None,
+    revision: Annotated[str | None, typer.Option(help=LOAD_OPTIONS["revision"].description)] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint at DEST.")] = False,
     progress: Annotated[bool, typer.Option(help="Show progress bars in a terminal.")] = True,
 ) -> None:
     """Convert a checkpoint between safetensors and Orbax, with its tokenizer."""
-    folder = checkpoint.convert(
+    folder = qj.convert(
         source,
         dest,
         to=to,

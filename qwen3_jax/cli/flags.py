@@ -1,4 +1,7 @@
-"""The flags that several commands share."""
+"""The flags that several commands share.
+
+Help and usage errors must not wait for JAX, so this folder imports the rest of the package only once a command runs.
+"""
 
 import collections
 import dataclasses
@@ -6,39 +9,64 @@ import functools
 import inspect
 import json
 import os
-import typing
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, NewType
 
 import typer
 from typer.core import TyperCommand
 
-from qwen3_jax.cli.compilation_cache import configure
-from qwen3_jax.config import config_names, named_config
+from qwen3_jax.cli import compilation_cache
 from qwen3_jax.errors import Qwen3Error, prefixed
-from qwen3_jax.sharding import tensor_parallel_mesh
-from qwen3_jax.text.loading import Unloaded, weightless_runtime
-from qwen3_jax.text.options.defaults import SAMPLING_NAMES
-from qwen3_jax.text.options.help import descriptions
-from qwen3_jax.text.options.keywords import Options
-from qwen3_jax.text.options.loading import LoadOptions
-from qwen3_jax.text.runtime import Runtime
+from qwen3_jax.text.options.help import DeclaredOption, declared_in
 
-_DESCRIBED = descriptions(LoadOptions)
+if TYPE_CHECKING:
+    from qwen3_jax.text.loading import Unloaded
+    from qwen3_jax.text.options.keywords import Options as OptionFlags
+    from qwen3_jax.text.options.loading import LoadOptions
+    from qwen3_jax.text.runtime import Runtime
+else:
+    OptionFlags = NewType("OptionFlags", dict)
+
+LOAD_OPTIONS, _CALL_OPTIONS = declared_in("loading"), declared_in("keywords")
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 SystemFlag = Annotated[str | None, typer.Option(help="A system message.")]
+_FLAG_TYPES = {"bool": bool, "int": int, "float": float, "Sequence": list[str]}
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelFlags:
-    model: str
-    options: LoadOptions
+    """Plain values, which another machine can load the model from too."""
 
-    def open(self) -> Unloaded:
+    model: str
+    keywords: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Of `load`."""
+    tensor_parallel: int = 1
+    keeps_programs: bool = True
+
+    @functools.cached_property
+    def options(self) -> "LoadOptions":
+        """This is where JAX starts."""
+        from qwen3_jax.sharding import tensor_parallel_mesh
+        from qwen3_jax.text.options.loading import LoadOptions
+
+        compilation_cache.configure(self.keeps_programs)
+        with prefixed("--tensor-parallel"):
+            mesh = tensor_parallel_mesh(self.tensor_parallel) if self.tensor_parallel > 1 else None
+        return LoadOptions(mesh=mesh, **self.keywords)
+
+    def with_keywords(self, **keywords: Any) -> "ModelFlags":
+        return dataclasses.replace(self, keywords=self.keywords | keywords)
+
+    def open(self) -> "Unloaded":
+        from qwen3_jax.text.loading import Unloaded
+
         return Unloaded(self.model, self.options)
 
-    def named_shape(self) -> Runtime | None:
+    def named_shape(self) -> "Runtime | None":
         """A model without weights, if `--model` names one of our configs and no folder."""
+        from qwen3_jax.config import config_names, named_config
+        from qwen3_jax.text.loading import weightless_runtime
+
         options = self.options
         if self.model.lower() not in config_names() or os.path.exists(self.model):
             return None
@@ -56,55 +84,51 @@ def _model_flags(
     model: Annotated[str, typer.Option("--model", "-m", help="A hub id or a folder.")] = "Qwen/Qwen3-0.6B",
     tensor_parallel: Annotated[int, typer.Option(min=1, help="Shard the model over this many devices.")] = 1,
     compilation_cache: Annotated[
-        bool, typer.Option(callback=configure, help="Keep compiled programs between runs, in ~/.cache/qwen3-jax.")
+        bool, typer.Option(help="Keep compiled programs between runs, in ~/.cache/qwen3-jax.")
     ] = True,
     adapters: Annotated[
         list[str] | None, typer.Option(metavar="NAME=FOLDER", help="An adapter that requests choose. May be repeated.")
     ] = None,
-    **options: Any,
+    **keywords: Any,
 ) -> ModelFlags:
-    with prefixed("--tensor-parallel"):
-        mesh = tensor_parallel_mesh(tensor_parallel) if tensor_parallel > 1 else None
     named = dict(each.partition("=")[::2] for each in adapters or ())
     if len(named) < len(adapters or ()) or not all([*named, *named.values()]):
         raise Qwen3Error(f"Each --adapters must be NAME=FOLDER or NAME=HUB_ID, with a name of its own, got {adapters}.")
-    return ModelFlags(model, LoadOptions(mesh=mesh, adapters=named, **options))
+    return ModelFlags(model, keywords | {"adapters": named}, tensor_parallel, compilation_cache)
 
 
-def _flag(options: type, name: str, *spellings: str) -> inspect.Parameter:
+def _flag(options: dict[str, DeclaredOption], name: str, *spellings: str) -> inspect.Parameter:
     """It takes the first of the option's types, or JSON for a mapping, or else text."""
-    hint, settings = typing.get_type_hints(options)[name], {}
-    kind = next(iter(typing.get_args(hint)), hint)
-    if typing.get_origin(kind) is Mapping:
-        settings = {"parser": functools.partial(_json_flag, name), "metavar": "JSON"}
-    kind = list[str] if typing.get_origin(kind) is Sequence else kind if kind in (bool, int, float) else str
-    annotation = Annotated[kind | None, typer.Option(*spellings, help=descriptions(options)[name], **settings)]  # type: ignore
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=getattr(options, name, None), annotation=annotation
-    )
+    option, settings = options[name], {}
+    if option.kind == "Mapping":
+        settings = {"parser": functools.partial(_json_flag, name, option), "metavar": "JSON"}
+    kind: Any = _FLAG_TYPES.get(option.kind, str)
+    annotation = Annotated[kind | None, typer.Option(*spellings, help=option.description, **settings)]  # type: ignore
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation)
 
 
-def _json_flag(name: str, text: str) -> Any:
+def _json_flag(name: str, option: DeclaredOption, text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        raise Qwen3Error(f"--{name.replace('_', '-')} must be JSON, got {text!r}. {_DESCRIBED[name]}") from None
+        raise Qwen3Error(f"--{name.replace('_', '-')} must be JSON, got {text!r}. {option.description}") from None
 
 
-_GROUPS: dict[type, tuple[Callable[..., Any], list[inspect.Parameter]]] = {
+_SAMPLING = [name for name, option in _CALL_OPTIONS.items() if option.group == "SamplingOptions"]
+_GROUPS: dict[Any, tuple[Callable[..., Any], list[inspect.Parameter]]] = {
     ModelFlags: (
         _model_flags,
         [
             *list(inspect.signature(_model_flags).parameters.values())[:-1],
-            *(_flag(LoadOptions, name) for name in _DESCRIBED if name not in ("mesh", "adapters")),
+            *(_flag(LOAD_OPTIONS, name) for name in LOAD_OPTIONS if name not in ("mesh", "adapters")),
         ],
     ),
-    Options: (
+    OptionFlags: (
         lambda **options: {name: value for name, value in options.items() if value is not None},
         [
-            *(_flag(Options, name) for name in ("max_new_tokens", *SAMPLING_NAMES, "stop", "seed", "adapter_name")),
-            _flag(Options, "enable_thinking", "--thinking/--no-thinking"),
-            *(_flag(Options, name) for name in ("thinking_budget", "reasoning_effort")),
+            *(_flag(_CALL_OPTIONS, name) for name in ("max_new_tokens", *_SAMPLING, "stop", "seed", "adapter_name")),
+            _flag(_CALL_OPTIONS, "enable_thinking", "--thinking/--no-thinking"),
+            *(_flag(_CALL_OPTIONS, name) for name in ("thinking_budget", "reasoning_effort")),
         ],
     ),
 }

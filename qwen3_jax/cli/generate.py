@@ -5,10 +5,8 @@ from typing import Annotated
 import typer
 
 from qwen3_jax.cli import terminal
-from qwen3_jax.cli.flags import JsonFlag, ModelFlags, SystemFlag, opening_messages, with_flag_groups
+from qwen3_jax.cli.flags import JsonFlag, ModelFlags, OptionFlags, SystemFlag, opening_messages, with_flag_groups
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.text.options.keywords import Options
-from qwen3_jax.text.request import Prompt
 
 _JSON_FIELDS = (
     "text",
@@ -26,7 +24,7 @@ _JSON_FIELDS = (
 @with_flag_groups
 def generate(
     source: ModelFlags,
-    options: Options,
+    options: OptionFlags,
     prompt: Annotated[str | None, typer.Argument(help="The prompt, or - to read it from standard input.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, without the template.")] = False,
     system: SystemFlag = None,
@@ -41,7 +39,7 @@ def generate(
     text = terminal.read_stdin().rstrip("\n") if prompt is None or prompt == "-" else prompt
     if not (text if raw else text.strip()):
         raise Qwen3Error("The prompt is empty. Give some text.")
-    request: Prompt = text if raw else opening_messages(system, text)
+    request = text if raw else opening_messages(system, text)
 
     unloaded = source.open()
     unloaded.parser.parse([request], options)

@@ -2,13 +2,8 @@
 
 import platform
 
-import jax
-
-from qwen3_jax.backends.choose import which_have_run
 from qwen3_jax.cli import terminal
 from qwen3_jax.cli.flags import JsonFlag, ModelFlags, with_flag_groups
-from qwen3_jax.generation.dispatch_report import explain_steps
-from qwen3_jax.text.summary import describe
 
 
 @with_flag_groups
@@ -17,6 +12,12 @@ def info(source: ModelFlags, as_json: JsonFlag = False) -> None:
 
     --model may also name a size, such as qwen3-8b, which needs no download.
     """
+    import jax
+
+    from qwen3_jax.backends.choose import which_have_run
+    from qwen3_jax.generation.dispatch_report import explain_steps
+    from qwen3_jax.text.summary import describe
+
     devices = jax.devices()
     facts = {
         "software": f"Python {platform.python_version()}, jax {jax.__version__}",

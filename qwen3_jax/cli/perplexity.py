@@ -4,17 +4,17 @@ import codecs
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import TYPE_CHECKING, Annotated, BinaryIO
 
-import numpy as np
 import typer
 
 from qwen3_jax.cli import terminal
 from qwen3_jax.cli.flags import JsonFlag, ModelFlags, with_flag_groups
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.text.files import decode_text, user_path
-from qwen3_jax.text.scoring.likelihood import text_logprobs
-from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
+from qwen3_jax.files import decode_text, user_path
+
+if TYPE_CHECKING:
+    from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
 
 _DEFAULT_CONTEXT = 2048
 _FIRST_READ_BYTES = 4096
@@ -33,6 +33,10 @@ def perplexity(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure how well the model predicts a text. It is read through the cache, so --kv-dtype and --window count."""
+    import numpy as np
+
+    from qwen3_jax.text.scoring.likelihood import text_logprobs
+
     if source.options.draft is not None:
         raise Qwen3Error("--draft helps to generate, and perplexity only reads. Leave it out.")
     with _opened(file) as (stream, name):
@@ -67,7 +71,7 @@ def _opened(file: Path) -> Iterator[tuple[BinaryIO, object]]:
         yield stream, file
 
 
-def _first_tokens(stream: BinaryIO, name: object, tokenizer: Tokenizer, count: int | None) -> list[int]:
+def _first_tokens(stream: BinaryIO, name: object, tokenizer: "Tokenizer", count: int | None) -> list[int]:
     """The first `count` tokens of the whole text, from only the start of it.
 
     A cut changes the tokens next to it, so the part that is read doubles until that no longer changes them.

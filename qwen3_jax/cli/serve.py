@@ -1,6 +1,5 @@
 """`qwen3-jax serve`"""
 
-import dataclasses
 import os
 import sys
 from typing import Annotated
@@ -10,7 +9,6 @@ import typer
 from qwen3_jax.cli import terminal
 from qwen3_jax.cli.flags import ModelFlags, with_flag_groups
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.text.options.defaults import MOST_NEW_TOKENS
 
 _SWITCH_SECONDS = 0.00005
 """How long a thread may keep Python's lock from another. The device would stand idle for the usual 5 ms, and the event
@@ -38,7 +36,7 @@ def serve(
     ] = None,
     max_new_tokens: Annotated[
         int | None,
-        typer.Option(min=1, max=MOST_NEW_TOKENS, help="For a chat that sets no limit. The checkpoint's, or none."),
+        typer.Option(min=1, help="For a chat that sets no limit. The checkpoint's, or none."),
     ] = None,
     max_queue: Annotated[int, typer.Option(min=1, help="The most texts that may run or wait at once.")] = 1024,
     warm_up: Annotated[bool, typer.Option(help="Compile the common programs before /health is ready.")] = True,
@@ -69,7 +67,7 @@ def serve(
             )
         if max_new_tokens:
             keys = {**(source.options.generation_config or {}), "max_new_tokens": max_new_tokens}
-            source = ModelFlags(source.model, dataclasses.replace(source.options, generation_config=keys))
+            source = source.with_keywords(generation_config=keys)
         service = Service(source.open().load(), name or source.model, max_queue)
         app = new_app(
             service, api_key=api_key, origins=allow_origin or (), hosts=hosts, warm=warm_up, say=terminal.show_message

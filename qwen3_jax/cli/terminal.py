@@ -6,11 +6,13 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from qwen3_jax.errors import Qwen3Error, printable
-from qwen3_jax.text.files import decode_text
-from qwen3_jax.text.results.types import Completion
+from qwen3_jax.files import decode_text
+
+if TYPE_CHECKING:
+    from qwen3_jax.text.results.types import Completion
 
 
 @contextlib.contextmanager
@@ -79,7 +81,7 @@ def show_aside(piece: str) -> None:
     _write_stderr(f"\x1b[2m{printable(piece)}\x1b[0m" if sys.stderr.isatty() else piece)
 
 
-def show_speed(result: Completion) -> None:
+def show_speed(result: "Completion") -> None:
     cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
     speed = f" at {result.decode_tokens_per_second:,.1f} tokens/s" if result.decode_tokens_per_second else ""
     cut = "; cut off by the token limit" if result.finish_reason == "length" else ""

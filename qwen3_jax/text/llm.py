@@ -15,13 +15,13 @@ from qwen3_jax.checkpoint.companions import Companions, find_companions
 from qwen3_jax.checkpoint.locate.source import Location
 from qwen3_jax.checkpoint.sentence_transformers import Pipeline, read_pipeline
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.files import user_path
 from qwen3_jax.generation.edits_by_row import refuse_edits_by_row
 from qwen3_jax.generation.speculation.choosing import AnyDraft
 from qwen3_jax.model import Decoder, Lora
 from qwen3_jax.text.chat import saved_chat
 from qwen3_jax.text.chat.chat import Chat
 from qwen3_jax.text.chat.replies import as_replies
-from qwen3_jax.text.files import user_path
 from qwen3_jax.text.model_files import with_named_adapters
 from qwen3_jax.text.options.help import describes
 from qwen3_jax.text.options.keywords import Options, ScoreOptions

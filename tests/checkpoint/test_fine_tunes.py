@@ -9,7 +9,6 @@ import pytest
 import qwen3_jax as qj
 from qwen3_jax.cli.flags import ModelFlags
 from qwen3_jax.cli.info import info
-from qwen3_jax.text.options.loading import LoadOptions
 from tests.checkpoint import support
 from tests.checkpoint.support import change_json
 from tests.model.parity.cases import STORED
@@ -85,7 +84,7 @@ def test_a_null_theta_beside_the_nested_one(folder):
 
 def test_info_needs_only_the_config(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(toy.CONFIG))
-    info.__wrapped__(ModelFlags(str(tmp_path), LoadOptions()), as_json=True)
+    info.__wrapped__(ModelFlags(str(tmp_path)), as_json=True)
     facts = json.loads(capsys.readouterr().out)
     assert (facts["context"], facts["sampling"]) == ("4,096 tokens", "greedy")
 

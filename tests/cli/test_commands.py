@@ -3,14 +3,18 @@ import io
 import json
 import math
 import runpy
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import qwen3_jax as qj
+from qwen3_jax import public
 from qwen3_jax.cli import main
 from qwen3_jax.cli.convert import convert
+from qwen3_jax.cli.generate import generate
 from qwen3_jax.cli.info import info
 from tests.text import toy
 
@@ -109,7 +113,7 @@ def test_perplexity_is_the_mean_score_of_its_segments(run, llm):
 def test_bench_reports_the_median_of_the_runs_after_the_first(run, monkeypatch):
     # Each run reads the clock at its start, at its first token and at its end.
     clock = iter([0, 10.5, 20, 30, 30.4, 32.5, 40, 40.5, 40.9, 50, 51, 51.7])
-    monkeypatch.setattr(sys.modules["qwen3_jax.cli.bench"], "time", SimpleNamespace(perf_counter=clock.__next__))
+    monkeypatch.setattr("qwen3_jax.cli.bench_steps.time", SimpleNamespace(perf_counter=clock.__next__))
     figures = json.loads(run("bench", "--prompt-tokens", 8, "--new-tokens", 8, "--json").out)
     expected = {
         "compile_seconds": 10,
@@ -125,6 +129,33 @@ def test_each_keyword_of_load_and_convert_is_a_flag():
     flags = inspect.signature(info).parameters
     assert inspect.signature(qj.load).parameters.keys() - flags == {"source", "mesh"}  # --model, --tensor-parallel
     assert inspect.signature(qj.convert).parameters.keys() - inspect.signature(convert).parameters == {"destination"}
+
+
+def test_each_field_of_sampling_is_a_flag():
+    assert vars(qj.Sampling()).keys() <= inspect.signature(generate).parameters.keys()
+
+
+_WITHOUT_JAX = """
+import sys
+from qwen3_jax.cli import app, main
+
+commands = [command.callback.__name__ for command in app.registered_commands]
+for line in ["--help", "--version", "nonsense", "generate --top-k many", "convert a", *map("{} -h".format, commands)]:
+    try:
+        main(line.split())
+    except SystemExit as ending:
+        assert ending.code == (0 if line.endswith(("-h", "--help", "--version")) else 2), line
+assert not sys.modules.keys() & {"jax", "numpy"}
+"""
+
+
+def test_help_and_usage_errors_do_not_wait_for_jax():
+    subprocess.run([sys.executable, "-c", _WITHOUT_JAX], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_the_package_has_each_name_that_it_lists_and_no_other():
+    assert {name for name in vars(public) if not name.startswith("_")} == set(qj.__all__) <= set(dir(qj))
+    assert qj.load is public.load and not hasattr(qj, "lode")
 
 
 def test_bars_show_in_a_terminal_unless_they_are_turned_off(run, monkeypatch):

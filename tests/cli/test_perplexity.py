@@ -1,7 +1,5 @@
 """`perplexity --max-tokens` reads only the start of a text."""
 
-import sys
-
 import numpy as np
 import pytest
 
@@ -15,8 +13,7 @@ def scored(run, monkeypatch):
     def scored(*arguments, **options):
         found = []
         monkeypatch.setattr(
-            sys.modules["qwen3_jax.cli.perplexity"],
-            "text_logprobs",
+            "qwen3_jax.text.scoring.likelihood.text_logprobs",
             lambda runtime, tokens, segment: found.extend(tokens) or [np.zeros(1)],
         )
         run("perplexity", *arguments, **options)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Unpack
 
 from qwen3_jax.engine import CachedPrefix
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.files import user_path
 from qwen3_jax.inputs import optional_function
 from qwen3_jax.text.chat import saved_chat
 from qwen3_jax.text.chat.replies import ReplyReader
-from qwen3_jax.text.files import user_path
 from qwen3_jax.text.options.keywords import Options, checked_options, overridden
 from qwen3_jax.text.request import RequestParser
 from qwen3_jax.text.results import display

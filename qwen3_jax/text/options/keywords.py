@@ -54,16 +54,9 @@ class AnswerOptions(TypedDict, total=False):
     """The answer is one of these strings."""
 
 
-class Options(ScoreOptions, AnswerOptions, total=False):
-    """The keywords of `generate`, `stream`, `send` and `Request`. None leaves one at the checkpoint's default."""
+class SamplingOptions(TypedDict, total=False):
+    """The fields of `Sampling`."""
 
-    max_new_tokens: int | None
-    """If the checkpoint names none, a reply runs until its turn ends, and a plain text gets 1,024. A default also ends
-    where the context or the cache does."""
-    min_new_tokens: int | None
-    """No end token is chosen before there are this many."""
-    thinking_budget: int | None
-    """After this many new tokens a reply's thinking is closed, and its answer follows."""
     temperature: float | None
     """0 is greedy."""
     top_k: int | None
@@ -78,6 +71,18 @@ class Options(ScoreOptions, AnswerOptions, total=False):
     """Is subtracted from the logit of each token in the output; 0 is off."""
     frequency_penalty: float | None
     """Is subtracted once for each time that the token is in the output; 0 is off."""
+
+
+class Options(ScoreOptions, AnswerOptions, SamplingOptions, total=False):
+    """The keywords of `generate`, `stream`, `send` and `Request`. None leaves one at the checkpoint's default."""
+
+    max_new_tokens: int | None
+    """If the checkpoint names none, a reply runs until its turn ends, and a plain text gets 1,024. A default also ends
+    where the context or the cache does."""
+    min_new_tokens: int | None
+    """No end token is chosen before there are this many."""
+    thinking_budget: int | None
+    """After this many new tokens a reply's thinking is closed, and its answer follows."""
     logit_bias: Mapping[int, float] | None
     """From token ids to what is added to their logits."""
     stop: Sequence[str] | str | None

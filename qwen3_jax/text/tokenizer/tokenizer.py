@@ -12,8 +12,8 @@ import tokenizers
 from numpy.typing import ArrayLike
 
 from qwen3_jax.errors import Qwen3Error, prefixed
+from qwen3_jax.files import user_path
 from qwen3_jax.inputs import whole_number
-from qwen3_jax.text.files import user_path
 from qwen3_jax.text.tokenizer.config import TokenizerConfig
 from qwen3_jax.text.tokenizer.messages import Message, Tool, checked_variables
 from qwen3_jax.text.tokenizer.pieces import PieceEncoder
