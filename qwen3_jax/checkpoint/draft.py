@@ -1,18 +1,17 @@
 """A draft's checkpoint: a smaller model's, or DFlash's as it is published."""
 
 import dataclasses
-from pathlib import Path
 
 from qwen3_jax import sharding
 from qwen3_jax.checkpoint import layout
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.load import load_weights
 from qwen3_jax.checkpoint.locate.source import Location, Source, find
-from qwen3_jax.checkpoint.safetensors.reader import SafetensorsReader
+from qwen3_jax.checkpoint.safetensors.reader import DraftReader
 from qwen3_jax.checkpoint.tensors import placement
 from qwen3_jax.checkpoint.tensors.reader import Reader
 from qwen3_jax.config.drafts import DFlashConfig, check_vocabulary, is_dflash, parse_dflash_config
-from qwen3_jax.errors import Qwen3Error, prefixed
+from qwen3_jax.errors import prefixed
 from qwen3_jax.files import read_json_object
 from qwen3_jax.generation.speculation.dflash_network import DFlash, dflash_shapes
 from qwen3_jax.memory import require_memory
@@ -38,7 +37,12 @@ class DFlashCheckpoint(Location):
     config: DFlashConfig
 
     def open_weights(self, progress: bool) -> Reader:
-        return self.open_or_download(lambda: _DFlashReader(self.folder, self.config), progress)
+        return self.open_or_download(self._reader, progress)
+
+    def _reader(self) -> Reader:
+        shapes = dflash_shapes(self.config)
+        pieces = names.draft_pieces(self.config.layers, shapes, _OWN_TENSORS)
+        return DraftReader(self.folder, self.config.layers, (), lambda _: True, pieces, shapes)
 
 
 DraftCheckpoint = Checkpoint | DFlashCheckpoint
@@ -68,18 +72,3 @@ def load_draft_weights(checkpoint: DraftCheckpoint, target: Decoder, progress: b
     wanted = sharding.placed(target.mesh, in_dtype(reader.stored_params(), target.dtype))
     require_memory("the draft", sharding.bytes_on_a_device(target.mesh, wanted))
     return DFlash(checkpoint.config, placement.read_to_devices(reader, wanted, "Loading the draft", progress))
-
-
-class _DFlashReader(SafetensorsReader):
-    def __init__(self, folder: Path, dflash: DFlashConfig):
-        self._dflash = dflash
-        super().__init__(folder, dflash.layers, packings=(), keep_fp8=False)
-
-    def _layout(self) -> tuple[dict[str, list[names.Piece]], dict[str, tuple[int, ...]]]:
-        shapes, pieces = dflash_shapes(self._dflash), names.pieces_by_path(self.config)
-        for path, tensor in _OWN_TENSORS.items():
-            pieces[path] = [names.Piece(tensor, shapes[path], None, rows=shapes[path][0])]
-        pieces = {path: pieces[path] for path in shapes}
-        if unused := self._tensors.keys() - {piece.tensor for each in pieces.values() for piece in each}:
-            raise Qwen3Error(f"{self._tensors[min(unused)]} has no place in DFlash. Use a plain DFlash checkpoint")
-        return pieces, shapes

@@ -14,14 +14,17 @@ from qwen3_jax.checkpoint.locate import shards, unsupported_formats
 from qwen3_jax.checkpoint.locate.source import Location, Source, find
 from qwen3_jax.checkpoint.orbax.manifest import Manifest, read_manifest
 from qwen3_jax.checkpoint.peft import Adapter, find_adapter, open_adapter
-from qwen3_jax.checkpoint.safetensors.reader import SafetensorsReader
+from qwen3_jax.checkpoint.safetensors.reader import DraftReader, SafetensorsReader
 from qwen3_jax.checkpoint.tensors.quantizing_reader import QuantizingReader
-from qwen3_jax.checkpoint.tensors.reader import Reader
+from qwen3_jax.checkpoint.tensors.reader import NoDraft, Reader
 from qwen3_jax.config import ModelConfig, RopeScaling, read_config, read_packings
+from qwen3_jax.config.architectures import ARCHITECTURES
 from qwen3_jax.config.drafts import is_dflash
 from qwen3_jax.dtypes import FLOATS
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
+from qwen3_jax.model.parameters import names
+from qwen3_jax.model.parameters.mtp import mtp_config, mtp_pieces, mtp_shapes
 from qwen3_jax.model.parameters.paths import Abstract, abstract_by_path, in_dtype, narrowed
 from qwen3_jax.quantization.scheme import Scheme, quantized_as
 
@@ -67,6 +70,27 @@ class Checkpoint(Location):
         """
         return self.open_or_download(lambda: self._reader(scheme), progress)
 
+    @property
+    def may_have_mtp_head(self) -> bool:
+        """As far as can be told without a download."""
+        return self.manifest.has_mtp_head if self.manifest else ARCHITECTURES[self.config.architecture].hybrid
+
+    def open_mtp_head(self, progress: bool) -> Reader | None:
+        """As `open_weights`, by the paths of `mtp_shapes`. None if the checkpoint has no such head."""
+        try:
+            return self.open_or_download(self._mtp_reader, progress) if self.may_have_mtp_head else None
+        except NoDraft:
+            return None
+
+    def _mtp_reader(self) -> Reader:
+        config = mtp_config(self.config)
+        if self.manifest is None:
+            pieces, shapes = mtp_pieces(config), mtp_shapes(config)
+            return DraftReader(self.folder, config, read_packings(self.config_fields), _is_mtp, pieces, shapes)
+        from qwen3_jax.checkpoint.orbax.reader import OrbaxReader
+
+        return OrbaxReader(self.folder, config, self.manifest, mtp_head=True)
+
     def _reader(self, scheme: Scheme | None) -> Reader:
         if scheme is None:
             return self._as_stored
@@ -106,6 +130,10 @@ def open_checkpoint(
         raise Qwen3Error(f"{location.name} is a DFlash draft. Load the model that it is for, and pass it as draft=")
     config = read_config(path, rope_scaling)
     return Checkpoint(**vars(location), config=config, config_fields=fields, manifest=manifest, adapter=found)
+
+
+def _is_mtp(tensor: str) -> bool:
+    return tensor.startswith(names.MTP)
 
 
 def _has_weights(location: Location) -> bool:

@@ -37,4 +37,7 @@ MANIFEST = "qwen3_jax.json"
 """Marks an Orbax folder, and holds its format version."""
 ORBAX_WEIGHTS = "weights"
 """A plain Orbax checkpoint of one pytree."""
+ORBAX_MTP = "mtp"
+"""Another, of the MTP head. A release that knows nothing of it opens the folder all the same."""
+ORBAX_FOLDERS = (ORBAX_WEIGHTS, ORBAX_MTP)
 ORBAX_TREE = "state"

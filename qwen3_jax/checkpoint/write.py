@@ -1,10 +1,11 @@
 """Converting a checkpoint, and saving a model: a whole folder, or none."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,14 +27,14 @@ from qwen3_jax.checkpoint.orbax import paths
 from qwen3_jax.checkpoint.orbax.manifest import write_manifest
 from qwen3_jax.checkpoint.safetensors.writer import write_safetensors
 from qwen3_jax.checkpoint.tensors.lazy_params import LazyParams
-from qwen3_jax.checkpoint.tensors.reader import read_region, whole
+from qwen3_jax.checkpoint.tensors.reader import Reader, read_region, whole
 from qwen3_jax.config import config_fields, read_packings
 from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import Format, read_json_object
 from qwen3_jax.interrupts import uninterrupted
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.parameters.paths import Abstract, abstract, by_path, check_params, in_dtype, nested
+from qwen3_jax.model.parameters.paths import Abstract, abstract, by_path, check_params, in_dtype, nested, tree_bytes
 from qwen3_jax.progress import progress_bar
 from qwen3_jax.quantization.scheme import Scheme, commonest_levels, is_matrix, optional_scheme
 from qwen3_jax.weights import quantize
@@ -76,12 +77,28 @@ def convert(
     with explained(destination):
         check_destination(destination, checkpoint.folder, overwrite)
     weights = (_merged if checkpoint.adapter else _as_read)(checkpoint, wanted_dtype, scheme, progress)
+    weights = _with_mtp_head(weights, lambda: checkpoint, wanted_dtype, progress)
     _write(weights, checkpoint.companions, destination, to, overwrite=overwrite, progress=progress)
     return destination
 
 
 def _as_read(checkpoint: Checkpoint, dtype: np.dtype | None, scheme: Scheme | None, progress: bool) -> LazyParams:
-    reader = checkpoint.open_weights(progress, scheme)
+    return _of_reader(checkpoint.open_weights(progress, scheme), dtype)
+
+
+def _with_mtp_head(
+    weights: LazyParams, source: Callable[[], Checkpoint], dtype: np.dtype | None, progress: bool
+) -> LazyParams:
+    """It is never quantized here, as loading rounds it. The model is worth writing even if the head is faulty."""
+    try:
+        reader = source().open_mtp_head(progress) if weights.config.delta_net else None
+    except Qwen3Error as error:
+        warnings.warn(f"the MTP head is left out, as it cannot be read: {error}", stacklevel=3)
+        return weights
+    return dataclasses.replace(weights, mtp_head=_of_reader(reader, dtype)) if reader else weights
+
+
+def _of_reader(reader: Reader, dtype: np.dtype | None) -> LazyParams:
     params = reader.stored_params() if dtype is None else in_dtype(reader.stored_params(), dtype)
 
     def fetch(path: str, layer: int | None) -> Any:
@@ -120,7 +137,7 @@ def save(
     overwrite: bool = False,
     progress: bool = True,
 ) -> Path:
-    """Stores a model's weights and config, and an `LLM`'s tokenizer and other small files too; returns the folder.
+    """Stores a model's weights and config, and an `LLM`'s tokenizer, small files and MTP head too; returns the folder.
 
     Under `jax.distributed`, every process calls this to write Orbax, with a path that they all share.
     """
@@ -142,7 +159,10 @@ def save(
     if spans_hosts and to != "orbax":
         raise Qwen3Error("a model that spans several hosts can be saved only with to='orbax'; convert that afterwards")
     companions = getattr(model_or_llm, "companions", None)
-    _write(_of_model(model, spans_hosts), companions, destination, to, overwrite=overwrite, progress=progress)
+    weights = _of_model(model, spans_hosts)
+    if companions:
+        weights = _with_mtp_head(weights, lambda: open_checkpoint(companions.model.folder, None), None, progress)
+    _write(weights, companions, destination, to, overwrite=overwrite, progress=progress)
     return destination
 
 
@@ -180,7 +200,7 @@ def _write(
     source = companions.model.folder if companions else None
     # Orbax writes only with every process of a distributed program taking part.
     all_processes = to == "orbax" and jax.process_count() > 1
-    folder, total = atomic.staging_folder(destination), sum(weights.sizes.values())
+    folder, total = atomic.staging_folder(destination), tree_bytes([part.params for part in weights.parts])
 
     def begin() -> None:
         with explained(destination):
@@ -226,7 +246,7 @@ def _declared_dtype(params: Mapping[str, Abstract]) -> np.dtype:
 def _write_small_files(weights: LazyParams, companions: Companions | None, folder: Path) -> None:
     original = read_json_object(companions.model.folder / layout.CONFIG) if companions else None
     if original and "vision_config" in original:
-        warnings.warn("only the text model is written: the vision and mtp tensors are left out", stacklevel=2)
+        warnings.warn("only the text model is written: the vision tensors are left out", stacklevel=2)
     fields = config_fields(weights.config, _declared_dtype(weights.params).name, original)
     (folder / layout.CONFIG).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     if companions:
@@ -236,7 +256,8 @@ def _write_small_files(weights: LazyParams, companions: Companions | None, folde
 def _check_opens(folder: Path) -> None:
     """Orbax can leave its arrays unlisted and report success. Such a folder must not replace a good one."""
     try:
-        open_checkpoint(folder, None).open_weights(progress=False)
+        (checkpoint := open_checkpoint(folder, None)).open_weights(progress=False)
+        checkpoint.open_mtp_head(progress=False)
     except Qwen3Error as error:
         raise OSError(f"what Orbax wrote does not open: {error}") from error
 

@@ -87,7 +87,7 @@ def _other_things(folder: Path, names: set[str]) -> list[str]:
         others |= {f"{templates.name}/{name}" for name in strays}
     subfolders = dict.fromkeys(sentence_transformers.module_folders(folder), _MODULE_FILES)
     if layout.MANIFEST in names:
-        subfolders[layout.ORBAX_WEIGHTS] = _ORBAX_ENTRIES
+        subfolders |= dict.fromkeys(layout.ORBAX_FOLDERS, _ORBAX_ENTRIES)
     for subfolder, entries in subfolders.items():
         if subfolder in others and (folder / subfolder).is_dir():
             others.remove(subfolder)

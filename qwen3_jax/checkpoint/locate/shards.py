@@ -8,6 +8,7 @@ from qwen3_jax.checkpoint import layout
 from qwen3_jax.checkpoint.locate import unsupported_formats
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
+from qwen3_jax.model.parameters.names import MTP
 
 _NUMBERED = re.compile(r"(.+-)(\d{1,6})(-of-(\d{1,5})\.safetensors)")
 
@@ -20,9 +21,10 @@ def choose_shards(folder: Path, file_names: Iterable[str]) -> list[str]:
     """The index only picks among files: it is often stale or absent, so the files' own headers say what they hold."""
     file_names = list(file_names)
     present = {name for name in file_names if may_hold_the_model(name)}
-    if layout.SINGLE_FILE in present:
-        return [layout.SINGLE_FILE]
     index = _read_index(folder)
+    if layout.SINGLE_FILE in present:  # Some quantizers put the MTP head in a file of its own beside it.
+        of_the_model = {name for tensor, name in index.items() if not tensor.startswith(MTP)}
+        return [layout.SINGLE_FILE, *sorted(present.intersection(index.values()) - of_the_model - {layout.SINGLE_FILE})]
     indexed = set(index.values())
     series = {_whole_series(name) for name in present if _NUMBERED.fullmatch(name)}
     complete = [names for names in series if names <= present]

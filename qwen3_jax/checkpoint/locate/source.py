@@ -56,7 +56,8 @@ class Location:
             if self.hub_id is None:
                 raise
         is_orbax = (self.folder / layout.MANIFEST).exists()
-        files = [f"{layout.ORBAX_WEIGHTS}/*"] if is_orbax else shards.choose_shards(self.folder, self.file_names())
+        in_folders = [f"{name}/*" for name in layout.ORBAX_FOLDERS]
+        files = in_folders if is_orbax else shards.choose_shards(self.folder, self.file_names())
         hub.download_files(self.hub_id, self.folder.name, files, progress)
         return open_reader()
 

@@ -21,11 +21,15 @@ class Manifest(pydantic.BaseModel):
     headless: bool | None = None
     """True for a model that was saved without its output head."""
     weight_files: dict[str, int]
-    """The size of each file below the weights' folder, by its path from the checkpoint's folder."""
+    """The size of each file below the weights' folders, by its path from the checkpoint's folder."""
+
+    @property
+    def has_mtp_head(self) -> bool:
+        return any(name.startswith(f"{layout.ORBAX_MTP}/") for name in self.weight_files)
 
 
 def write_manifest(folder: Path, repeats_tied_head: bool, quantized: str | None, has_head: bool) -> None:
-    files = sorted(path for path in (folder / layout.ORBAX_WEIGHTS).rglob("*") if path.is_file())
+    files = sorted(path for name in layout.ORBAX_FOLDERS for path in (folder / name).rglob("*") if path.is_file())
     # Some ways to copy a folder drop empty files, and reading needs none of those.
     sizes = {path.relative_to(folder).as_posix(): size for path in files if (size := path.stat().st_size)}
     manifest = Manifest(

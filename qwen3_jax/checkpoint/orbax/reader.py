@@ -24,24 +24,26 @@ from qwen3_jax.checkpoint.tensors.reader import MISMATCH_ADVICE, Read, Region, c
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import refuse_lfs_pointer
+from qwen3_jax.model.parameters.mtp import mtp_shapes
 from qwen3_jax.model.parameters.paths import Abstract, quantization_fault, shapes_by_path
 
 
 class OrbaxReader:
     """Making one checks the sizes of the files and the shapes of the arrays."""
 
-    def __init__(self, folder: Path, config: ModelConfig, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, config: ModelConfig, manifest: Manifest, mtp_head: bool = False) -> None:
         paths.check_readable(folder)
         _check_files(folder, manifest)
         self.config = config = dataclasses.replace(config, has_head=not manifest.headless)
         self.repeats_tied_head = manifest.repeats_tied_head
         self._folder = folder
+        weights = folder / (layout.ORBAX_MTP if mtp_head else layout.ORBAX_WEIGHTS)
         with self._explained("the list of arrays"):
-            base = {"driver": "file", "path": f"{folder / layout.ORBAX_WEIGHTS / layout.ORBAX_TREE}/"}
+            base = {"driver": "file", "path": f"{weights / layout.ORBAX_TREE}/"}
             store = ts.KvStore.open({"driver": "ocdbt", "base": base}).result()
             keys = [key.decode() for key in store.list().result() if key.endswith(b"/zarr.json")]
         stored = {key.removesuffix("/zarr.json").replace(".", "/") for key in keys}
-        shapes = shapes_by_path(config)
+        shapes = mtp_shapes(config) if mtp_head else shapes_by_path(config)
         arrays = {path: _arrays_of(path, stored, manifest) for path in shapes}
         expected = set(jax.tree.leaves(arrays))
         if missing := expected - stored:

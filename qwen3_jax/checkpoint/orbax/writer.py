@@ -26,14 +26,14 @@ def write_orbax(weights: LazyParams, folder: Path, advance: Advance) -> None:
     Orbax takes up to twice a parameter's size to write it. And it cannot stop: when one of several arrays fails, or the
     caller is interrupted, its threads write on, into a folder that is being removed or that a retry is filling.
     """
-    path = folder / layout.ORBAX_WEIGHTS
     with _context(), _failure_as_one_error():
-        for name, size in weights.sizes.items():
+        for subfolder, part in zip(layout.ORBAX_FOLDERS, weights.parts, strict=False):
+            for name, size in part.sizes.items():
+                with uninterrupted():
+                    ocp.partial.save(folder / subfolder, nested({name: _as_dicts(part.fetch(name, None))}))
+                advance(size)
             with uninterrupted():
-                ocp.partial.save(path, nested({name: _as_dicts(weights.fetch(name, None))}))
-            advance(size)
-        with uninterrupted():
-            ocp.partial.finalize(path)
+                ocp.partial.finalize(folder / subfolder)
 
 
 def _as_dicts(param: Any) -> Any:

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,14 @@ from qwen3_jax.checkpoint.locate import shards, unsupported_formats
 from qwen3_jax.checkpoint.safetensors.quantized import stacks
 from qwen3_jax.checkpoint.safetensors.quantized.finding import with_packed_matrices
 from qwen3_jax.checkpoint.safetensors.quantized.packed import PackedMatrix, StoredWeight
-from qwen3_jax.checkpoint.tensors.reader import MISMATCH_ADVICE, THREADS, Read, Region, cast_into
+from qwen3_jax.checkpoint.tensors.reader import MISMATCH_ADVICE, THREADS, NoDraft, Read, Region, cast_into
 from qwen3_jax.checkpoint.tensors.tensor_file import FLOAT_CODES, FP8, StoredTensor, list_tensors
 from qwen3_jax.config import MAX_EXPERTS, ModelConfig, Packing
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model.parameters import names
 from qwen3_jax.model.parameters.paths import Abstract, shapes_by_path
+
+Pieces = dict[str, list[names.Piece]]
 
 # Small enough that a type conversion finds its rows still in the processor's cache.
 _RUN_ELEMENTS = 1 << 20
@@ -40,22 +42,14 @@ class SafetensorsReader:
     """
 
     def __init__(self, folder: Path, config: ModelConfig, packings: tuple[Packing, ...], keep_fp8: bool) -> None:
-        # A snapshot's link whose target is gone counts as a missing file.
-        files = shards.choose_shards(folder, (path.name for path in folder.iterdir() if path.exists()))
-        self._place = folder / files[0] if len(files) == 1 else folder
-        stored = _tensors_by_name([folder / name for name in files])
-        unsupported_formats.refuse_mlx(stored.values())
-        self._tensors = with_packed_matrices(stored, config, packings)
+        # A tied model may store a head all the same.
+        pieces = names.pieces_by_path(dataclasses.replace(config, tied_head=False)) if packings else {}
+        self._find_tensors(folder, lambda name: not name.startswith(names.NOT_TEXT), pieces, packings)
         self.repeats_tied_head = config.tied_head and names.HEAD in self._tensors
         self.config = self._settle_head(config) if self.repeats_tied_head else config
         if not config.tied_head and not config.head_bias and not any("lm_head." in name for name in self._tensors):
             self.config = dataclasses.replace(config, has_head=False)
-        self._pieces, shapes = self._layout()
-        self._check_tensors()
-        parts = self._parts()
-        self._params: dict[str, Abstract] = {path: _plain(parts[path], shapes[path]) for path in parts}
-        if any(keep_fp8 or packing.format != "fp8" for packing in packings):
-            self._params |= stacks.quantized_stacks(parts, shapes)
+        self._lay_out(names.pieces_by_path(self.config), shapes_by_path(self.config), packings, keep_fp8)
 
     def stored_params(self) -> dict[str, Abstract]:
         return dict(self._params)
@@ -74,9 +68,25 @@ class SafetensorsReader:
                 tensor_row = start - piece.param_start + piece.tensor_start
                 yield functools.partial(_read_run, tensor, tensor_row, columns, jax.tree.map(run, out))
 
-    def _layout(self) -> tuple[dict[str, list[names.Piece]], dict[str, tuple[int, ...]]]:
-        """Each parameter's pieces, and its shape."""
-        return names.pieces_by_path(self.config), shapes_by_path(self.config)
+    def _find_tensors(
+        self, folder: Path, is_wanted: Callable[[str], bool], pieces: Pieces, packings: tuple[Packing, ...]
+    ) -> None:
+        # A snapshot's link whose target is gone counts as a missing file.
+        files = shards.choose_shards(folder, (path.name for path in folder.iterdir() if path.exists()))
+        self._place = folder / files[0] if len(files) == 1 else folder
+        stored = _tensors_by_name([folder / name for name in files], is_wanted)
+        unsupported_formats.refuse_mlx(stored.values())
+        self._tensors = with_packed_matrices(stored, pieces, packings)
+
+    def _lay_out(
+        self, pieces: Pieces, shapes: dict[str, tuple[int, ...]], packings: tuple[Packing, ...], keep_fp8: bool
+    ) -> None:
+        self._pieces = pieces
+        self._check_tensors()
+        parts = self._parts()
+        self._params: dict[str, Abstract] = {path: _plain(parts[path], shapes[path]) for path in parts}
+        if any(keep_fp8 or packing.format != "fp8" for packing in packings):
+            self._params |= stacks.quantized_stacks(parts, shapes)
 
     def _parts(self) -> dict[str, list[StoredWeight]]:
         """For each parameter, the tensors that it is made of."""
@@ -139,6 +149,30 @@ class SafetensorsReader:
         return f"{MISMATCH_ADVICE}, and that no shard is missing"
 
 
+class DraftReader(SafetensorsReader):
+    """Of a draft that is no whole model. Each tensor that `is_own` must have a place among the `pieces`."""
+
+    repeats_tied_head = False
+
+    def __init__(
+        self,
+        folder: Path,
+        config: ModelConfig,
+        packings: tuple[Packing, ...],
+        is_own: Callable[[str], bool],
+        pieces: Pieces,
+        shapes: dict[str, tuple[int, ...]],
+    ) -> None:
+        self.config = config
+        self._find_tensors(folder, is_own, pieces, packings)
+        if not self._tensors:
+            raise NoDraft(f"{self._place} has none of the draft's tensors")
+        if unused := self._tensors.keys() - {piece.tensor for each in pieces.values() for piece in each}:
+            found = self._tensors[min(unused)]
+            raise Qwen3Error(f"{found} has no place in the draft that config.json describes. {MISMATCH_ADVICE}")
+        self._lay_out(pieces, shapes, packings, keep_fp8=False)
+
+
 def _plain(parts: list[StoredWeight], shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
     found = {part.dtype for part in parts}
     dtype = found.pop() if len(found) == 1 and np.dtype(np.float64) not in found else np.dtype(np.float32)
@@ -164,10 +198,10 @@ def _read_run(tensor: StoredWeight, start: int, columns: list[slice], out: np.nd
     return out.nbytes
 
 
-def _tensors_by_name(files: list[Path]) -> dict[str, StoredTensor]:
+def _tensors_by_name(files: list[Path], is_wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for tensor in (tensor for file in files for tensor in list_tensors(file)):
-        if tensor.name.startswith(names.NOT_TEXT):
+        if not is_wanted(tensor.name):
             continue
         for part in _by_expert(tensor):
             if (name := names.plain_name(part.name)) in tensors:

@@ -1,7 +1,9 @@
 """Our stacked parameters as the safetensors files that transformers loads."""
 
+import functools
 import json
 import operator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,26 +21,22 @@ from qwen3_jax.config import ModelConfig, Packing, quantization_fields
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import read_json_object
 from qwen3_jax.model.parameters import names
-from qwen3_jax.model.parameters.paths import shapes_by_path, tree_bytes
+from qwen3_jax.model.parameters.mtp import mtp_pieces
+from qwen3_jax.model.parameters.paths import tree_bytes
 
 # The library writes a file from tensors that are all in memory, so this is also the memory that writing takes.
 SHARD_BYTES = 2_000_000_000
 
-_Unit = tuple[str, int | None]
-"""A parameter's path, and its layer if it is stacked."""
+_Group = list[tuple[Callable[[], Any], list[names.Piece]]]
+"""What fetches a parameter, or one layer of it, and its pieces. Those that share a tensor, as a fused gate and up do,
+must be written together."""
 
 
 def write_safetensors(weights: LazyParams, folder: Path, advance: Advance) -> None:
     """The folder already has its config, but for how quantized matrices are packed, which only their values tell."""
-    units: dict[_Unit, list[names.Piece]] = {}
-    for path, pieces in names.pieces_by_path(weights.config).items():
-        for piece in pieces:
-            units.setdefault((path, piece.layer), []).append(piece)
-    # Units that share a tensor, as a fused gate and up do, must be written together.
-    groups: dict[str, list[_Unit]] = {}
-    for unit in sorted(units, key=lambda unit: -1 if unit[1] is None else unit[1]):
-        groups.setdefault(units[unit][0].tensor, []).append(unit)
-    shards = _split(weights, list(groups.values()))
+    shards = _split(weights, names.pieces_by_path(weights.config))
+    if weights.mtp_head:
+        shards += _split(weights.mtp_head, mtp_pieces(weights.mtp_head.config))
 
     index: dict[str, str] = {}
     packings: dict[str, Packing] = {}
@@ -49,7 +47,7 @@ def write_safetensors(weights: LazyParams, folder: Path, advance: Advance) -> No
         file_name = layout.SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         unfused: dict[str, Any] = {}
         for group in shard:
-            unfused |= _unfuse([(jax.tree.map(np.asarray, weights.fetch(*unit)), units[unit]) for unit in group])
+            unfused |= _unfuse([(jax.tree.map(np.asarray, fetch()), pieces) for fetch, pieces in group])
         size = tree_bytes(unfused)
         if repeats_head and names.EMBEDDING in unfused:
             unfused[names.HEAD] = unfused[names.EMBEDDING]
@@ -63,19 +61,31 @@ def write_safetensors(weights: LazyParams, folder: Path, advance: Advance) -> No
         _write_json(fields, folder / layout.SHARD_INDEX)
     if packings:
         warn_of_experts(packings)
-        config = folder / layout.CONFIG
-        _write_json(read_json_object(config) | {"quantization_config": quantization_fields(packings)}, config)
+        config, fields = folder / layout.CONFIG, quantization_fields(packings)
+        # The patterns of the model's layers fit the MTP head's too.
+        modules = (name.removesuffix(".weight") for name in index if name.startswith(names.MTP))
+        if plain := [module for module in modules if module.endswith(("_proj", ".fc")) and module not in packings]:
+            fields["ignore"] = plain
+        _write_json(read_json_object(config) | {"quantization_config": fields}, config)
 
 
-def _split(weights: LazyParams, groups: list[list[_Unit]]) -> list[list[list[_Unit]]]:
-    shards: list[list[list[_Unit]]] = []
-    sizes, shapes, room = weights.sizes, shapes_by_path(weights.config), 0
-    for group in groups:
-        size = sum(sizes[path] // (1 if layer is None else shapes[path][0]) for path, layer in group)
+def _split(weights: LazyParams, pieces_by_path: dict[str, list[names.Piece]]) -> list[list[_Group]]:
+    units: dict[tuple[str, int | None], list[names.Piece]] = {}
+    for path, pieces in pieces_by_path.items():
+        for piece in pieces:
+            units.setdefault((path, piece.layer), []).append(piece)
+    groups: dict[str, list[tuple[str, int | None]]] = {}
+    for unit in sorted(units, key=lambda unit: -1 if unit[1] is None else unit[1]):
+        groups.setdefault(units[unit][0].tensor, []).append(unit)
+
+    shards: list[list[_Group]] = []
+    sizes, room = weights.sizes, 0
+    for group in groups.values():
+        size = sum(sizes[path] // (1 if layer is None else weights.params[path].shape[0]) for path, layer in group)
         if size > room:
             shards.append([])
             room = SHARD_BYTES
-        shards[-1].append(group)
+        shards[-1].append([(functools.partial(weights.fetch, *unit), units[unit]) for unit in group])
         room -= size
     return shards
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qwen3_jax.config import ModelConfig
-from qwen3_jax.model.parameters.paths import Abstract, shapes_by_path, tree_bytes
+from qwen3_jax.model.parameters.paths import Abstract, tree_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +21,14 @@ class LazyParams:
     It is an array, or if it is quantized a `Matrix` of arrays.
     """
     repeats_tied_head: bool = False
+    mtp_head: "LazyParams | None" = None
+    """Its paths are those of `mtp_shapes`."""
+
+    @property
+    def parts(self) -> list["LazyParams"]:
+        return [self, self.mtp_head] if self.mtp_head else [self]
 
     @property
     def sizes(self) -> dict[str, int]:
         """Bytes, by path."""
-        return {path: tree_bytes(self.params[path]) for path in shapes_by_path(self.config)}
+        return {path: tree_bytes(param) for path, param in self.params.items()}

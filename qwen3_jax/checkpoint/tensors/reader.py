@@ -29,6 +29,10 @@ _ALIGNMENT = 64
 _RUN_WEIGHTS = 1 << 22
 
 
+class NoDraft(Qwen3Error):
+    """The files hold no part of the draft that was looked for, which is no fault in a model's."""
+
+
 class Reader(Protocol):
     """The weights of a folder, by our parameter paths.
 

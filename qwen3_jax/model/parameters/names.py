@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from qwen3_jax.config import DeltaNetConfig, ModelConfig
@@ -11,8 +11,9 @@ from qwen3_jax.model.parameters.paths import shapes_by_path
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-NOT_TEXT = ("model.visual.", "visual.", "mtp.")
-"""The vision tower, and the layer that drafts further tokens."""
+MTP = "mtp."
+"""How the names of the layer that drafts further tokens begin."""
+NOT_TEXT = ("model.visual.", "visual.", MTP)
 
 _WHOLE = {
     "embedding": EMBEDDING,
@@ -80,6 +81,21 @@ def stored_name(config: ModelConfig, plain: str) -> str:
 
 def pieces_by_path(config: ModelConfig) -> dict[str, list[Piece]]:
     return {path: list(_pieces(config, path, shape)) for path, shape in shapes_by_path(config).items()}
+
+
+def draft_pieces(
+    config: ModelConfig, shapes: Mapping[str, tuple[int, ...]], own: Mapping[str, str]
+) -> dict[str, list[Piece]]:
+    """Of a draft that has layers like a model's, and its `own` tensors, by path. Those of a layer have `{}` for it."""
+
+    def of(path: str, shape: tuple[int, ...]) -> Iterable[Piece]:
+        if path not in own:
+            return _pieces(config, path, shape)
+        if "{}" not in own[path]:
+            return [Piece(own[path], shape, None, rows=shape[0])]
+        return (Piece(own[path].format(layer), shape[1:], layer, rows=shape[1]) for layer in range(shape[0]))
+
+    return {path: list(of(path, shape)) for path, shape in shapes.items()}
 
 
 def _pieces(config: ModelConfig, path: str, shape: tuple[int, ...]) -> Iterator[Piece]:

@@ -111,6 +111,13 @@ def shapes_by_path(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return by_path(param_shapes(config))
 
 
+def layer_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """By path, what a draft has that borrows its target's embedding and head."""
+    return {
+        path: shape for path, shape in shapes_by_path(config).items() if path.startswith(("layers/", "final_norm/"))
+    }
+
+
 def abstract_by_path(config: ModelConfig, dtype: DTypeLike) -> dict[str, Abstract]:
     return {path: jax.ShapeDtypeStruct(shape, dtype) for path, shape in shapes_by_path(config).items()}
 

@@ -1,16 +1,20 @@
 """Drafts for tiny targets, and a way to say how often they are right."""
 
 import dataclasses
+import json
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from safetensors.numpy import load_file
 
 import qwen3_jax as qj
 from benchmarks.random_dflash import random_dflash
 from qwen3_jax.config.drafts import DFlashConfig
 from qwen3_jax.generation.speculation.draft import Draft
 from qwen3_jax.generation.speculation.draft_length import Costs
+from tests.generation.speculation import reference
 
 FREE = Costs(np.float32(0.5), np.float32(0))
 """With these, every round drafts all that it may."""
@@ -25,6 +29,15 @@ def dflash_for(model, block_size=8):
         layers=layers, target_depth=target.num_layers, target_layers=read, mask_token=1, block_size=block_size
     )
     return random_dflash(config, dtype=model.dtype)
+
+
+def with_mtp_head(name, folder):
+    """A stored head in a copy of its target. It has a file of its own, as some quantizers leave it."""
+    shutil.copytree(reference.TARGET.parent / reference.HEADS[name], folder)
+    shutil.copyfile(reference.STORED / f"{name}.safetensors", folder / "model_mtp.safetensors")
+    index = {tensor: file.name for file in folder.glob("*.safetensors") for tensor in load_file(file)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    return folder
 
 
 def draft_of(kind, model):

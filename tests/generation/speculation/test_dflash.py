@@ -22,7 +22,7 @@ def target():
     return qj.load_model(reference.TARGET, "float32", progress=False)
 
 
-@pytest.mark.parametrize("name", reference.CASES)
+@pytest.mark.parametrize("name", ["plain", "sliding"])
 def test_logits_are_the_packages_over_several_rounds(target, name):
     dflash, stored = qj.load_draft(reference.STORED / name, target), np.load(reference.STORED / f"{name}.npz")
     tokens = stored["tokens"].astype(np.int32)

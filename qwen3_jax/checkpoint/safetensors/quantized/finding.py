@@ -8,7 +8,7 @@ from qwen3_jax.checkpoint.safetensors.quantized.formats import layout_of
 from qwen3_jax.checkpoint.safetensors.quantized.packed import PackedMatrix, StoredWeight
 from qwen3_jax.checkpoint.tensors.reader import MISMATCH_ADVICE
 from qwen3_jax.checkpoint.tensors.tensor_file import FLOAT_CODES, StoredTensor
-from qwen3_jax.config import ModelConfig, Packing
+from qwen3_jax.config import Packing
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model.parameters import names
 
@@ -16,14 +16,12 @@ _FOR_ACTIVATIONS = tuple(f".{of}_{kind}" for of in ("input", "k", "v") for kind 
 
 
 def with_packed_matrices(
-    tensors: Mapping[str, StoredTensor], config: ModelConfig, packings: tuple[Packing, ...]
+    tensors: Mapping[str, StoredTensor], pieces: Mapping[str, list[names.Piece]], packings: tuple[Packing, ...]
 ) -> dict[str, StoredWeight]:
     """A checkpoint's tensors by name, with those of each quantized matrix as one, under the name of its weight."""
     found: dict[str, StoredWeight] = dict(tensors)
     if not packings:
         return found
-    # A tied model may store a head all the same.
-    pieces = names.pieces_by_path(dataclasses.replace(config, tied_head=False))
     shapes = {piece.tensor: piece.tensor_shape for path in pieces for piece in pieces[path]}
     for name, shape in shapes.items():
         module = name.removesuffix(".weight")
