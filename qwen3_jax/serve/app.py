@@ -15,7 +15,7 @@ from starlette.types import Scope
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.serve.anthropic import messages
 from qwen3_jax.serve.anthropic.fields import MessagesBody
-from qwen3_jax.serve.errors import LOG, ApiError, as_api_error
+from qwen3_jax.serve.errors import LOG, ApiError, as_api_error, invalid_body
 from qwen3_jax.serve.http.access import Access
 from qwen3_jax.serve.http.admission import Gate
 from qwen3_jax.serve.http.sending import json_response
@@ -143,7 +143,13 @@ def _add_routes(app: FastAPI, service: Service) -> None:
 
 def _refusal(scope: Scope, error: Exception) -> Response:
     """In the shape that the client reads."""
-    known = as_api_error(error)
+    if isinstance(error, RequestValidationError):
+        known = invalid_body([fault | {"loc": fault["loc"][1:]} for fault in error.errors()], error.body)
+    elif isinstance(error, HTTPException):
+        known = ApiError(error.status_code, f"{error.detail}.")
+        known.headers = dict(error.headers or {})
+    else:
+        known = as_api_error(error)
     is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
     return json_response((messages if is_anthropic else envelopes).error_body(known), known.status, known.headers)
 

@@ -1,10 +1,8 @@
 """Every refusal and fault, with its status. Each protocol gives it a shape."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
 
 from qwen3_jax.errors import (
     CacheMemoryError,
@@ -31,12 +29,6 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
-        case RequestValidationError():
-            return _invalid_field(max(error.errors(), key=lambda fault: len(fault["loc"])), error.body)
-        case HTTPException():
-            known = ApiError(error.status_code, f"{error.detail}.")
-            known.headers = dict(error.headers or {})
-            return known
         case NanLogitsError():
             return ApiError(500, str(error))
         case CacheMemoryError():
@@ -54,11 +46,13 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, f"The server failed with a {type(error).__name__}. Its log has more.")
 
 
-def _invalid_field(fault: dict[str, Any], body: Any) -> ApiError:
-    if fault["type"] == "json_invalid" or (len(fault["loc"]) == 1 and not isinstance(body, dict)):
+def invalid_body(faults: Sequence[Mapping[str, Any]], body: Any) -> ApiError:
+    """From pydantic's errors, whose paths start within the body."""
+    fault = max(faults, key=lambda fault: len(fault["loc"]))
+    if fault["type"] == "json_invalid" or not (fault["loc"] or isinstance(body, dict)):
         return ApiError(400, NOT_AN_OBJECT)
     path = ""
-    for step in fault["loc"][1:]:  # Pydantic names the members of unions in the path too, which no client has sent.
+    for step in fault["loc"]:  # Pydantic names the members of unions in the path too, which no client has sent.
         if step in (body if isinstance(body, dict) else range(len(body)) if isinstance(body, list) else ()):
             path, body = path + (f"[{step}]" if isinstance(step, int) else f".{step}"), body[step]
     details = fault.get("ctx", {})

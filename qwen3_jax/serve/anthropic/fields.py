@@ -6,8 +6,8 @@ from pydantic import Field, model_validator
 
 from qwen3_jax.serve.anthropic.blocks import BlockMessage, TextBlock, ToolUseBlock, text_of
 from qwen3_jax.serve.errors import ApiError
-from qwen3_jax.serve.http.bodies import check_arguments
 from qwen3_jax.serve.http.fields import Fields, Listed, Several
+from qwen3_jax.serve.http.json_limits import check_arguments
 from qwen3_jax.serve.http.options import (
     MOST_MESSAGES,
     Identifier,

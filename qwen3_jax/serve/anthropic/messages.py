@@ -9,9 +9,9 @@ from fastapi import Response
 from qwen3_jax.serve.anthropic.fields import MessagesBody
 from qwen3_jax.serve.errors import ApiError
 from qwen3_jax.serve.http import sending
-from qwen3_jax.serve.http.sending import Json
 from qwen3_jax.serve.service.replies import Began, Ended, Event, Finished, Grew, LiveReply, Part
 from qwen3_jax.serve.service.service import Exchange, Service
+from qwen3_jax.serve.service.time_slices import Json
 
 _DELTAS = {
     "thinking": ("thinking_delta", "thinking"),

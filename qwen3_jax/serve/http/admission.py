@@ -11,7 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from qwen3_jax.serve.errors import ApiError
 from qwen3_jax.serve.http.access import Access
-from qwen3_jax.serve.http.bodies import SMALL_BODY_BYTES, Bodies, check_body, check_size
+from qwen3_jax.serve.http.bodies import SMALL_BODY_BYTES, Bodies, check_size
+from qwen3_jax.serve.http.json_limits import check_body
 from qwen3_jax.serve.service.service import Exchange, Service
 
 _HUNG_UP = 499

@@ -1,14 +1,11 @@
-"""Receiving the bodies of requests, within limits on the time, the memory and the parsing that they take."""
+"""Receiving the bodies of requests, within limits on the time and the memory that they take."""
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
 
-import numpy as np
 from starlette.types import Message, Receive
 
-from qwen3_jax.serve.errors import NOT_AN_OBJECT, ApiError
-from qwen3_jax.text.tokenizer.messages import unquoted
+from qwen3_jax.serve.errors import ApiError
 
 MOST_BODY_BYTES = 8 * 2**20
 SMALL_BODY_BYTES = 64 * 2**10
@@ -16,10 +13,6 @@ SMALL_BODY_BYTES = 64 * 2**10
 MOST_HELD_BYTES = 128 * 2**20
 """Of all bodies together, each from its first byte to the end of its response."""
 PAUSE_SECONDS, UPLOAD_SECONDS = 15, 120
-_MOST_ITEMS = 200_000
-"""Strings, lists and objects. A conversation of 5,000 tool calls and their results has about 130,000."""
-_MOST_VALUES = 1_500_000
-"""With numbers. The largest body holds about 1,200,000 token ids."""
 
 
 class Bodies:
@@ -71,32 +64,6 @@ class Bodies:
 def check_size(size: int) -> None:
     if size > MOST_BODY_BYTES:
         raise ApiError(413, f"A request's body may have {MOST_BODY_BYTES:,} bytes at most. Send less at a time.")
-
-
-def check_json(name: str, documents: Iterable[bytes]) -> None:
-    """Refuses JSON that would take long to parse, without parsing it. Text within strings is cheap, and not counted."""
-    items = values = 0
-    for document in documents:
-        codes = np.frombuffer(document.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
-        is_quote = codes == ord('"')
-        outside = codes[~np.logical_xor.accumulate(is_quote)].tobytes()  # With each string's closing quote.
-        items += sum(map(outside.count, b'"[{'))
-        values += outside.count(b",")
-    for count, most, what in (items, _MOST_ITEMS, "strings, lists and objects"), (values, _MOST_VALUES, "values"):
-        if count > most:
-            raise ApiError(400, f"There are {count:,} {what} in {name}, and {most:,} is the most. Send less at a time.")
-
-
-def check_arguments(arguments: Iterable[object]) -> None:
-    """Those of a conversation's earlier tool calls, which may be JSON within strings."""
-    texts = (unquoted(each).encode(errors="replace") for each in arguments if isinstance(each, str))
-    check_json("the arguments of tool calls", texts)
-
-
-def check_body(body: bytes) -> None:
-    if b"\0" in body:  # As in UTF-16, which Python would parse but `check_json` would miscount.
-        raise ApiError(400, NOT_AN_OBJECT)
-    check_json("the body", [body])
 
 
 async def _next_part(receive: Receive) -> Message:

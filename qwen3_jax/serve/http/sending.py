@@ -13,9 +13,7 @@ from starlette.types import Message, Send
 
 from qwen3_jax.serve.errors import LOG, ApiError, as_api_error
 from qwen3_jax.serve.service import time_slices
-from qwen3_jax.serve.service.time_slices import Pacer, json_pieces
-
-Json = dict[str, Any]
+from qwen3_jax.serve.service.time_slices import Json, Pacer, json_pieces
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

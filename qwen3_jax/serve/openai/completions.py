@@ -10,11 +10,13 @@ from fastapi import Response
 
 from qwen3_jax.serve.errors import ApiError
 from qwen3_jax.serve.http import sending
-from qwen3_jax.serve.http.sending import Json
 from qwen3_jax.serve.openai import envelopes
 from qwen3_jax.serve.openai.fields import CompletionBody, listed
+from qwen3_jax.serve.openai.shapes import text_choice, text_envelope
+from qwen3_jax.serve.openai.streams import streamed
 from qwen3_jax.serve.service.logprobs import TextTables
 from qwen3_jax.serve.service.service import Exchange, Service, Update
+from qwen3_jax.serve.service.time_slices import Json
 from qwen3_jax.text.results.types import Completion
 from qwen3_jax.text.tokenizer.tokenizer import Tokenizer
 
@@ -48,15 +50,12 @@ async def answer(service: Service, body: CompletionBody, exchange: Exchange) -> 
             yield update
 
     def choice(part: Update) -> Json:
-        table = None if part.logprobs is None else tables[part.choice].of(part.logprobs)
-        reason = part.result.finish_reason if part.result else None
-        text = "".join(piece for piece, _ in part.pieces)
-        return {"index": part.choice, "finish_reason": reason, "text": text, "logprobs": table}
+        return text_choice(part.choice, part.pieces, part.logprobs, part.result, tables[part.choice])
 
-    head = envelopes.envelope("cmpl", "text_completion", adapter or service.name)
+    head = text_envelope(adapter or service.name)
     usage = functools.partial(envelopes.usage, results, body.n)
     if body.stream:
-        return envelopes.streamed(service.pacer, head, (choice(part) async for part in parts()), usage, body)
+        return streamed(service.pacer, head, (choice(part) async for part in parts()), usage, body)
     gathered: list[list[Update]] = [[] for _ in tables]
     async for part in parts():
         gathered[part.choice].append(part)

@@ -2,15 +2,10 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-
-from fastapi import Response
+from collections.abc import Sequence
 
 from qwen3_jax.serve.errors import ApiError
-from qwen3_jax.serve.http import sending
-from qwen3_jax.serve.http.sending import Json
-from qwen3_jax.serve.openai.fields import ChoicesBody
-from qwen3_jax.serve.service.time_slices import Pacer
+from qwen3_jax.serve.service.time_slices import Json
 from qwen3_jax.text.results.types import Completion
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -26,18 +21,6 @@ def usage(results: Sequence[Completion], n: int) -> Json:
     cached = sum(min(each.cached_tokens for each in results[first : first + n]) for first in range(0, len(results), n))
     counts = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
     return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
-
-
-def streamed(
-    pacer: Pacer, head: Json, choices: AsyncIterator[Json], final_usage: Callable[[], Json], body: ChoicesBody
-) -> Response:
-    async def chunks() -> AsyncIterator[Json]:
-        async for choice in choices:
-            yield head | {"choices": [choice]}
-        if body.stream_options.include_usage:
-            yield head | {"choices": [], "usage": final_usage()}
-
-    return sending.streamed(pacer, chunks(), error_body, end="[DONE]")
 
 
 def error_body(error: ApiError) -> Json:

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, Field, StrictInt, field_validator
 
 from qwen3_jax.serve.errors import ApiError
-from qwen3_jax.serve.http.bodies import check_arguments
 from qwen3_jax.serve.http.fields import Fields, Listed, Several, Unserved
+from qwen3_jax.serve.http.json_limits import check_arguments
 from qwen3_jax.serve.http.options import (
     MOST_MESSAGES,
     Alternatives,
@@ -170,6 +170,10 @@ class EmbeddingBody(Body):
                 param="input",
             )
         return texts
+
+    def check_dimensions(self, width: int) -> None:
+        if self.dimensions and self.dimensions > width:
+            raise ApiError(400, f"dimensions is {self.dimensions}, but the model has only {width}.", param="dimensions")
 
 
 def listed(texts: Any) -> list[str | list[int]]:

@@ -2,8 +2,8 @@
 
 import time
 
-from qwen3_jax.serve.http.sending import Json
 from qwen3_jax.serve.service.service import Service
+from qwen3_jax.serve.service.time_slices import Json
 
 _STARTED = int(time.time())
 

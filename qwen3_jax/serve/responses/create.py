@@ -9,8 +9,8 @@ from fastapi import Response
 
 from qwen3_jax.serve.errors import ApiError
 from qwen3_jax.serve.http import sending
-from qwen3_jax.serve.http.bodies import check_arguments, check_body, check_size
-from qwen3_jax.serve.http.sending import Json
+from qwen3_jax.serve.http.bodies import check_size
+from qwen3_jax.serve.http.json_limits import check_arguments, check_body
 from qwen3_jax.serve.responses.fields import ResponseBody
 from qwen3_jax.serve.responses.items import ItemReference, MessageItem, WholeItem
 from qwen3_jax.serve.responses.output import ResponseWriter, response_id_of
@@ -18,6 +18,7 @@ from qwen3_jax.serve.responses.store import Store, Stored, not_stored
 from qwen3_jax.serve.service.conversation import Conversation
 from qwen3_jax.serve.service.replies import Finished
 from qwen3_jax.serve.service.service import Exchange, Service
+from qwen3_jax.serve.service.time_slices import Json
 
 _ITEMS = pydantic.TypeAdapter(list[WholeItem])
 

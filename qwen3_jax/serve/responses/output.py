@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator, Sequence
 
 from qwen3_jax.serve.errors import ApiError
-from qwen3_jax.serve.http.sending import Json
 from qwen3_jax.serve.responses.fields import ResponseBody
 from qwen3_jax.serve.service import logprobs
 from qwen3_jax.serve.service.logprobs import ScoredToken
 from qwen3_jax.serve.service.replies import Began, Ended, Event, Finished, Grew, LiveReply, Part
+from qwen3_jax.serve.service.time_slices import Json
 
 _ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
 _EVENT_NAMES = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}

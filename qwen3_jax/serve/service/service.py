@@ -5,18 +5,17 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import re
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.serve.errors import ApiError, as_api_error
+from qwen3_jax.serve.errors import ApiError
 from qwen3_jax.serve.service import time_slices
-from qwen3_jax.serve.service.limits import within_response_limit
 from qwen3_jax.serve.service.logprobs import ScoredToken, scored_range, scored_token
 from qwen3_jax.serve.service.metrics import Metrics
+from qwen3_jax.serve.service.parsing import Asked, adapter_named, sequences_of, spelled_as, with_api_temperature
 from qwen3_jax.serve.service.replies import Event, LiveReply
 from qwen3_jax.text.grammar.constraint import is_constrained
 from qwen3_jax.text.llm import LLM, embedder_of, parts_of
@@ -48,17 +47,6 @@ class Exchange(NamedTuple):
         closed = threading.Event()
         self.cleanup.callback(closed.set)
         return itertools.takewhile(lambda _: not closed.is_set(), items)
-
-
-class Asked(Protocol):
-    """A request for texts, in any protocol."""
-
-    @property
-    def model(self) -> str | None: ...
-    @property
-    def stream(self) -> bool: ...
-    def options(self) -> dict[str, Any]: ...
-    def spellings(self) -> dict[str, str]: ...
 
 
 class Update(NamedTuple):
@@ -107,10 +95,7 @@ class Service:
 
     def adapter(self, model: str | None) -> str | None:
         """The one that a request's `model` names, if any."""
-        if model not in (None, *self.names):
-            message = f"The model {model!r:.80} is not served here. Ask for {' or '.join(map(repr, self.names))}."
-            raise ApiError(404, message, param="model", code="model_not_found")
-        return None if model == self.name else model
+        return adapter_named(model, self.name, self.parser)
 
     def admit(self, model: str | None, texts: int, exchange: Exchange) -> str | None:
         """Comes before any work on a request. Gives its `adapter`."""
@@ -132,15 +117,8 @@ class Service:
         await _run(self._bodies, check, body)
 
     async def parse(self, exchange: Exchange, asked: Asked, prompts: Sequence[Any], n: int) -> list[TextSequence]:
-        adapter = self.adapter(asked.model)
-        options: Any = asked.options() | {"adapter_name": adapter}
-        if options.get("temperature") is None:
-            options["temperature"] = self.parser.for_adapter(adapter).defaults.api_temperature
-
-        def checked() -> list[TextSequence]:
-            with _spelled_as(asked.spellings()):
-                return within_response_limit(self.parser.parse(prompts, options, n, cut_to_fit=True))
-
+        options = with_api_temperature(self.parser, asked.options() | {"adapter_name": self.adapter(asked.model)})
+        checked = functools.partial(sequences_of, self.parser, asked, prompts, options, n)
         if is_constrained(options) and exchange.body_bytes <= _LARGE_BODY_BYTES:
             return await _run(self._grammars, checked)
         return await self.prepare(exchange, checked)
@@ -150,7 +128,7 @@ class Service:
         parser = self.parser.for_adapter(self.admit(asked.model, 1, exchange))
 
         def tokens() -> list[int]:
-            with _spelled_as(asked.spellings()):
+            with spelled_as(asked.spellings()):
                 return parser.encode_prompt(messages(), "The prompt", checked_options(asked.options()))
 
         return await self.prepare(exchange, tokens)
@@ -243,15 +221,3 @@ class Service:
 
 async def _run(threads: Executor, function: Callable[..., Result], *arguments: Any) -> Result:
     return await asyncio.wrap_future(threads.submit(function, *arguments))
-
-
-@contextlib.contextmanager
-def _spelled_as(spellings: Mapping[str, str]) -> Iterator[None]:
-    """The library's errors name its options, and a client knows only its own fields."""
-    try:
-        yield
-    except Qwen3Error as error:
-        known, names = as_api_error(error), re.compile(rf"(?<![\w'.])({'|'.join(spellings)})(?![\w'])")
-        param = known.param or next(iter(names.findall(str(known))), None)
-        message = names.sub(lambda name: spellings[name[0]], str(known))
-        raise ApiError(known.status, message, param=param and spellings.get(param, param), code=known.code) from None

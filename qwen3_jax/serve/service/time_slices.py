@@ -11,6 +11,8 @@ import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
+Json = dict[str, Any]
+
 SILENT_SECONDS = 10.0
 """The longest that a stream's client goes without a sign of life."""
 _TURN_SECONDS = 0.01
