@@ -38,4 +38,5 @@ def trials() -> list[Trial]:
             Trial(prefill_attention, samples.prefill_queries, (many, group, cache)),
             *(Trial(attention_step, samples.projected_heads, (tokens, group, cache, 64)) for tokens in (one, few)),
         ]
-    return found + [Trial(delta_step, samples.delta_inputs, (Tokens(n, "float32"), 2, 4, 128)) for n in (1, 8)]
+    forms = Tokens(1, "float32"), Tokens(8, "float32"), Tokens(200, "bfloat16"), Tokens(200, "float16")
+    return found + [Trial(delta_step, samples.delta_inputs, (tokens, 2, 4, 128)) for tokens in forms]

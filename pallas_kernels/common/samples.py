@@ -148,8 +148,9 @@ def delta_inputs(tokens: Tokens, group: int, width: int, head_dim: int) -> Calls
             "state": draw.stack(2, heads, group, head_dim, head_dim),
             "layer": 1,
             "active": np.int32([tokens.number] * 2),
-            "weights": weights,
+            "weights": weights._replace(gain=weights.gain.astype(tokens.dtype)),
             "eps": 1e-6,
+            "operand_dtype": tokens.dtype,
         }
     ]
 

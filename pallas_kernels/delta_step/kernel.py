@@ -13,17 +13,22 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.recurrent import DeltaWeights
-from pallas_kernels.gpu import delta, layouts
-from pallas_kernels.gpu.delta import BY_THREAD, Columns, Convolution, vector_at
-from pallas_kernels.gpu.layouts import LANES, WARPS, Ref
+from pallas_kernels.gpu import copies, delta, layouts
+from pallas_kernels.gpu.delta import BY_THREAD, COLUMN_BY_THREAD, Columns, Convolution, vector_at
+from pallas_kernels.gpu.layouts import Ref
 from pallas_kernels.gpu.matmul.projection import swiglu
 from pallas_kernels.gpu.tiles import DELTA_HEAD_DIM
 
-_STATE = layouts.tiled(warps=[1, WARPS], lanes=[1, LANES])
-
 
 def delta_step(
-    inputs: Array, past: Array, state: Array, layer: Array, counts: Array, weights: DeltaWeights, eps: float
+    inputs: Array,
+    past: Array,
+    state: Array,
+    layer: Array,
+    counts: Array,
+    places: Array | None,
+    weights: DeltaWeights,
+    eps: float,
 ) -> tuple[Array, Array, Array]:
     batch, tokens, heads, _ = inputs.shape
     out = jax.ShapeDtypeStruct((batch, tokens, heads, state.shape[3], DELTA_HEAD_DIM), jnp.float32)
@@ -39,7 +44,7 @@ def delta_step(
 
     def run(refs: tuple[Ref, ...]) -> None:
         out_ref, *stacks = refs
-        out_ref[...] = launch(inputs, *stacks, layer[None], counts, weights)
+        out_ref[...] = launch(inputs, *stacks, layer[None], counts, places, weights)
 
     # Unlike `jax.new_ref`, this leaves no effect behind, so it may run under `custom_jvp` and `custom_vmap`.
     return pl.run_state(run)((jnp.zeros_like(out), past, state))
@@ -52,6 +57,7 @@ def _delta_step(
     state_gmem: Ref,
     layer_gmem: Ref,
     counts_gmem: Ref,
+    places_gmem: Ref | None,
     weights_gmem: DeltaWeights,
     out_gmem: Ref,
     q_smem: Ref,
@@ -59,11 +65,14 @@ def _delta_step(
     out_smem: Ref,
 ) -> None:
     row, head, layer = lax.axis_index("row"), lax.axis_index("head"), layer_gmem[0]
-    past, states, count = past_gmem.at[layer, row, head], state_gmem.at[layer, row, head], counts_gmem[row]
+    place = layer, row if places_gmem is None else places_gmem[row], head
+    past, states, count = past_gmem.at[place], state_gmem.at[place], counts_gmem[row]
     tokens, group = inputs_gmem.shape[1], states.shape[0]
     taps = weights_gmem.taps.at[layer, head]  # type: ignore[attr-defined]
 
     # A store is a barrier, so what can be loaded is asked for before the first.
+    if group > 1:
+        copies.prefetch(states.at[1:])
     before = [Convolution.load(past, taps, number) for number in range(2 + group)]
     gain = layouts.load_float32(weights_gmem.gain.at[layer], BY_THREAD)
 
@@ -82,7 +91,7 @@ def _delta_step(
         layouts.store(out_gmem.at[row, token, head, member], layouts.full([DELTA_HEAD_DIM], 0, BY_THREAD))
 
     for member in range(group):
-        columns = Columns.load(states.at[member], _STATE, weights_gmem, (layer, head, member))
+        columns = Columns.load(states.at[member], COLUMN_BY_THREAD, weights_gmem, (layer, head, member))
         start = columns, [*before[:2], before[2 + member]]
         if tokens == 1:
             columns, after = take_in(member, 0, start)

@@ -1,4 +1,4 @@
-"""Gated DeltaNet in plain JAX: the kernel's reference, and what runs prompts, gradients and every other device."""
+"""Gated DeltaNet in plain JAX: the kernels' reference, and what runs gradients and every other device."""
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,32 @@ _FORGET = -1e4
 
 
 def delta_step(
-    inputs: Array, past: Array, state: Array, layer: Array, counts: Array, weights: DeltaWeights, eps: float
+    inputs: Array,
+    past: Array,
+    state: Array,
+    layer: Array,
+    counts: Array,
+    places: Array | None,
+    weights: DeltaWeights,
+    eps: float,
 ) -> tuple[Array, Array, Array]:
-    before, weights = of_layer((Recurrent(past, state), weights), layer)
-    out, after = delta_net(inputs, before, counts, weights, eps)
-    put = lax.dynamic_update_index_in_dim
-    return out, put(past, after.conv, layer, 0), put(state, after.state, layer, 0)
+    stacks, weights = Recurrent(past, state), of_layer(weights, layer)
+
+    def run_rows(stacks: Recurrent, rows: tuple[Array, Array, Array]) -> tuple[Recurrent, Array]:
+        inputs, counts, places = rows
+        out, after = delta_net(inputs, jax.tree.map(lambda stack: stack[layer, places], stacks), counts, weights, eps)
+        written = jnp.where(counts > 0, places, state.shape[1])
+        return jax.tree.map(lambda stack, new: stack.at[layer, written].set(new, mode="drop"), stacks, after), out
+
+    if places is None:
+        out, after = delta_net(inputs, of_layer(stacks, layer), counts, weights, eps)
+        stacks = jax.tree.map(lambda stack, new: lax.dynamic_update_index_in_dim(stack, new, layer, 0), stacks, after)
+    elif inputs.shape[1] == 1:
+        stacks, out = run_rows(stacks, (inputs, counts, places))
+    else:  # One by one, as a row may continue the one before it.
+        stacks, outs = lax.scan(run_rows, stacks, (inputs[:, None], counts[:, None], places[:, None]))
+        out = outs[:, 0]
+    return out, stacks.conv, stacks.state
 
 
 def delta_net(
@@ -39,21 +59,34 @@ def delta_net(
     """`delta_step` for one layer's state and weights. Nothing passes from a segment to the next."""
     time, (group, key_dim, value_dim) = inputs.shape[1], before.state.shape[2:]
     real = (jnp.arange(time) < counts[:, None])[:, None, :, None]
-    sizes = [weights.taps.shape[-1], group * value_dim, group]
-    qkv, gate, strength, step = jnp.split(jnp.where(real, inputs.swapaxes(1, 2), 0), np.cumsum(sizes), axis=-1)
+    qkv, gate, strength, step = parts(jnp.where(real, inputs.swapaxes(1, 2), 0), group, value_dim)
 
     qkv, conv = _convolve(qkv, before.conv, weights.taps, counts, segment_ids)
     q, k, v = jnp.split(jax.nn.silu(qkv), [key_dim, 2 * key_dim], axis=-1)
     v, gate = (part.reshape(*part.shape[:3], group, -1).swapaxes(2, 3) for part in (v, gate))
 
-    # Padding neither writes to the state nor lets it decay.
-    strength = jnp.where(real, jax.nn.sigmoid(strength), 0).mT
-    log_decay = jnp.where(real, -weights.rate[:, None] * jax.nn.softplus(step + weights.step_bias[:, None]), 0).mT
+    strength, log_decay = (
+        part.mT for part in gates(strength, step, real, weights.rate[:, None], weights.step_bias[:, None])
+    )
     if segment_ids is not None:
         log_decay = jnp.where((segment_ids != jnp.roll(segment_ids, 1, axis=1))[:, None, None], _FORGET, log_decay)
     rule = delta_rule if time == 1 else chunked
     out, state = rule(unit(q) * key_dim**-0.5, unit(k), v, strength, log_decay, before.state)
-    return jnp.moveaxis(normalize(out, weights.gain, eps) * jax.nn.silu(gate), 3, 1), Recurrent(conv, state)
+    return jnp.moveaxis(gated_norm(out, gate, weights.gain, eps), 3, 1), Recurrent(conv, state)
+
+
+def parts(inputs: Array, group: int, value_dim: int) -> list[Array]:
+    """A key head's inputs: those of the convolution, the gates, the strengths and the steps."""
+    return jnp.split(inputs, inputs.shape[-1] - group * np.array([value_dim + 2, 2, 1]), axis=-1)
+
+
+def gates(strength: Array, step: Array, real: Array, rate: Array, step_bias: Array) -> tuple[Array, Array]:
+    """The strengths and the log-decays. Padding neither writes to the state nor lets it decay."""
+    return jnp.where(real, jax.nn.sigmoid(strength), 0), jnp.where(real, -rate * jax.nn.softplus(step + step_bias), 0)
+
+
+def gated_norm(out: Array, gate: Array, gain: Array, eps: float) -> Array:
+    return normalize(out, gain, eps) * jax.nn.silu(gate)
 
 
 def _convolve(

@@ -19,6 +19,7 @@ from pallas_kernels.gpu.matmul.projection import swiglu
 from pallas_kernels.gpu.tiles import DELTA_HEAD_DIM
 
 BY_THREAD = layouts.tiled([WARPS], [LANES])
+COLUMN_BY_THREAD = layouts.tiled([1, WARPS], [1, LANES])
 _IN_EACH_WARP = layouts.tiled([1], [LANES], DELTA_HEAD_DIM // LANES)
 
 

@@ -82,10 +82,31 @@ def accumulate(body: Callable[..., Result], *starts: jax.Array | tuple[int, int]
     return pl.run_scoped(scoped, *map(plgpu.ACC, shapes))
 
 
+def product(
+    left: jax.Array | Ref, right_smem: Ref, *, transposed: bool = False, plus: jax.Array | None = None
+) -> jax.Array:
+    """A single one, which is awaited at once."""
+    start = (left.shape[0], right_smem.shape[0 if transposed else 1]) if plus is None else plus
+    return accumulate(lambda total: total.plus(left, right_smem, transposed=transposed).total(), start)
+
+
 def wait(pending: int = 0) -> None:
     """Until all products but the last `pending` have read their operands."""
     if card.current().has_wgmma:
         plgpu.wgmma_wait(pending)
+
+
+def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=PRODUCT)
+
+
+def load_along(vector: Ref, axis: int, shape: tuple[int, int]) -> jax.Array:
+    """A product's worth of copies of a vector that lies along this axis."""
+    return layouts.spread(layouts.load(vector, PRODUCT.reduce(1 - axis)), [axis], shape, PRODUCT)
+
+
+def load_transposed(ref: Ref) -> jax.Array:
+    return plgpu.layout_cast(layouts.load(ref.transpose((1, 0)), plgpu.Layout.WGMMA_TRANSPOSED), PRODUCT)
 
 
 def store_transposed(ref: Ref, product: jax.Array) -> None:

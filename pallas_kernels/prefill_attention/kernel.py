@@ -21,11 +21,11 @@ from pallas_kernels.gpu import card, copies, layouts, tensor_cores
 from pallas_kernels.gpu.attention.cache_tiles import CachedHead
 from pallas_kernels.gpu.copies import Copy
 from pallas_kernels.gpu.layouts import Ref
-from pallas_kernels.gpu.tensor_cores import PRODUCT, SWIZZLE, Sum, operand_buffer
+from pallas_kernels.gpu.tensor_cores import PRODUCT, SWIZZLE, Sum, iota, operand_buffer
 from pallas_kernels.gpu.tiles import round_up
 from pallas_kernels.prefill_attention.dequantize_kv import dequantize_layer, is_plain
 from pallas_kernels.prefill_attention.schedule import JOB_TOKENS, QueryJob, Scalar, Schedule
-from pallas_kernels.prefill_attention.scores import Softmax, across, iota, no_scores, weigh
+from pallas_kernels.prefill_attention.scores import Softmax, across, no_scores, weigh
 
 CONSUMERS = 2
 CONSUMER_TOKENS = JOB_TOKENS // CONSUMERS
@@ -239,7 +239,7 @@ def _attend(shared: PrefillBuffers, job: QueryJob) -> Float[Array, "tokens head_
     if not holds_queries:
         shared.queries.free(first)
     last = first + job.steps - 1
-    out = tensor_cores.accumulate(lambda out_sum: out_sum.plus(softmax.weights, values.tile(last)).total(), out)
+    out = tensor_cores.product(softmax.weights, values.tile(last), plus=out)
     values.free(last)
     return out * across(1 / softmax.total, out)
 

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.gpu import layouts
@@ -36,7 +35,3 @@ def weigh(scores: Array, peak: Array, total: Array, head_dim: int) -> tuple[Soft
 
 def across(per_token: Array, like: Array) -> Array:
     return layouts.spread(per_token, [0], like.shape, PRODUCT)
-
-
-def iota(shape: tuple[int, ...], axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=PRODUCT)

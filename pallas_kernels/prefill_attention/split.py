@@ -24,9 +24,9 @@ from pallas_kernels.gpu.attention.softmax import Partial
 from pallas_kernels.gpu.copies import Copy
 from pallas_kernels.gpu.layouts import Ref
 from pallas_kernels.gpu.ring import share
-from pallas_kernels.gpu.tensor_cores import BY_ROW, PRODUCT, SWIZZLE, Sum, operand_buffer
+from pallas_kernels.gpu.tensor_cores import BY_ROW, PRODUCT, SWIZZLE, Sum, iota, operand_buffer
 from pallas_kernels.gpu.tiles import ROW_GROUP
-from pallas_kernels.prefill_attention.scores import across, iota, no_scores, weigh
+from pallas_kernels.prefill_attention.scores import across, no_scores, weigh
 
 _QUERIES = 64
 """The rows of a tensor-core operand: a job's tokens of its first query head, then those of the next."""

@@ -72,8 +72,15 @@ class GatedDeltaNet(nnx.Module):
     def _step(
         self, heads: Array, cache: Recurrent, layer: Array, counts: Array, weights: DeltaWeights, compute: Compute
     ) -> tuple[Array, Recurrent]:
-        eps, implementation = self.norm.eps, compute.implementation
         mixed, *after = delta_step(
-            heads, cache.conv, cache.state, layer, counts, weights, eps=eps, implementation=implementation
+            heads,
+            cache.conv,
+            cache.state,
+            layer,
+            counts,
+            weights,
+            eps=self.norm.eps,
+            operand_dtype=compute.dtype,
+            implementation=compute.implementation,
         )
         return mixed, Recurrent(*after)
