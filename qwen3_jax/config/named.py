@@ -1,4 +1,4 @@
-"""The Qwen3 sizes in `configs/`."""
+"""The shapes in `configs/`."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from qwen3_jax.errors import Qwen3Error
 
 
 def named_config(name: str) -> ModelConfig:
-    """The shape of a Qwen3 size, such as "qwen3-0.6b"."""
+    """The shape of a published model, such as "qwen3-0.6b" or "qwen3.5-35b-a3b"."""
     if not isinstance(name, str) or name.lower() not in config_names():
         raise Qwen3Error(f"there is no config named {name!r}; the names are {', '.join(config_names())}")
     return read_config(_configs_folder() / f"{name.lower()}.json")

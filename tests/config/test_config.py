@@ -37,10 +37,9 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 32768}
 
 def test_named_sizes_have_the_parameters_that_their_names_say():
     billions = {name: sum(map(math.prod, shapes_by_path(named_config(name)).values())) / 1e9 for name in config_names()}
-    expected = {"0.6b": 0.6, "1.7b": 1.7, "4b": 4.0, "8b": 8.2, "14b": 14.8, "32b": 32.8}
-    assert [(name, round(size, 1)) for name, size in billions.items()] == [
-        (f"qwen3-{n}", s) for n, s in expected.items()
-    ]
+    expected = {"3-0.6b": 0.6, "3-1.7b": 1.7, "3-4b": 4.0, "3-8b": 8.2, "3-14b": 14.8, "3.5-27b": 26.9}
+    expected |= {"3-30b-a3b": 30.5, "3-32b": 32.8, "3.5-35b-a3b": 34.7}
+    assert [(name, round(size, 1)) for name, size in billions.items()] == [(f"qwen{n}", s) for n, s in expected.items()]
     assert named_config("Qwen3-8B") == named_config("qwen3-8b")
     with pytest.raises(Qwen3Error, match=r"no config named 'qwen3-7b'.*qwen3-8b"):
         named_config("qwen3-7b")
@@ -48,7 +47,7 @@ def test_named_sizes_have_the_parameters_that_their_names_say():
 
 @needs_real_configs
 def test_each_published_config_is_read():
-    same_as = {f"Qwen3-{name[6:].upper()}": name for name in config_names()} | {
+    same_as = {f"Qwen{name[4:].upper()}": name for name in config_names()} | {
         "Qwen3-0.6B-FP8": "qwen3-0.6b",
         "Qwen3-32B-FP8": "qwen3-32b",
         "transformers4.57-1.7B-merged": "qwen3-1.7b",
@@ -69,7 +68,7 @@ def test_each_published_config_is_read():
         name = path.parent.name
         if name in same_as:
             assert read_config(path) == named_config(same_as[name])
-        elif name in has:
+        if name in has:
             assert has[name].items() <= dataclasses.asdict(read_config(path)).items()
         elif name in refused:
             with pytest.raises(Qwen3Error, match=refused[name]):
@@ -79,7 +78,7 @@ def test_each_published_config_is_read():
             assert round(sum(map(math.prod, shapes_by_path(config).values())) / 1e9, 1) == sizes[name]
             assert (config.layer_group, config.rope_dim) in (((False,), None), ((True, True, True, False), 64))
             assert parse_config(config_fields(config, "bfloat16", json.loads(path.read_text()))) == config
-        else:
+        elif name not in same_as:
             (packing,) = read_packings(json.loads(path.read_text()))
             assert (packing.format, packing.bits, packing.block[1]) == quantized[name]
             assert read_config(path).architecture == "qwen3"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -217,7 +218,7 @@ def abstract_arguments(config, dtype, cache_dtype=None, batch=1):
 
 
 @support.needs_mosaic
-@pytest.mark.parametrize("name", config_names())
+@pytest.mark.parametrize("name", [name for name in config_names() if re.fullmatch(r"qwen3-[\d.]+b", name)])
 def test_lowers_to_one_launch(name):
     arguments = abstract_arguments(named_config(name), "bfloat16", "int8" if name == "qwen3-32b" else None)
     text = support.lower_for_cuda(decode_token, *arguments)
