@@ -7,6 +7,7 @@ from pallas_kernels.common.samples import CacheFormat, Tokens, WeightFormat
 from pallas_kernels.common.trials import Trial
 from pallas_kernels.delta_step import delta_step
 from pallas_kernels.expert_matmul import run_experts
+from pallas_kernels.expert_route import route
 
 _BFLOAT16, _FLOAT16 = WeightFormat("bfloat16"), WeightFormat("float16")
 _INT4 = WeightFormat("uint8", 128, ("float16", "float16"))
@@ -24,6 +25,7 @@ def trials() -> list[Trial]:
         Trial(project, samples.projection, (Tokens(1, "float32"), WeightFormat("float32"), 0)),
         Trial(project, samples.projection, (Tokens(16, "bfloat16"), _BFLOAT16, 16)),
         Trial(project, samples.projection, (Tokens(16, "float16"), _INT4, 0)),
+        Trial(route, samples.scores, (256, 8, True)),
     ]
     for weights in (_BFLOAT16, _FLOAT16, _INT4, _INT8, _FP8):
         dtype = "bfloat16" if weights.scaling else weights.values

@@ -17,7 +17,7 @@ from qwen3_jax.config import parse_config
 
 TOKENS = 128
 LEAD_IN = 8
-_QWEN3_SAMPLING = qj.Sampling(temperature=0.6, top_k=20, top_p=0.95)
+QWEN3_SAMPLING = qj.Sampling(temperature=0.6, top_k=20, top_p=0.95)
 
 LOGIT_TOLERANCE = 0.15
 """How far a chosen token may lie below the reference's choice. Rounding moves a logit by about 0.02; a token chosen
@@ -96,8 +96,9 @@ def _with_steady_routing(model: qj.Decoder) -> qj.Decoder:
         set_at(params, "embedding", np.s_[:, :count], ranks * largest)
     set_at(layers["mlp_norm"], "gain", np.s_[:, :count], 1)
     set_at(layers["mlp"]["router"], "weight", ..., jax.nn.one_hot(shuffles(1, config.num_layers), config.hidden_size))
-    clear_rows(layers["attention"]["out"])
-    clear_rows(layers["mlp"]["experts"]["down"])
+    for block in (layers.get("attention"), layers.get("delta_net"), *map(layers["mlp"].get, ("experts", "shared"))):
+        if block:
+            clear_rows(block.get("out") or block["down"])
     return qj.Decoder(config, params)
 
 
@@ -125,7 +126,7 @@ def variations(backend: str) -> Measure:
         {
             f"{backend} capacity 1024": timer(capacity=1024),
             f"{backend} capacity 32768": timer(capacity=32768),
-            f"{backend} sampled": timer(capacity=1024, sampling=_QWEN3_SAMPLING, key=jax.random.key(0)),
+            f"{backend} sampled": timer(capacity=1024, sampling=QWEN3_SAMPLING, key=jax.random.key(0)),
         }
     )
 
@@ -136,10 +137,11 @@ def batched(size: str, batch: int) -> Measure:
 
 def prefill_timer(model: qj.Decoder, length: int, backend: str = "auto") -> Callable[[], float]:
     prompt, cache = random_prompt(model, 1, length), model.init_cache(1, length)
+    empty = cache.snapshot()
 
     def run() -> np.ndarray:
         nonlocal cache
-        logits, cache = qj.prefill(model, prompt, cache.truncate([0]), backend=backend, donate=True)
+        logits, cache = qj.prefill(model, prompt, cache.restore(empty), backend=backend, donate=True)
         return np.asarray(logits).argmax(-1, keepdims=True)
 
     check_tokens(model, prompt, checked := run())

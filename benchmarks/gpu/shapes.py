@@ -5,18 +5,17 @@ from pathlib import Path
 from typing import Any
 
 FAMILY = {
-    "30b-a3b": {
-        "model_type": "qwen3_moe",
-        "vocab_size": 151936,
-        "hidden_size": 2048,
-        "num_hidden_layers": 48,
-        "num_attention_heads": 32,
+    "hybrid-9b": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
         "num_key_value_heads": 4,
-        "head_dim": 128,
-        "moe_intermediate_size": 768,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "norm_topk_prob": True,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "max_position_embeddings": 262144,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
     },
     "hybrid-0.8b": {
         "model_type": "qwen3_5_text",
@@ -35,4 +34,8 @@ FAMILY = {
 
 
 def config_json(size: str) -> dict[str, Any]:
-    return FAMILY.get(size) or json.loads((Path(__file__).parents[2] / f"configs/qwen3-{size}.json").read_text())
+    """`size` is one of `FAMILY`, or the end of the name of a file in `configs/`."""
+    if size in FAMILY:
+        return FAMILY[size]
+    [path] = (Path(__file__).parents[2] / "configs").glob(f"*-{size}.json")
+    return json.loads(path.read_text())

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float32, Int32
 
+from pallas_kernels.common.device import profile
+
+_MOST_COUNTED_CHOICES = 2048
 _MOST_COMPARISONS = 2**25
 """Past this, a sort is faster than counting."""
 _MOST_COUNTED_ROWS = 8
@@ -16,7 +19,7 @@ _MOST_COUNTED_ROWS = 8
 def route(
     scores: Float32[Array, "tokens experts"], chosen: int, normalized: bool
 ) -> tuple[Int32[Array, "tokens chosen"], Float32[Array, "tokens chosen"]]:
-    """Each token's best experts, and their shares: a softmax over only them if `normalized`, or else over all."""
+    """The reference of `expert_route.route`."""
     best, experts = lax.platform_dependent(
         scores,
         cuda=functools.partial(top_k_by_counting, k=chosen),
@@ -30,7 +33,6 @@ def route(
 class Assignment(NamedTuple):
     owners: Int32[Array, " blocks"]
     """Each block's expert."""
-    tokens: Int32[Array, "blocks rows"]
     places: Int32[Array, "tokens chosen"]
     """Where each choice went, counting through all blocks' rows."""
     used: Int32[Array, ""]
@@ -41,19 +43,29 @@ def in_blocks(chosen: Int32[Array, "tokens chosen"], experts: int, rows: int) ->
     """Packs the choices into equal blocks of one expert each. There are enough for any routing, so none is dropped."""
     choices, flat = chosen.size, chosen.reshape(-1)
     index = jnp.arange(choices)
-    tokens = index // chosen.shape[1]
     if rows == 1:
-        return Assignment(flat, tokens[:, None], index.reshape(chosen.shape), jnp.int32(choices))
+        return Assignment(flat, index.reshape(chosen.shape), jnp.int32(choices))
 
-    blocks = (choices + min(experts, choices) * (rows - 1)) // rows
-    counts = jnp.bincount(flat, length=experts)
+    blocks = jnp.arange((choices + min(experts, choices) * (rows - 1)) // rows)
+    counts_first = profile().platform == "gpu" and choices <= _MOST_COUNTED_CHOICES
+    owners, places, used = (_pack_by_counting if counts_first else _pack_by_sorting)(flat, blocks, experts, rows)
+    return Assignment(owners, places.reshape(chosen.shape), used)
+
+
+def _pack_by_sorting(flat: Array, blocks: Array, experts: int, rows: int) -> Assignment:
+    index, counts, order = jnp.arange(len(flat)), jnp.bincount(flat, length=experts), jnp.argsort(flat)
     padding = -counts % rows
-    order = jnp.argsort(flat)
     places = jnp.zeros_like(index).at[order].set(index + (padding.cumsum() - padding)[flat[order]], unique_indices=True)
     ends = (counts + padding).cumsum()
-    owners = jnp.minimum((jnp.arange(blocks)[:, None] * rows >= ends).sum(-1), experts - 1)
-    padded = jnp.zeros(blocks * rows, tokens.dtype).at[places].set(tokens, unique_indices=True)
-    return Assignment(owners, padded.reshape(blocks, rows), places.reshape(chosen.shape), ends[-1] // rows)
+    return Assignment(jnp.minimum((blocks[:, None] * rows >= ends).sum(-1), experts - 1), places, ends[-1] // rows)
+
+
+def _pack_by_counting(flat: Array, blocks: Array, experts: int, rows: int) -> Assignment:
+    """Compares every choice with every other, in a third of the launches of a sort."""
+    is_same_and_earlier = (flat == flat[:, None]) & jnp.tri(len(flat), dtype=bool)
+    row = (is_same_and_earlier.sum(-1) - 1) % rows
+    block = ((row == 0) & (is_same_and_earlier | (flat < flat[:, None]))).sum(-1) - 1
+    return Assignment(jnp.where(block == blocks[:, None], flat, 0).max(-1), block * rows + row, (row == 0).sum())
 
 
 def top_k_by_sorting(x: Float32[Array, "batch width"], k: int) -> tuple[Array, Array]:

@@ -87,6 +87,10 @@ def projection(tokens: Tokens, weights: WeightFormat, rank: int) -> Calls:
     ]
 
 
+def scores(experts: int, chosen: int, normalized: bool) -> Calls:
+    return [{"scores": 3 * _Draw().normal(5, experts), "chosen": chosen, "normalized": normalized}]
+
+
 def experts(tokens: Tokens, weights: WeightFormat) -> Calls:
     draw, hidden, width = _Draw(), 1024, 384
     shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}

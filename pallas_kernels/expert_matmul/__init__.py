@@ -52,7 +52,7 @@ def run_experts(
 ) -> Float32[Array, "tokens chosen hidden"]:
     """Each token's SwiGLU by each of its experts. `x` is first normalised and rounded as in `project`.
 
-    The kernels need stacks, and a `layer`.
+    The kernels need stacks, and a `layer`. With several tokens of bfloat16, they round the results to that too.
     """
     gate, up, down = map(operands.check_matrix, ("gate", "up", "down"), (gate, up, down))
     if len(up.shape) != (3 if layer is None else 4) or chosen.ndim != 2 or not chosen.size:
@@ -68,15 +68,15 @@ def run_experts(
     index = None if layer is None else operands.layer_index(layer, layers[0])
     reason = "the experts' kernels need stacks" if index is None else why_unsupported(len(x), gate, up, down, dtype)
 
-    run = reference.run_experts
     trial = Trial(run_experts, samples.experts, (Tokens.like(len(x), dtype, forms=(1, 16, 256)), WeightFormat.of(up)))
     if uses_kernel("run_experts", implementation, reason, trial):
-        if len(x) == 1 and index is not None:
+        assert index is not None
+        if len(x) == 1:
             project = functools.partial(expert_matvec.project_experts, layer=index, implementation="pallas")
             return project(project(x, up, chosen[0], gain=gain, eps=eps, gate=gate), down, chosen[0])[None]
         from pallas_kernels.expert_matmul import kernel
 
-        run = kernel.run_experts
+        return kernel.run_experts(x, chosen.clip(0, experts - 1), gate, up, down, index, gain, eps, dtype)
     gain, gate, up, down = operands.of_layer((gain, gate, up, down), index)
     x = jnp.asarray(x if gain is None else normalize(x, gain, eps), dtype)
-    return run(x, chosen.clip(0, experts - 1), gate, up, down)
+    return reference.run_experts(x, chosen.clip(0, experts - 1), gate, up, down)

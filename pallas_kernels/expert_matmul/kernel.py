@@ -4,7 +4,6 @@ The weights are the tensor cores' large operand, so a block may have as few as 8
 same rows or the same expert, and find them in L2.
 """
 
-import dataclasses
 import functools
 import math
 
@@ -17,6 +16,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.common import routing
 from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.expert_matmul.scatter import scatter
 from pallas_kernels.gpu import card, copies, layouts, tensor_cores
 from pallas_kernels.gpu.layouts import Ref
 from pallas_kernels.gpu.matmul.projection import swiglu
@@ -28,22 +28,42 @@ from pallas_kernels.gpu.tiles import EXPERT_WEIGHT_ROWS
 _BLOCK_ROWS = (8, 16, 32, 64, 128)
 
 
-def run_experts(x: Array, chosen: Array, gate: Matrix, up: Matrix, down: Matrix) -> Array:
-    """The matrices are one layer's of their stacks."""
-    experts, [layer] = up.shape[0], up.index
-    rows = next((rows for rows in _BLOCK_ROWS if rows * experts >= chosen.size), _BLOCK_ROWS[-1])
-    blocks = routing.in_blocks(chosen, experts, rows)
-    project = functools.partial(_project_blocks, layer=jnp.int32(layer), owners=blocks.owners, used=blocks.used)
-    activations = project(x[blocks.tokens], (up, gate), x.dtype)
-    return project(activations, (down,), jnp.float32).reshape(-1, x.shape[1])[blocks.places]
+def run_experts(
+    x: Array,
+    chosen: Array,
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
+    layer: Array,
+    gain: Array | None,
+    eps: float,
+    dtype: DTypeLike,
+) -> Array:
+    _, experts, _, hidden = up.shape
+    rows = _block_rows(chosen.size, experts)
+    owners, places, used = routing.in_blocks(chosen, experts, rows)
+    project = functools.partial(_project_blocks, layer=layer, owners=owners, used=used)
+    blocks = scatter(x, places, layer, gain, eps, jax.ShapeDtypeStruct((len(owners) * rows, hidden), dtype))
+    activations = project(blocks.reshape(-1, rows, hidden), (up, gate), dtype)
+    out = project(activations, (down,), dtype if dtype == jnp.bfloat16 else jnp.float32)  # float16 could overflow.
+    return (
+        out.reshape(-1, hidden)
+        .at[places]
+        .get(mode="promise_in_bounds", wrap_negative_indices=False)
+        .astype(jnp.float32)
+    )
+
+
+def _block_rows(choices: int, experts: int) -> int:
+    return next((rows for rows in _BLOCK_ROWS if rows * experts >= choices), _BLOCK_ROWS[-1])
 
 
 def _project_blocks(
     x: Array, matrices: tuple[Matrix, ...], out_dtype: DTypeLike, *, layer: Array, owners: Array, used: Array
 ) -> Array:
     """A second matrix is the first one's gate. Only the first `used` blocks of the result mean anything."""
-    (blocks, rows, _), outputs = x.shape, matrices[0].shape[1]
-    stacks = [Bands.of(dataclasses.replace(matrix, index=())) for matrix in matrices]
+    (blocks, rows, _), outputs = x.shape, matrices[0].shape[2]
+    stacks = [Bands.of(matrix) for matrix in matrices]
     cut = stacks[0].cut
     features = EXPERT_WEIGHT_ROWS // len(matrices)
     stages, tile_channels = _ring(cut, rows)
@@ -65,9 +85,12 @@ def _ring(cut: Cut, rows: int) -> tuple[int, int]:
     """Its stages, and their channels. If two rings fit on an SM, one streams while the other starts or ends."""
     room, scaling_bytes = card.current().room, cut.scaling_bytes_of(EXPERT_WEIGHT_ROWS)
     channels = math.gcd(cut.columns, (256 if rows <= 16 else 128) * cut.columns // cut.row_bytes)
-    while 2 * (stage_bytes := cut.stage_bytes(EXPERT_WEIGHT_ROWS, rows, channels)) + scaling_bytes > room:
+    half = room // 2 - 2048 - scaling_bytes
+    while 2 * (stage_bytes := cut.stage_bytes(EXPERT_WEIGHT_ROWS, rows, channels)) > (
+        half if channels > 128 else room - scaling_bytes
+    ):
         channels //= 2
-    return min(max(2, (room // 2 - 2048 - scaling_bytes) // stage_bytes), cut.columns // channels), channels
+    return min(max(2, half // stage_bytes), cut.columns // channels), channels
 
 
 def _if_used(

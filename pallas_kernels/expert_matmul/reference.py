@@ -4,6 +4,7 @@
 """
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
@@ -25,11 +26,12 @@ def run_experts(
 
     experts = up.shape[0]
     rows = block_rows(chosen.size, experts)
-    owners, tokens, places, _ = routing.in_blocks(chosen, experts, rows)
+    owners, places, _ = routing.in_blocks(chosen, experts, rows)
+    tokens = jnp.zeros(len(owners) * rows, jnp.int32).at[places].set(jnp.arange(len(x))[:, None], unique_indices=True)
     widens = rows > GPU_FEW_TOKENS and any(matrix.quantized for matrix in (gate, up, down))
     # Weights that must be dequantized go one expert at a time: they are there to save memory.
     at_once = None if widens or not (most := profile().expert_blocks) else min(most, len(owners))
-    return lax.map(run, (owners, tokens), batch_size=at_once).reshape(-1, x.shape[-1])[places]
+    return lax.map(run, (owners, tokens.reshape(-1, rows)), batch_size=at_once).reshape(-1, x.shape[-1])[places]
 
 
 def block_rows(choices: int, experts: int) -> int:

@@ -4,22 +4,18 @@ Here alone the producer cannot run ahead: it waits until the consumer has put th
 """
 
 import dataclasses
-import math
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gpu import layouts, tiles
-from pallas_kernels.gpu.layouts import LANES, Ref
+from pallas_kernels.gpu import layouts, routing, tiles
+from pallas_kernels.gpu.layouts import Ref
 from pallas_kernels.gpu.matmul.projection import Projection, Vector, swiglu
 from pallas_kernels.megakernel import mailbox
 from pallas_kernels.megakernel.block import Block
 from pallas_kernels.megakernel.plan import overhang
-
-_BY_CHOICE = layouts.tiled([1], [LANES])
 
 
 class MixtureShare:
@@ -58,24 +54,13 @@ class MixtureShare:
 
     @jax.named_scope("route")
     def route(self, layer: jax.Array, scores_box: Ref) -> None:
-        """Every warp of every block finds the same experts, with ties going to the first, as in `routing.route`."""
-        count, smem = scores_box.shape[1], self.block.smem
-        lanes = math.gcd(count, LANES)
-        layout = layouts.tiled([1], [lanes], math.gcd(count // lanes, 4))
-        [scores] = mailbox.receive([self.block.own_copy(scores_box)], [layout], layer)
-
-        keys, place = _in_order(scores), count - plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=layout)
-        choice = plgpu.broadcasted_iota(jnp.int32, (LANES,), 0, layout=_BY_CHOICE)
-        chosen = choice * 0
-        for turn in range(self.experts.chosen):
-            winner = jnp.where(keys == keys.max(), place, 0).max()
-            chosen, keys = jnp.where(choice == turn, count - winner, chosen), jnp.where(place == winner, 0, keys)
+        """Every block finds the same experts."""
+        smem = self.block.smem
+        [scores] = mailbox.receive([self.block.own_copy(scores_box)], [routing.by_expert(scores_box.shape[1])], layer)
+        chosen, is_chosen = routing.choose(scores, self.experts.chosen)
         layouts.store(smem.chosen, chosen)
         plgpu.barrier_arrive(smem.routed)
-
-        shares = jnp.exp(scores - scores.max())
-        total = (jnp.where(keys == 0, shares, 0.0) if self.experts.normalized else shares).sum()
-        layouts.store(smem.shares, shares / total)
+        layouts.store(smem.shares, routing.shares(scores, is_chosen, self.experts.normalized))
 
     @jax.named_scope("experts_gate_up")
     def activate(self, layer: jax.Array, x: Vector, to: Ref) -> None:
@@ -113,16 +98,6 @@ class MixtureShare:
 
     def _down(self, layer: jax.Array, choice: jax.Array) -> Projection:
         return self.block.share(self.experts.down.at(layer, self.block.smem.chosen[choice]))
-
-
-def _in_order(scores: jax.Array) -> jax.Array:
-    """Positive integers that sort as the scores do, but for their last bit, which is the mailbox's stamp.
-
-    A warp finds the greatest integer in one instruction, and even among NaN it finds one. None is negative, because
-    Mosaic takes the result of a `where` for unsigned.
-    """
-    size = (lax.bitcast_convert_type(scores, jnp.int32) & 0x7FFFFFFF) >> 1
-    return 2**30 + jnp.where(scores < 0, -size, size)
 
 
 def _shifted(rows: pl.Slice, by: jax.Array | int) -> pl.Slice:

@@ -9,7 +9,7 @@ from pallas_kernels.common.dispatch import Implementation, uses_kernel
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.common.samples import CacheFormat, Tokens
 from pallas_kernels.common.trials import Trial
-from pallas_kernels.gpu import limits
+from pallas_kernels.gpu import card, limits
 from pallas_kernels.prefill_attention import reference
 
 _FEW_TOKENS = 128
@@ -70,6 +70,7 @@ def prefill_attention(
         from pallas_kernels.prefill_attention import kernel, split
 
         can_split = not limits.unsupported_new_token(group, head_dim)
-        form = split if (_are_few(batch, time) and can_split) or head_dim not in _LARGE_TILE_HEADS else kernel
+        fits = head_dim in _LARGE_TILE_HEADS or card.current().has_wgmma
+        form = split if (_are_few(batch, time) and can_split) or not fits else kernel
         return form.prefill_attention(q, stack, layer, offsets, counts)
     return reference.prefill_attention(q, stack, layer, offsets, counts, window=window, keep_first=keep_first)

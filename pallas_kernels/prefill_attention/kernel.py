@@ -96,9 +96,8 @@ def prefill_attention(
     counts: Int32[Array, " batch"],
 ) -> Float[Array, "batch time q_heads head_dim"]:
     batch, time, q_heads, head_dim = q.shape
-    # Other cards need registers for the operands too, and some have no shared memory for more.
-    is_hopper = card.current().has_wgmma
-    slots = 128 if is_hopper else 64
+    is_roomy = _is_roomy(head_dim)
+    slots = 128 if is_roomy else 64
     schedule = Schedule(batch, round_up(time, JOB_TOKENS), q_heads, stack.capacity, card.multiprocessors(), slots)
     if not is_plain(stack):
         stack, layer = dequantize_layer(stack, layer, offsets + counts, q.dtype), jnp.int32(0)
@@ -111,7 +110,7 @@ def prefill_attention(
         queries=Stages.allocate(1, (JOB_TOKENS, head_dim), q.dtype),
         keys=Stages.allocate(2, (slots, head_dim), q.dtype, pieces),
         values=Stages.allocate(2, (slots, head_dim), q.dtype, pieces),
-        out=operand_buffer((CONSUMERS, CONSUMER_TOKENS, head_dim), q.dtype) if is_hopper else None,
+        out=operand_buffer((CONSUMERS, CONSUMER_TOKENS, head_dim), q.dtype) if is_roomy else None,
         zeroed=plgpu.Barrier(num_arrivals=CONSUMERS),
     )
     out = plgpu.kernel(
@@ -126,6 +125,14 @@ def prefill_attention(
         kernel_name="prefill_attention",
     )(q, stack, heads, layer[None], offsets, counts)
     return out[:, :time].reshape(batch, time, q_heads, head_dim)
+
+
+def _is_roomy(head_dim: int) -> bool:
+    """Whether there is room for large tiles, for the queries in registers, and for the results in shared memory.
+
+    Other cards than Hopper need registers for the operands too, and wide heads need them for their sums.
+    """
+    return card.current().has_wgmma and head_dim <= 128
 
 
 def _kernel(
@@ -195,7 +202,7 @@ def _attend(shared: PrefillBuffers, job: QueryJob) -> Float[Array, "tokens head_
     scores_shape = (CONSUMER_TOKENS, job.tile_slots)
     shared.queries.wait(first)
     q = shared.queries.tile(first).at[pl.ds(_first_token(), CONSUMER_TOKENS)]
-    if holds_queries := card.current().has_wgmma:  # Other cards need those registers for keys and values.
+    if holds_queries := _is_roomy(q.shape[1]):
         q = q[...]
     weigh_tile = functools.partial(weigh, head_dim=q.shape[1])
 

@@ -55,18 +55,18 @@ def scan_layers(
     scanned = None if in_place else layers
     if config.delta_net:
         scanned = jax.tree.map(lambda leaf: leaf.reshape(groups, -1, *leaf.shape[1:]), scanned)
-    unroll = _suits_unrolling(config, layers, context)
+    unroll = _suits_unrolling(layers, context)
     (carry, _), recorded = lax.scan(run_group, (carry, jnp.int32(0)), scanned, length=groups, unroll=unroll)
     return carry, jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), recorded)
 
 
-def _suits_unrolling(config: ModelConfig, layers: Layer, context: Context) -> bool:
+def _suits_unrolling(layers: Layer, context: Context) -> bool:
     """Unrolled, a step is one CUDA graph with constant layer indices, and each kernel is still compiled only once.
 
-    But XLA would compile its own matrix products anew for each layer, and the sorting of a batch by expert too.
+    But XLA would compile its own matrix products anew for each layer.
     """
     tokens, compute = context.token_positions.size, context.compute
-    if compute.implementation == "xla" or (config.experts and tokens > 1):
+    if compute.implementation == "xla":
         return False
     return not matmul.why_unsupported(tokens, layers.attention.qkv.matrix, None, compute.dtype)
 

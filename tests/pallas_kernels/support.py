@@ -122,7 +122,7 @@ def interpreted(function):
     """`function` with its kernels run by Pallas' interpreter, which cannot run inline PTX."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from pallas_kernels.gpu import copies, layouts
+    from pallas_kernels.gpu import copies, layouts, tensor_cores
     from pallas_kernels.gpu.attention import int8_dot
     from pallas_kernels.gpu.matmul import quantized_products
     from pallas_kernels.gpu.matmul import unpack as unpacking
@@ -143,8 +143,13 @@ def interpreted(function):
         ]
         return [part @ x.astype(jnp.float32).T * unpacking.PRODUCT_UNIT for part in [*wide, jnp.ones_like(wide[0])]]
 
+    def add_product(total, left, right, transposed):
+        left, right = (part[...].astype(jnp.float32) for part in (left, right))
+        return total + left @ (right.T if transposed else right)
+
     def run(*args):
         with (
+            mock.patch.object(tensor_cores, "_add_product", add_product),
             mock.patch.multiple(layouts, load=load, gather=gather, widen=lambda x, layout: x.astype(jnp.float32)),
             mock.patch.object(quantized_products, "_dots", dots),
             mock.patch.multiple(copies, fetch_once=copies.fetch, prefetch=lambda ref: None),

@@ -64,6 +64,8 @@ CASES = {
     "few, in several runs": Case(120, 1000, (850,), (100,), q_heads=6, head_dim=192, dtype="float16"),
     "few, in a large group": Case(4, 256, (200,), (3,), q_heads=24),
     "many, wide heads": Case(300, 704, (400, 0), (300, 17), q_heads=8, head_dim=256),
+    "many, wide heads, on pages": Case(1024, 1536, (500,), (1000,), q_heads=24, kv_heads=4, head_dim=256, page_size=64),
+    "many, heads of 192": Case(200, 264, (60,), (200,), head_dim=192, dtype="float16"),
 }
 
 

@@ -129,7 +129,9 @@ def test_the_sharded_step_lowers_for_cuda_with_each_operations_kernel(monkeypatc
     model = qj.random_model(config, dtype="bfloat16", mesh=make_mesh(EXPLICIT, data=4, model=2))
     with noting_choices() as choices:
         text = lower_for_cuda(qj.decode_step, model, np.ones(8, np.int32), model.init_cache(8, 64))
-    assert set(choices) == {(name, None) for name in ("project", "attention_step", "delta_step", "run_experts")}
+    assert set(choices) == {
+        (name, None) for name in ("project", "attention_step", "delta_step", "route", "run_experts")
+    }
     assert all(kernel in text for kernel in ("project", "decode_attention", "delta_step", "expert_matmul"))
 
 

@@ -68,7 +68,11 @@ def _prepare(
     smem: _Buffers,
 ) -> None:
     job, heads, group = lax.axis_index("job"), tokens_gmem.shape[1], taps_gmem.shape[3] // DELTA_HEAD_DIM - 2
-    start, head, time = lax.div(job, heads) * CHUNK, lax.rem(job, heads), tokens_gmem.shape[0] // rows_gmem.counts.shape[0]
+    start, head, time = (
+        lax.div(job, heads) * CHUNK,
+        lax.rem(job, heads),
+        tokens_gmem.shape[0] // rows_gmem.counts.shape[0],
+    )
     row, earlier, layer = lax.div(start, time), lax.rem(start, time), rows_gmem.layer[0]
     real, opens = rows_gmem.counts[row] - earlier, (earlier == 0) & (rows_gmem.spans[row] > 0)
     past, taps = past_gmem.at[layer, rows_gmem.places[row], head], taps_gmem.at[layer, head]

@@ -53,7 +53,10 @@ def _scan(
     row, part, (heads, group) = lax.axis_index("row"), lax.axis_index("columns"), state_gmem.shape[2:4]
     value_head, columns = lax.div(part, _PARTS), pl.ds(lax.rem(part, _PARTS) * _COLUMNS, _COLUMNS)
     head, span, stages = lax.div(value_head, group), rows_gmem.spans[row], ring_smem.values.shape[0]
-    first_chunk, steps = row * (tokens_gmem.shape[0] // rows_gmem.spans.shape[0] // CHUNK), lax.div(span + CHUNK - 1, CHUNK)
+    first_chunk, steps = (
+        row * (tokens_gmem.shape[0] // rows_gmem.spans.shape[0] // CHUNK),
+        lax.div(span + CHUNK - 1, CHUNK),
+    )
     place = rows_gmem.layer[0], rows_gmem.places[row], head
     own_state = state_gmem.at[*place, lax.rem(value_head, group), :, columns]
 

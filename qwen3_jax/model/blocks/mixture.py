@@ -3,8 +3,8 @@
 import jax
 from flax import nnx
 
-from pallas_kernels.common.routing import route
 from pallas_kernels.expert_matmul import run_experts
+from pallas_kernels.expert_route import route
 from qwen3_jax.config import ExpertsConfig
 from qwen3_jax.model.blocks.block import BlockInputs, Residual
 from qwen3_jax.model.blocks.mlp import MLP
@@ -25,7 +25,12 @@ class Mixture(nnx.Module):
     def __call__(self, inputs: BlockInputs, cache: None = None) -> tuple[Residual, None]:
         x, norm, layer, compute = inputs.x, inputs.norm, inputs.layer.mlp, inputs.context.compute
         rows = x.reshape(-1, x.shape[-1])
-        chosen, shares = route(self.router(rows, layer, compute, norm=norm), self.shape.chosen, self.shape.normalized)
+        chosen, shares = route(
+            self.router(rows, layer, compute, norm=norm),
+            chosen=self.shape.chosen,
+            normalized=self.shape.normalized,
+            implementation=compute.implementation,
+        )
         rows, fused_norm = norm.fused(rows, layer)
         outputs = run_experts(
             rows,

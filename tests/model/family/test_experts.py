@@ -49,7 +49,7 @@ def test_values_and_gradients_for_any_routing(tokens, monkeypatch):
 def test_work_follows_the_chosen_experts_and_not_their_count(tokens, count):
     rows = experts.block_rows(tokens * 8, count)
     blocks = jax.eval_shape(lambda chosen: routing.in_blocks(chosen, count, rows), np.zeros((tokens, 8), np.int32))
-    assert blocks.tokens.size < 2 * tokens * 8
+    assert blocks.owners.size * rows < 2 * tokens * 8
 
 
 @pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])

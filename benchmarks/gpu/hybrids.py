@@ -1,0 +1,54 @@
+"""Prompts, batches and a draft's few tokens, for hybrids and experts. Every expert is chosen about as often."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax import lax
+
+import qwen3_jax as qj
+from benchmarks.gpu.decoding import (
+    QWEN3_SAMPLING,
+    check_tokens,
+    model_of,
+    prefill_timer,
+    prepared,
+    random_prompt,
+    step_timer,
+)
+from benchmarks.gpu.harness import Measure, median_seconds
+
+_CONTEXT, _CALLS = 1024, 16
+
+
+def steps(size: str, weights: str | None, names: tuple[str, ...]) -> Measure:
+    model, sampled = model_of(size, weights), {"sampling": QWEN3_SAMPLING, "key": jax.random.key(0)}
+    cases = {
+        "prefill 4096": functools.partial(prefill_timer, model, 4096, "pallas"),
+        "32 rows": functools.partial(step_timer, model, 16, 32, backend="pallas", **sampled),
+        "4 tokens": functools.partial(few_tokens_timer, model, 4),
+        "1 token": functools.partial(step_timer, model, 128, backend="megakernel"),
+    }
+    return prepared({" ".join(filter(None, [size, weights, name])): cases[name] for name in names})
+
+
+def few_tokens_timer(model: qj.Decoder, count: int) -> Callable[[], float]:
+    """A call of `prefill` at a context of 1,024, among several in a scan."""
+    prompt = random_prompt(model, 1, _CONTEXT + _CALLS * count)
+    _, cache = qj.prefill(model, prompt[:, :_CONTEXT], model.init_cache(1, prompt.shape[1]), backend="pallas")
+    chunks = prompt[:, _CONTEXT:].reshape(_CALLS, 1, count)
+
+    @jax.jit
+    def calls(model: qj.Decoder, cache: qj.Cache, chunks: jax.Array) -> jax.Array:
+        def call(cache: qj.Cache, tokens: jax.Array) -> tuple[qj.Cache, jax.Array]:
+            logits, cache = qj.prefill(model, tokens, cache, backend="pallas")
+            return cache, logits.argmax(-1)
+
+        return lax.scan(call, cache, chunks)[1]
+
+    checked = np.asarray(calls(model, cache, chunks))
+    check_tokens(model, prompt, checked[-1:])
+    return lambda: (
+        1e3 / _CALLS * median_seconds(lambda: np.testing.assert_equal(np.asarray(calls(model, cache, chunks)), checked))
+    )
