@@ -48,8 +48,8 @@ def delta_step(
         out_ref, *stacks = refs
         out_ref[...] = scan(chunks, tokens, rows, *stacks)
 
-    out = jax.ShapeDtypeStruct((len(tokens), heads * group * value_dim), jnp.float32)
-    out, past, state = pl.run_state(run)((jnp.zeros_like(out), past, state))
+    result = jax.ShapeDtypeStruct((len(tokens), heads * group * value_dim), jnp.float32)
+    out, past, state = pl.run_state(run)((jnp.zeros_like(result), past, state))
     out, gate = (part.reshape(batch, -1, heads, group, value_dim) for part in (out, gate))
     # Nothing has written to the chunks that are all padding.
     return jnp.where(real[..., None], reference.gated_norm(out, gate, own.gain, eps), 0)[:, :time], past, state

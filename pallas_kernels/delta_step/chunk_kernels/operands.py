@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Int32
+
+from pallas_kernels.gpu.layouts import Ref
 
 CHUNK = 64
 """Tokens: the rows of one operand of the tensor cores."""
@@ -29,10 +31,12 @@ class Rows(NamedTuple):
 class Chunks(NamedTuple):
     """All that does not depend on the state. The first axis counts through chunks, and within those through heads."""
 
-    keys_and_queries: Float[Array, "key_heads 2*chunk key_dim"]
-    """Of unit length."""
-    values: Float[Array, "value_heads chunk value_dim"]
-    mixes: Float[Array, "value_heads 2*chunk chunk"]
-    """From what the state misses of the values to the tokens' changes; below that, from the changes to the outputs."""
-    log_decays: Float32[Array, "value_heads chunk"]
-    """From the start of the chunk to each token."""
+    keys_and_queries: Ref
+    """`[key heads, 2 * CHUNK, key_dim]`, of unit length."""
+    values: Ref
+    """`[value heads, CHUNK, value_dim]`"""
+    mixes: Ref
+    """`[value heads, 2 * CHUNK, CHUNK]`: from what the state misses of the values to the tokens' changes to it, and
+    below that from the changes to the outputs."""
+    log_decays: Ref
+    """`[value heads, CHUNK]`, from the start of the chunk to each token."""

@@ -27,8 +27,12 @@ def hopper(monkeypatch):
     ("change", "at_batch_1", "references_in_a_batch"),
     [
         ({"experts": shapes.EXPERTS.experts}, "megakernel", []),
-        ({"experts": qj.ExpertsConfig(count=6, chosen=2)}, "a multiple of 8 rows.* for experts.router", ["project"]),
-        ({"experts": qj.ExpertsConfig(count=64, chosen=33)}, "at most 32 of 1024 experts", []),
+        (
+            {"experts": qj.ExpertsConfig(count=6, chosen=2)},
+            "a multiple of 8 rows.* for experts.router",
+            ["project", "route"],
+        ),
+        ({"experts": qj.ExpertsConfig(count=64, chosen=33)}, "at most 32 of 1024 experts", ["route"]),
         ({"delta_net": dataclasses.replace(shapes.WIDE_HYBRID.delta_net, layers=(0,))}, "megakernel", []),
         ({"delta_net": dataclasses.replace(shapes.HYBRID.delta_net, layers=(0,))}, "heads of 128", ["delta_step"]),
         ({"norm": "rms_plus_one"}, "megakernel", []),
