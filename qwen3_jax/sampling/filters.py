@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float32, Int32
 from pallas_kernels.common.device import profile
 from qwen3_jax.sampling.noise import Keys, gumbel
 from qwen3_jax.sampling.options import Logits, Sampling, as_columns
-from qwen3_jax.sampling.top_k import argmax, top_k
+from qwen3_jax.sampling.top_k import argmax, ordinals, quantile, top_k
 
 # A top_k below this is served from this many candidates; anything else takes an exact path over the whole vocabulary.
 _CANDIDATES = 64
@@ -55,21 +55,22 @@ def _draw(logits: Logits, sampling: Sampling, keys: Keys, rows: ArrayLike, branc
     sound = (peak > -jnp.inf) & (drawn > -jnp.inf)  # On a CPU, `max` may pass over a NaN.
     ranked = _needs_ranks(sampling, vocab) & sound & rows
 
-    def among(values: Array, ids: Array) -> Array:
-        scaled = jnp.where(kept(values, sampling), _scaled(values, values[:, :1], columns), -jnp.inf)
-        place = jnp.argmax(scaled + gumbel(keys, ids), axis=1, keepdims=True)
-        return jnp.where(ranked, jnp.take_along_axis(ids, place, axis=1)[:, 0], unranked)
-
     def from_candidates() -> tuple[Array, Array]:
         values, ids = top_k(logits, min(_CANDIDATES, vocab))
+        scaled = jnp.where(kept_in_order(values, sampling), _scaled(values, values[:, :1], columns), -jnp.inf)
+        place = jnp.argmax(scaled + gumbel(keys, ids), axis=1, keepdims=True)
         # If the last candidate passes top_k, as in a long tie, then so may tokens that are not among the candidates.
         last = values[:, -1:]
         all_in_hand = ((last < _kth(values, columns.top_k)) | (last == -jnp.inf)).all(where=ranked[:, None])
-        return among(values, ids), all_in_hand
+        return jnp.where(ranked, jnp.take_along_axis(ids, place, axis=1)[:, 0], unranked), all_in_hand
+
+    def from_all() -> Array:
+        scores = _scaled(logits, peak[:, None], columns) + gumbel(keys, jnp.arange(vocab)[None])
+        return jnp.where(ranked, argmax(jnp.where(kept(logits, sampling), scores, -jnp.inf))[1], unranked)
 
     def exactly() -> Array:
         token, all_in_hand = from_candidates()
-        return lax.cond(all_in_hand, lambda: token, lambda: among(*lax.top_k(logits, vocab)))
+        return lax.cond(all_in_hand, lambda: token, from_all)
 
     if branch:
         return Sample(lax.cond(ranked.any(), exactly, lambda: unranked), sound, jnp.array(True))
@@ -91,14 +92,33 @@ def is_greedy(sampling: Sampling) -> Bool[Array, " #batch"]:
     return jnp.less(sampling.temperature, _TINY)
 
 
-def kept(values: Float32[Array, "batch candidates"], sampling: Sampling) -> Bool[Array, "batch candidates"]:
-    """Which of these logits, in falling order, pass the filters. They must include all that pass `top_k`."""
-    columns = as_columns(sampling)
+def kept(logits: Logits, sampling: Sampling) -> Bool[Array, "batch vocab"]:
+    """Which logits pass the filters. Of a tie at `top_p`'s edge, the lower ids do.
+
+    It sorts nothing, since a GPU's sort cannot be a part of a loop that runs without the host.
+    """
+    columns, vocab, (peak, best) = as_columns(sampling), logits.shape[-1], argmax(logits)
+    has_top_k = (columns.top_k > 0) & (columns.top_k < vocab)
+    order, too_low = ordinals(logits), jnp.where(has_top_k, vocab - columns.top_k, 0)
+    kth = lax.cond(
+        has_top_k.any(), lambda: quantile(order, jnp.ones_like(too_low), too_low), lambda: jnp.zeros_like(order[:, :1])
+    )
+    weights = jnp.where(order >= kth, jnp.exp(_scaled(logits, peak[:, None], columns)), 0)
+    edge = quantile(order, weights, dropped := (1 - columns.top_p) * weights.sum(1, keepdims=True))
+    tied = lax.cumsum(jnp.where(order == edge, weights, 0), axis=1, reverse=True)
+    tails = weights.sum(1, where=order < edge, keepdims=True) + tied
+    in_top_p = (order > edge) | ((order == edge) & (tails > dropped)) | (columns.top_p >= 1)
+    return ((order >= kth) & in_top_p & (weights >= columns.min_p)) | (jnp.arange(vocab) == best[:, None])
+
+
+def kept_in_order(values: Float32[Array, "batch few"], sampling: Sampling) -> Bool[Array, "batch few"]:
+    """`kept` of a few logits in falling order, which must include all that pass `top_k`."""
+    columns, places = as_columns(sampling), jnp.arange(values.shape[-1])
     in_top_k = values >= _kth(values, columns.top_k)
     weights = jnp.where(in_top_k, jnp.exp(_scaled(values, values[:, :1], columns)), 0)
-    tails = _tail_sums(weights)
+    tails = jnp.where(places >= places[:, None], weights[:, None], 0).sum(-1)
     in_top_p = (tails > (1 - columns.top_p) * tails[:, :1]) | (columns.top_p >= 1)
-    return (in_top_k & in_top_p & (weights >= columns.min_p)) | (jnp.arange(values.shape[-1]) == 0)
+    return (in_top_k & in_top_p & (weights >= columns.min_p)) | (places == 0)
 
 
 def _kth(values: Array, k: ArrayLike) -> Float32[Array, "batch 1"]:
@@ -109,11 +129,3 @@ def _kth(values: Array, k: ArrayLike) -> Float32[Array, "batch 1"]:
 def _scaled(logits: Array, peak: Array, columns: Sampling) -> Array:
     # Taking off the peak first keeps a tiny temperature from overflowing.
     return jnp.where(logits == peak, 0, (logits - peak) * (1 / jnp.clip(columns.temperature, _TINY, 0.5 / _TINY)))
-
-
-def _tail_sums(weights: Array) -> Array:
-    """Each weight plus all that follow it."""
-    width = weights.shape[-1]
-    if width > _CANDIDATES:
-        return lax.cumsum(weights, axis=1, reverse=True)
-    return jnp.where(jnp.arange(width) >= jnp.arange(width)[:, None], weights[:, None], 0).sum(-1)

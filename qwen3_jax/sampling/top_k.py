@@ -5,7 +5,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Float32, Int32, UInt32
 
 from pallas_kernels.common.routing import top_k_by_counting, top_k_by_sorting
 
@@ -37,6 +37,22 @@ def by_blocks(x: Float32[Array, "batch width"], k: int) -> Top:
     _, best_blocks = top_k_by_counting(blocks.max(-1), k)
     values, places = top_k_by_counting(_take(blocks, best_blocks[..., None]).reshape(batch, -1), k)
     return values, jnp.minimum(_take(best_blocks, places // _BLOCK) * _BLOCK + places % _BLOCK, width - 1)
+
+
+def ordinals(x: Float32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """Whole numbers in the same order, and with the same ties."""
+    bits = jnp.where(x == 0, 0, x).view(jnp.uint32)
+    return jnp.where(bits >> 31, ~bits, bits | np.uint32(1 << 31))
+
+
+def quantile(x: UInt32[Array, "batch width"], weights: Array, total: Array) -> UInt32[Array, "batch 1"]:
+    """Each row's least value at which the weights of those up to it exceed `total`. It is found bit by bit."""
+
+    def with_bit(bit: Array, found: Array) -> Array:
+        trial = found | np.uint32(1 << 31) >> bit.astype(jnp.uint32)
+        return jnp.where(jnp.where(x < trial, weights, 0).sum(1, keepdims=True) <= total, trial, found)
+
+    return lax.fori_loop(0, 32, with_bit, jnp.zeros_like(x[:, :1]))
 
 
 def _in_blocks(x: Array, size: int) -> Float32[Array, "batch blocks size"]:

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from qwen3_jax import Qwen3Error, Sampling
 from qwen3_jax.sampling import may_need_no_branch, penalize, sample
-from qwen3_jax.sampling.filters import kept
+from qwen3_jax.sampling.filters import kept, kept_in_order
 from qwen3_jax.sampling.noise import gumbel, row_keys, token_keys
 from qwen3_jax.sampling.options import by_row
 from qwen3_jax.sampling.top_k import by_blocks
@@ -51,6 +51,8 @@ WIDE_TIE = np.where(np.arange(VOCAB) < 100, 0, -1).astype(np.float32) + (np.aran
         (logits_for(2), {"top_p": 0.8}),
         (logits_for(3).round(), {"top_k": 4}),
         (WIDE_TIE, {"top_k": 2}),
+        (WIDE_TIE, {"top_p": 0.5}),
+        (np.where(np.arange(VOCAB) % 2, 0.0, -0.0), {"top_k": 70, "top_p": 0.31}),
         (np.where(np.arange(VOCAB) % 50, -np.inf, logits_for(4, 0.2)), {"top_k": 20}),
     ],
 )
@@ -160,7 +162,7 @@ def test_values_out_of_range_are_named(name, values):
 @pytest.mark.live
 def test_filters_keep_the_same_tokens_as_transformers():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    rng, keep = np.random.default_rng(0), jax.jit(kept)
+    rng, keep, keep_in_order = np.random.default_rng(0), jax.jit(kept), jax.jit(kept_in_order)
     for case in range(300):
         logits = rng.normal(scale=3, size=(1, 500)).astype(np.float32)
         top_k, top_p = int(rng.choice([1, 5, 20, 63, 200, 500])), float(rng.choice([0.3, 0.8, 0.95, 1]))
@@ -179,7 +181,8 @@ def test_filters_keep_the_same_tokens_as_transformers():
         expected = np.flatnonzero(warpers(None, torch.tensor(logits))[0].isfinite())
         order = np.argsort(-logits[0])
         sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-        assert sorted(order[np.asarray(keep(logits[:, order], sampling))[0]]) == expected.tolist()
+        assert np.flatnonzero(keep(logits, sampling)).tolist() == expected.tolist()
+        assert sorted(order[np.asarray(keep_in_order(logits[:, order], sampling))[0]]) == expected.tolist()
 
     ids = rng.integers(500, size=(1, 200))
     seen = np.isin(np.arange(500), ids)[None]
