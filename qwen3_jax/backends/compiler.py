@@ -13,6 +13,12 @@ from qwen3_jax.inputs import is_outermost
 
 _GPU_OPTIONS = {"xla_gpu_enable_dynamic_slice_fusion": True, "xla_gpu_enable_triton_gemm": False}
 """Only cuBLAS's products, not Triton's, can be given a slice of a stack."""
+_LOOPS_IN_GRAPHS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE",
+    "xla_gpu_graph_min_graph_size": 1,
+    "xla_gpu_enable_cub_radix_sort": False,
+}
+"""XLA leaves WHILE out by default. A loop with one of CUB's sorts in it would stay on the host."""
 
 
 def options_for(token_count: int) -> dict[str, Any]:
@@ -24,10 +30,13 @@ def beside_launches(backend: Backend) -> dict[str, Any]:
 
     Autotuning takes most of the time to compile, and holds up every launch meanwhile; with kernels there is little for
     it to gain. Rematerialization takes the pool for three, warns that it does not fit, and recomputes in vain.
+
+    With its loops inside one CUDA graph, a launch does not hold the host, which can then prepare the next. That takes
+    milliseconds, since each node of the graph is given the addresses of the new buffers.
     """
     if profile().platform != "gpu":
         return {}
-    tuning = {} if backend.name == "xla" else {"xla_gpu_autotune_level": 0}
+    tuning = {} if backend.name == "xla" else {"xla_gpu_autotune_level": 0} | _LOOPS_IN_GRAPHS
     return {"xla_disable_hlo_passes": "rematerialization", **tuning}
 
 
