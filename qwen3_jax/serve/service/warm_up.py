@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from qwen3_jax.serve.service.service import Service
+from qwen3_jax.text.grammar.vocabulary import grammar_vocabulary
 from qwen3_jax.text.running.call import Call
 
 _BEFORE_READY, _AT_ONCE = 2, 4
@@ -20,7 +21,9 @@ async def warm_up(service: Service, on_ready: Callable[[], object]) -> None:
         return
     service.metrics.compiling.set(1)
     programs = await asyncio.to_thread(lambda: runtime.engine.usual_programs(runtime.served()))
-    await _compile(programs[:_BEFORE_READY])
+    # Making a grammar's vocabulary holds Python's lock, which would later stop every stream for a quarter of a second.
+    vocabulary = asyncio.to_thread(grammar_vocabulary, service.tokenizer, service.parser.vocab_size)
+    await asyncio.gather(_compile(programs[:_BEFORE_READY]), vocabulary)
     await Call(runtime, service.parser.parse([[0, 0]], {"max_new_tokens": 2})).afinish()
     on_ready()
     # A few at a time, so that one which a request needs meanwhile does not queue behind all.
