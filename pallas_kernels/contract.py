@@ -28,8 +28,8 @@ def trials() -> list[Trial]:
         Trial(route, samples.scores, (256, 8, True)),
     ]
     for weights in (_BFLOAT16, _FLOAT16, _INT4, _INT8, _FP8):
-        dtype = "bfloat16" if weights.scaling else weights.values
-        found += [Trial(project, samples.projection, (Tokens(count, dtype), weights, 0)) for count in (1, 32, 128)]
+        dtype, counts = ("bfloat16", (1, 16, 32, 256)) if weights.scaling else (weights.values, (1, 32, 128))
+        found += [Trial(project, samples.projection, (Tokens(count, dtype), weights, 0)) for count in counts]
     for weights in (_BFLOAT16, _INT4):
         found += [Trial(run_experts, samples.experts, (Tokens(count, "bfloat16"), weights)) for count in (1, 16, 256)]
     for group, cache in _CACHES:

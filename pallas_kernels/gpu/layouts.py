@@ -51,10 +51,12 @@ def tiled(warps: Sequence[int], lanes: Sequence[int], vector: int = 1) -> Layout
         copies = [plgpu.Replicated(total // math.prod(counts))] if math.prod(counts) < total else []
         return (*copies, *(first + axis for axis, count in enumerate(counts) if count > 1))
 
-    tiling = plgpu.Tiling((per_group, per_warp, per_lane))
-    layout = mgpu.TiledLayout(
-        tiling, dims(warps, WARPS, -3 * rank), dims(lanes, LANES, -2 * rank), -1, _check_canonical=False
-    ).canonicalize()
+    return of_tiles((per_group, per_warp, per_lane), dims(warps, WARPS, -3 * rank), dims(lanes, LANES, -2 * rank))
+
+
+def of_tiles(tiles: tuple, warp_dims: tuple, lane_dims: tuple) -> Layout:
+    """Mosaic takes a layout only in its shortest spelling."""
+    layout = mgpu.TiledLayout(plgpu.Tiling(tiles), warp_dims, lane_dims, -1, _check_canonical=False).canonicalize()
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 

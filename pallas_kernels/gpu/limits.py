@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.gpu import card
 from pallas_kernels.gpu.matmul.tiling import Cut
-from pallas_kernels.gpu.tiles import CHUNK_BYTES, DELTA_HEAD_DIM, MAX_BATCH, TILE_ROWS
+from pallas_kernels.gpu.tiles import CHUNK_BYTES, DELTA_HEAD_DIM, MOST_BLOCK_ROWS, TILE_ROWS
 
 _MOST_SCALING_BYTES = 104 * 1024
 
@@ -66,7 +66,7 @@ def unsupported_block(matrix: Matrix, rows: int) -> str | None:
     """For the kernels of several tokens, in which a block holds the scales and offsets of so many whole rows."""
     cut = Cut.of(matrix)
     if cut.scaling_bytes_of(rows) > min(
-        _MOST_SCALING_BYTES, card.current().room - cut.least_ring_bytes(rows, MAX_BATCH)
+        _MOST_SCALING_BYTES, card.current().room - cut.least_ring_bytes(rows, MOST_BLOCK_ROWS)
     ):
         return f"{matrix.groups} groups in a row are too many for shared memory"
     return unsupported_quantization(matrix)

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-MAX_BATCH = 128
-"""The most rows of a fused projection."""
+MOST_BLOCK_ROWS = 128
+"""Of the tokens that a block of a projection multiplies."""
 ROW_GROUP = 8
 """The tensor cores and the copy engine take the rows of an operand in groups of this many."""
 CHUNK_BYTES = 16

@@ -29,9 +29,6 @@ _UNPACK = {
 }
 # From two levels in the low bits of a word, the last operand, to their floats.
 _UNPACK_PAIR = {
-    # In the same way, as the low bits of 2**23 and of 2**19. 0xEA is the truth table of `a & b | c`.
-    "uint8": f"""lop3.b32 $0, $2, 0x0f, 0x4b000000, 0xEA; lop3.b32 $1, $2, 0xf0, 0x49000000, 0xEA;
-sub.f32 $0, $0, {2**23}.0; sub.f32 $1, $1, {2**19}.0;""",
     "int8": _unpack_int8(2),
     # The sign stays on top, and the other seven bits go where a float32's exponent and fraction meet.
     "float8_e4m3fn": "{ .reg .b32 low, high; shl.b32 low, $2, 24; shl.b32 high, $2, 16;"
@@ -63,19 +60,17 @@ def widen(x: jax.Array, layout: Any) -> jax.Array:
     return unpack(x)
 
 
-def widen_pairs(pairs: jax.Array, layout: Any, wide_layout: Any) -> jax.Array:
-    """From levels of which a lane holds two at a time, in one byte or in two, to the same lane's two floats."""
-    pair_bytes, instructions = layout.to_mgpu().vector_length, _UNPACK_PAIR[pairs.dtype.name]
-    shape = (len(pairs), 2 * pairs.shape[1] // pair_bytes)
+def widen_pairs(pairs: jax.Array, layout: Any) -> jax.Array:
+    """`widen` of levels of 8 bits, in a layout in which a lane holds two at a time."""
 
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, wide_layout))
-    def unpack(_: Any, pairs: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(pairs.shape, jnp.float32, layout))
+    def unpack(_: Any, packed: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         f32 = ir.F32Type.get()
-        wide = mgpu.FragmentedArray.splat(mgpu.c(0, f32), shape, wide_layout.to_mgpu())
-        for index, register in zip(np.ndindex(wide.registers.shape), pairs.registers.flat, strict=True):
-            bits = vector.bitcast(ir.VectorType.get((1,), ir.IntegerType.get_signless(8 * pair_bytes)), register)
+        wide = mgpu.FragmentedArray.splat(mgpu.c(0, f32), packed.shape, packed.layout)
+        for index, register in np.ndenumerate(packed.registers):
+            bits = vector.bitcast(ir.VectorType.get((1,), ir.IntegerType.get_signless(16)), register)
             word = arith.extui(ir.IntegerType.get_signless(32), vector.extract(bits, [], [0]))
-            floats = mgpu_utils.inline_ptx(instructions, word, result_types=[f32] * 2)
+            floats = mgpu_utils.inline_ptx(_UNPACK_PAIR[pairs.dtype.name], word, result_types=[f32] * 2)
             wide.registers[index] = vector.from_elements(ir.VectorType.get((2,), f32), floats)
         return wide
 

@@ -1,4 +1,4 @@
-"""The projections of a decode step: a few rows times one layer's weights, with the steps around them fused."""
+"""The projections of a step: rows times one layer's weights, with the steps around them fused."""
 
 from collections.abc import Callable
 
@@ -13,11 +13,13 @@ from pallas_kernels.common.matrix import LowRank, Matrix
 from pallas_kernels.common.samples import Tokens, WeightFormat
 from pallas_kernels.common.trials import Trial
 from pallas_kernels.gpu import limits
-from pallas_kernels.gpu.tiles import MAX_BATCH
+from pallas_kernels.gpu.tiles import MOST_BLOCK_ROWS
 from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.plan import BLOCK_FEATURES
 
 _MOST_RANK = 768
+_MOST_QUANTIZED_ROWS = 1024
+"""More rows pay for a widened copy of the weights. cuBLAS is faster with that, and with plain weights from 129 rows."""
 
 
 def why_no_matvec(weights: Matrix, gate: Matrix | None, dtype: DTypeLike) -> str | None:
@@ -39,8 +41,8 @@ def why_unsupported(batch: int, weights: Matrix, gate: Matrix | None, dtype: DTy
         return f"the matmul kernel needs bfloat16 or float16 weights, got {jnp.dtype(dtype)}"
     if not weights.quantized and weights.dtype != dtype:
         return f"the matmul kernel needs weights of the activations' type, {jnp.dtype(dtype)}, got {weights.dtype}"
-    if not 1 <= batch <= MAX_BATCH:
-        return f"the matmul kernel needs a batch of 1 to {MAX_BATCH}, got {batch}"
+    if not 1 <= batch <= (most := _MOST_QUANTIZED_ROWS if weights.quantized else MOST_BLOCK_ROWS):
+        return f"the matmul kernel needs a batch of 1 to {most:,} for these weights, got {batch:,}"
     if features % 8 or channels % 64:
         return f"the matmul kernel needs a multiple of 8 rows and of 64 columns, got {features} by {channels}"
     return limits.unsupported_block(weights, BLOCK_FEATURES * (1 if gate is None else 2))
@@ -98,7 +100,9 @@ def project(
 
     run: Callable[..., Array] = reference.project
     is_matvec = len(x) == 1 and not rank and not limits.unsupported_bands(weights)
-    tokens = Tokens.like(len(x), operand_dtype, forms=(1,) if is_matvec else (16 if rank else 32, MAX_BATCH))
+    tokens = Tokens.like(
+        len(x), operand_dtype, forms=(1,) if is_matvec else (16, 32, MOST_BLOCK_ROWS, 2 * MOST_BLOCK_ROWS)
+    )
     trial = Trial(project, samples.projection, (tokens, WeightFormat.of(weights), 16 * bool(rank)))
     if uses_kernel("project", implementation, why_unsupported(len(x), weights, gate, operand_dtype, rank), trial):
         from pallas_kernels.matmul import kernel, matvec

@@ -1,7 +1,7 @@
-"""A few rows times a weight matrix, at the speed at which the GPU reads the matrix.
+"""Rows times a weight matrix: a few at the speed at which the GPU reads the matrix, and more at its tensor cores'.
 
-A block streams the weights of 64 features. Where that gives too few blocks, several blocks each take a part of
-the input channels, and the parts are added in a fixed order: every run gives the same bits.
+A block streams the weights of 64 features, for up to 128 rows. Where that gives too few blocks, several each take
+a part of the input channels, and the parts are added in a fixed order: every run gives the same bits.
 """
 
 import functools
@@ -21,6 +21,7 @@ from pallas_kernels.common.operands import of_layer
 from pallas_kernels.gpu import card, copies, layouts, tensor_cores
 from pallas_kernels.gpu.copies import Copy
 from pallas_kernels.gpu.layouts import Layout, Ref
+from pallas_kernels.gpu.matmul.projection import swiglu
 from pallas_kernels.gpu.matmul.row_bands import Bands
 from pallas_kernels.gpu.matmul.tiling import Cut
 from pallas_kernels.gpu.matmul.weight_stream import StreamBuffers, WeightStream, tokens_buffer, tokens_layout
@@ -73,13 +74,13 @@ def project(
     matrices = [Bands.of(matrix) for matrix in (weights, gate) if matrix is not None]
     plan = plan_projection(batch, features, Cut.of(weights), matrices=len(matrices), normed=gain is not None)
     index = jnp.int32(0) if layer is None else layer
-    terms = low_rank.terms(x, list(updates[: len(matrices)]), index, gain, eps, plan.rows, operand_dtype)
+    terms = low_rank.terms(x, list(updates[: len(matrices)]), index, gain, eps, plan.all_rows, operand_dtype)
     if not plan.fused_norm:
         if gain is not None:
             x, gain = reference.normalize(x, gain[index], eps), None
         x = x.astype(operand_dtype)
     if batch > ROW_GROUP:  # The copy engine fills up an operand's only group of rows, but not the last of several.
-        x = jnp.pad(x, ((0, plan.rows - batch), (0, 0)))
+        x = jnp.pad(x, ((0, plan.all_rows - batch), (0, 0)))
     operands = Operands(x, matrices, terms, None if layer is None else layer[None], gain, None, None)
 
     def launch(operands: Operands, out_shape: tuple[int, ...], out_dtype: DTypeLike) -> Array:
@@ -92,21 +93,25 @@ def project(
             kernel_name="project",
         )(operands)
 
-    if not plan.fused_finish:
-        parts = launch(
-            operands, (len(matrices), plan.parts, plan.rows, round_up(features, BLOCK_FEATURES)), jnp.float32
-        )
+    padded = plan.all_rows, round_up(features, BLOCK_FEATURES)
+    if plan.parts > 1 and not plan.fused_finish:
+        parts = launch(operands, (len(matrices), plan.parts, *padded), jnp.float32)
         products = [functools.reduce(jnp.add, each) for each in parts[..., :batch, :features]]
         return reference.finish(*products, bias=of_layer(bias, index), residual=residual).astype(out_dtype)
     if bias is not None:  # Past the last feature, copies fill in zeros and drop results, but a bias is loaded.
-        bias = jnp.pad(bias, ((0, 0), (0, -features % BLOCK_FEATURES)))
-    return launch(operands._replace(bias=bias, residual=residual), (batch, features), out_dtype)
+        operands = operands._replace(bias=jnp.pad(bias, ((0, 0), (0, padded[1] - features))))
+    if plan.fused_finish:
+        return launch(operands._replace(residual=residual), (batch, features), out_dtype)
+    out = launch(operands, padded, out_dtype if residual is None else jnp.float32)[:batch, :features]
+    return reference.finish(out, bias=None, residual=residual).astype(out_dtype)
 
 
 def _grid(plan: Tiling, blocks: int) -> dict[str, Any]:
+    """Neighbours have the same weights, and all but one find them in L2."""
+    jobs = blocks * plan.row_blocks
     if plan.fused_finish and card.current().has_tma:
-        return {"grid": (blocks,), "grid_names": ("features",), "cluster": (plan.parts,), "cluster_names": ("part",)}
-    return {"grid": (blocks, plan.parts), "grid_names": ("features", "part")}
+        return {"grid": (jobs,), "grid_names": ("job",), "cluster": (plan.parts,), "cluster_names": ("part",)}
+    return {"grid": (jobs, plan.parts), "grid_names": ("job", "part")}
 
 
 def _allocate(plan: Tiling, operands: Operands, dtype: jnp.dtype, out_dtype: DTypeLike) -> ProjectionBuffers:
@@ -136,19 +141,21 @@ def _kernel(plan: Tiling, eps: float, gmem: Operands, out_gmem: Ref, shared: Pro
     part = lax.axis_index("part")
     finishes = part < plan.finishers
     layer = 0 if gmem.layer is None else gmem.layer[0]
-    features = pl.ds(lax.axis_index("features") * BLOCK_FEATURES, BLOCK_FEATURES)
-    rows_to_finish = pl.ds(part * plan.finisher_rows, plan.finisher_rows)
+    block, row_block = lax.div(lax.axis_index("job"), plan.row_blocks), lax.rem(lax.axis_index("job"), plan.row_blocks)
+    features, rows = pl.ds(block * BLOCK_FEATURES, BLOCK_FEATURES), pl.ds(row_block * plan.rows, plan.rows)
+    own_rows = pl.ds(part * plan.finisher_rows, plan.finisher_rows)
+    rows_to_finish = pl.ds(rows.start + own_rows.start, plan.finisher_rows)
     # A slice that passes the batch is allowed only if its start is traced. Copies fill in zeros, and drop the excess.
-    x_gmem = gmem.x.at[pl.ds(0 * part, plan.rows)]
+    x_gmem = gmem.x.at[rows]
     weights = WeightStream(
         matrices=[stack.at(layer) for stack in gmem.matrices],
-        block=lax.axis_index("features"),
+        block=block,
         first_tile=part * plan.steps,
         tiles=plan.steps,
         smem=shared.weights,
         x_gmem=None if plan.fused_norm else x_gmem,
         x_smem=shared.x,
-        fetch=copies.fetch_once,
+        fetch=copies.fetch_once if plan.row_blocks == 1 else copies.fetch,
     )
 
     # Every read starts before anything is waited for. The norm's go first, lest they queue behind a ring of weights.
@@ -173,24 +180,30 @@ def _kernel(plan: Tiling, eps: float, gmem: Operands, out_gmem: Ref, shared: Pro
         pairs = zip(gmem.terms, products, strict=True)
         return [term.add_to(out, layer, features, rows) if term else out for term, out in pairs]
 
-    def store(*products: Array) -> None:
-        _store(shared, out_gmem.at[rows_to_finish, features], bias, *adapted(rows_to_finish, products))
+    def finished(products: Sequence[Array]) -> Array:
+        return _biased_and_gated(bias, *adapted(rows_to_finish, products))
 
+    def store(*products: Array) -> None:
+        _store(shared, out_gmem.at[rows_to_finish, features], finished(products))
+
+    if plan.parts == 1:
+        if plan.fused_finish:
+            store(*products)
+        else:
+            tensor_cores.store_transposed(out_gmem.at[rows, features], finished(products))
+        return
     if not plan.fused_finish:
         if any(gmem.terms):
-            products = lax.cond(part == 0, functools.partial(adapted, pl.ds(0, plan.rows)), list, products)
+            products = lax.cond(part == 0, functools.partial(adapted, rows), list, products)
         for i, product in enumerate(products):
-            tensor_cores.store_transposed(out_gmem.at[i, part, :, features], product)
-        return
-    if plan.parts == 1:
-        store(*products)
+            tensor_cores.store_transposed(out_gmem.at[i, part, rows, features], product)
         return
 
     for i, product in enumerate(products):
         shared.products[i] = product
     plgpu.barrier_arrive(shared.products_written)
     plgpu.barrier_wait(shared.products_written)
-    pl.when(finishes)(lambda: store(*_add_parts(shared.products, plan.parts, rows_to_finish)))
+    pl.when(finishes)(lambda: store(*_add_parts(shared.products, plan.parts, own_rows)))
     plgpu.barrier_arrive(shared.products_read)
     plgpu.barrier_wait(shared.products_read)
 
@@ -215,12 +228,14 @@ def _add_parts(products_smem: Ref, parts: int, rows: pl.Slice) -> list[Array]:
     ]
 
 
-def _store(shared: ProjectionBuffers, out_gmem: Ref, bias: Array | None, out: Array, gate: Array | None = None) -> None:
-    """Finishes the `[features, rows]` products, and stores them as `[rows, features]`."""
+def _biased_and_gated(bias: Array | None, out: Array, gate: Array | None = None) -> Array:
     if bias is not None:
         out += layouts.spread(bias, [0], out.shape, PRODUCT)
-    if gate is not None:
-        out *= gate / (1 + jnp.exp(-gate))
+    return out if gate is None else swiglu(gate, out)
+
+
+def _store(shared: ProjectionBuffers, out_gmem: Ref, out: Array) -> None:
+    """Stores `[features, rows]` as `[rows, features]`, with any residual."""
     out = plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED)
     if shared.residual is not None:
         plgpu.barrier_wait(shared.residual_landed)

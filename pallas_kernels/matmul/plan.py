@@ -1,11 +1,11 @@
-"""How the tensor-core kernel cuts a projection into blocks and tiles. The constants were measured on an H100."""
+"""How the tensor-core kernel cuts a projection into blocks and tiles. The constants were measured on Hopper."""
 
 import dataclasses
 import math
 
 from pallas_kernels.gpu import card
 from pallas_kernels.gpu.matmul.tiling import Cut
-from pallas_kernels.gpu.tiles import ROW_GROUP, round_up
+from pallas_kernels.gpu.tiles import MOST_BLOCK_ROWS, ROW_GROUP, round_up
 
 BLOCK_FEATURES = 64
 """The rows of a tensor-core operand."""
@@ -18,6 +18,9 @@ _BUSY_SHARE = 0.965
 
 _SHARE_WITHOUT_CLUSTERS = 2 / 3
 """For weights and for levels. Threads copy more slowly than the copy engine, but parts cost a further launch."""
+
+_MANY_ROWS, _SHARE_FOR_MANY_ROWS, _LEAST_CHANNELS_FOR_MANY_ROWS = 64, 1.4, 2048
+"""With more rows than that, an SM needs two blocks to keep its tensor cores busy, and each all its memory for tiles."""
 
 _MOST_PARTS = 4
 _SHARE_FOR_WIDE_CLUSTERS = 0.73
@@ -38,7 +41,8 @@ _MOST_FUSED_NORM_ELEMENTS = 16 * 1024
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     rows: int
-    """The batch, rounded up to whole groups."""
+    """Of a block, in whole groups."""
+    row_blocks: int
     channels: int
     parts: int
     """The blocks that have the same features, and each a part of the channels."""
@@ -46,7 +50,13 @@ class Tiling:
     stages: int
     fused_norm: bool
     fused_finish: bool
-    """Whether those blocks, as a cluster, add up their parts and apply bias, gate and residual. If not, XLA does."""
+    """Whether those blocks, as a cluster, add up their parts and store the result through shared memory.
+
+    If not, XLA adds up the parts and the residual."""
+
+    @property
+    def all_rows(self) -> int:
+        return self.rows * self.row_blocks
 
     @property
     def part_channels(self) -> int:
@@ -67,9 +77,12 @@ class Tiling:
 
 
 def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, normed: bool) -> Tiling:
-    rows, clusters, channels = round_up(batch, ROW_GROUP), -(-features // BLOCK_FEATURES), cut.columns
+    row_blocks, channels = -(-batch // MOST_BLOCK_ROWS), cut.columns
+    rows, clusters = round_up(-(-batch // row_blocks), ROW_GROUP), row_blocks * -(-features // BLOCK_FEATURES)
     scaling_bytes = cut.scaling_bytes_of(matrices * BLOCK_FEATURES)
-    if cut.scaling:
+    if paired_parts := _parts_for_many_rows(clusters, channels) if rows > _MANY_ROWS else 0:
+        parts = paired_parts
+    elif cut.scaling:
         crowded = scaling_bytes + 4 * rows * BLOCK_FEATURES * (2 + matrices) > _MOST_BYTES_BESIDE_THE_RING
         parts = 1 if crowded else _parts_of_levels(clusters, cut)
     else:
@@ -78,7 +91,7 @@ def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, norme
 
     spare = gpu.room - scaling_bytes - cut.least_ring_bytes(matrices * BLOCK_FEATURES, rows)
     finish_bytes = 4 * rows * BLOCK_FEATURES * (2 + matrices * (parts > 1))  # the result, the residual and the parts
-    fused_finish = (parts == 1 or gpu.has_tma) and finish_bytes <= spare
+    fused_finish = (parts == 1 or gpu.has_tma) and finish_bytes <= spare and not paired_parts
     norm_bytes = (4 + 2) * rows * channels  # x before and after the norm
     is_small = rows <= _MOST_FUSED_NORM_ROWS and rows * channels <= _MOST_FUSED_NORM_ELEMENTS
     fused_norm = normed and one_wave and is_small and norm_bytes <= spare - finish_bytes * fused_finish
@@ -100,7 +113,13 @@ def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, norme
         _MOST_WEIGHT_BYTES_IN_FLIGHT // (weight_bytes * tile_channels),
         channels // parts // tile_channels,
     )
-    return Tiling(rows, channels, parts, tile_channels, stages, fused_norm, fused_finish)
+    return Tiling(rows, row_blocks, channels, parts, tile_channels, stages, fused_norm, fused_finish)
+
+
+def _parts_for_many_rows(clusters: int, channels: int) -> int:
+    """The fewest with which most SMs have two blocks, or 0 if the matrix is too small for that."""
+    fitting = [1] + [n for n in (2, 4) if channels % (128 * n) == 0 and channels // n >= _LEAST_CHANNELS_FOR_MANY_ROWS]
+    return next((parts for parts in fitting if clusters * parts >= card.multiprocessors() * _SHARE_FOR_MANY_ROWS), 0)
 
 
 def _parts_of_levels(clusters: int, cut: Cut) -> int:

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels import matmul
+from pallas_kernels.gpu.tiles import MOST_BLOCK_ROWS
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.model.context import Context, LayerIndex
 from qwen3_jax.model.hooks import Activations
@@ -63,10 +64,11 @@ def scan_layers(
 def _suits_unrolling(layers: Layer, context: Context) -> bool:
     """Unrolled, a step is one CUDA graph with constant layer indices, and each kernel is still compiled only once.
 
-    But XLA would compile its own matrix products anew for each layer.
+    But XLA would compile its own matrix products anew for each layer, which only a batch's many steps repay.
     """
-    tokens, compute = context.token_positions.size, context.compute
-    if compute.implementation == "xla":
+    (batch, time), compute = context.token_positions.shape, context.compute
+    tokens = min(batch, MOST_BLOCK_ROWS) if time == 1 else batch * time
+    if compute.implementation == "xla" or tokens > MOST_BLOCK_ROWS:
         return False
     return not matmul.why_unsupported(tokens, layers.attention.qkv.matrix, None, compute.dtype)
 

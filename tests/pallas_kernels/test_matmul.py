@@ -102,6 +102,8 @@ CASES = ADAPTED | {
     "Qwen3.5 inputs, part of a last block": Case(8, 8224, 1024, "gain"),
     "every term, less than a block": Case(3, 24, 256, "gain bias gate residual", out_dtype="bfloat16"),
     "every term, 128 rows": Case(128, 1536, 576, "gain bias gate residual"),
+    "every term, two blocks on each SM": Case(77, 12296, 256, "gain bias gate residual update", out_dtype="bfloat16"),
+    "8B down, 100 rows": Case(100, 4096, 12288, "bias residual update", x_dtype="bfloat16"),
     "x beyond float16": Case(5, 128, 64, "gain gate residual", dtype="float16", x_scale=1e5),
 }
 
@@ -137,7 +139,7 @@ def test_kernel_lowers_for_cuda(name):
 
 @needs_mosaic
 @pytest.mark.parametrize(
-    "batch", [8, 32, 128, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 16, 24, 40, 64, 120))]
+    "batch", [8, 32, 128, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 16, 24, 40, 64, 120, 130, 1024))]
 )
 @pytest.mark.parametrize(("levels", "group_size"), [(None, None), ("uint8", 128), ("uint8", 32), ("int8", 64)])
 @pytest.mark.parametrize(
@@ -161,7 +163,7 @@ def test_every_plan_covers_the_channels_and_fits_in_shared_memory(batch, levels,
     for features, channels, matrices, normed in itertools.product(sides, sides, (1, 2), (False, True)):
         matrix = abstract_matrix(features, channels)
         if why_unsupported(batch, matrix, matrix if matrices == 2 else None, jnp.bfloat16):
-            assert levels and matrix.groups * matrices > (400 if capability == "9.0" else 150)
+            assert matrix.groups * matrices > (400 if capability == "9.0" else 150) if levels else batch > 128
             continue
         plan = plan_projection(batch, features, Cut.of(matrix), matrices=matrices, normed=normed)
         assert plan.parts * plan.steps * plan.tile_channels == channels

@@ -102,11 +102,16 @@ def test_one_token(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("name", "tokens"), list(zip(CASES, [8, 16, 3, 128, 40, 2, 32, 24, 8, 64, 16, 8, 72, 8, 100, 5], strict=True))
+    ("name", "tokens"),
+    [
+        *zip(CASES, [8, 16, 3, 128, 40, 2, 32, 24, 8, 64, 16, 8, 72, 8, 100, 5], strict=True),
+        *[("8B gate and up", 1024), ("8B down", 500), ("5 groups", 130), ("groups of 96", 24), ("int8 head", 256)],
+        *[("FP8", 192), *((name, 32) for name in EXTREMES)],
+    ],
 )
 def test_several_tokens(name, tokens):
     dtype = "float16" if tokens in (2, 40) else "bfloat16"
-    operands, run = CASES[name].operands(tokens, dtype), support.with_poisoned_outputs(kernel(dtype))
+    operands, run = (CASES | EXTREMES)[name].operands(tokens, dtype), support.with_poisoned_outputs(kernel(dtype))
     got = run(operands)
     assert support.relative_error(got, in_float64(**operands)) < 2 * support.ROUNDING[dtype]
     assert support.same_bits(got, run(operands))
@@ -161,7 +166,7 @@ def test_several_tokens_interpreted(levels):
 
 
 @pytest.mark.parametrize(
-    ("name", "tokens"), [("5 groups", 1), ("FP8 with offsets", 1), ("9 groups of 64", 8), ("the least", 40)]
+    ("name", "tokens"), [("5 groups", 1), ("FP8 with offsets", 1), ("9 groups of 64", 8), ("the least", 140)]
 )
 def test_lowers(name, tokens):
     support.lower_for_cuda(kernel("bfloat16"), CASES[name].operands(tokens, "bfloat16"))

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.gpu import copies, layouts, tensor_cores
+from pallas_kernels.gpu import card, copies, layouts, tensor_cores
 from pallas_kernels.gpu.copies import Copy
 from pallas_kernels.gpu.layouts import Layout, Ref
 from pallas_kernels.gpu.matmul import quantized_products
@@ -25,11 +25,10 @@ from pallas_kernels.gpu.matmul.unpack import PRODUCT_UNIT
 from pallas_kernels.gpu.tensor_cores import BY_ROW, PRODUCT, SWIZZLE, Sum, operand_buffer
 from pallas_kernels.gpu.tiles import TILE_ROWS
 
-_MOST_UNWIDENED_ROWS = 32
-
 
 def _stay_unwidened(cut: Cut, rows: int, dtype: DTypeLike) -> bool:
-    return bool(cut.scaling) and rows <= _MOST_UNWIDENED_ROWS and dtype == jnp.bfloat16
+    """With more rows `mma.sync` would be the limit, and widened weights can go through the faster `wgmma`."""
+    return bool(cut.scaling) and rows <= (16 if card.current().has_wgmma else 32) and dtype == jnp.bfloat16
 
 
 def _tokens_swizzle(cut: Cut, rows: int, dtype: DTypeLike) -> int:
@@ -109,7 +108,8 @@ class WeightStream(NamedTuple):
 
         def add_all(*sums: Sum) -> list[jax.Array]:
             add = quantized_products.add_widened if self._cut.scaling else self._add_weights
-            return [each.total() for each in self._each_tile(add, list(sums))]
+            unit = quantized_products.widened_unit(self._cut, self.x_smem.dtype)
+            return [each.total() * (1 / unit) for each in self._each_tile(add, list(sums))]
 
         return tensor_cores.accumulate(add_all, *[shape] * len(self.matrices))
 
