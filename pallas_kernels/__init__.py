@@ -5,6 +5,7 @@ The kernels are imported only when they are asked for, since they need a newer J
 
 from pallas_kernels.common.key_values import KeyValues
 from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.mixed import Mixed
 from pallas_kernels.common.position import Position
 from pallas_kernels.decode_attention import decode_attention
 from pallas_kernels.expert_matvec import project_experts
@@ -16,6 +17,7 @@ from pallas_kernels.prefill_attention import prefill_attention
 __all__ = [
     "KeyValues",
     "Matrix",
+    "Mixed",
     "Position",
     "Weights",
     "decode_attention",

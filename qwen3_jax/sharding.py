@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from pallas_kernels import KeyValues
 from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.mixed import Mixed
 from pallas_kernels.common.recurrent import Recurrent
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
@@ -50,7 +51,8 @@ _SPLIT_AXIS = {
 
 
 def split_axis(path: str) -> int | None:
-    return _SPLIT_AXIS.get(path)
+    """The parts of a `Mixed` stack, whose paths end in their numbers, are split as it is."""
+    return _SPLIT_AXIS.get(path.rstrip("/0123456789"))
 
 
 def follows_sum(path: str) -> bool:
@@ -111,6 +113,8 @@ def placed(mesh: Mesh | None, params: Mapping[str, Any]) -> dict[str, Any]:
     """
 
     def place(path: str, param: Any) -> Any:
+        if isinstance(param, Mixed):
+            return param.map(functools.partial(place, path))
         where = param_sharding(mesh, path, param.shape)
         if isinstance(param, Matrix):
             param = _in_whole_groups(path, param, ways=param.shape[-1] // where.shard_shape(param.shape)[-1])

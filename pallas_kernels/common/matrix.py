@@ -35,6 +35,8 @@ class Matrix:
     offsets: Float[Array, "*stack out groups"] | None = None
     index: tuple[ArrayLike, ...] = ()
     """Into the first axes of those arrays."""
+    fp4: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether the two levels of a byte are floats: a sign, and then 0, 0.5, 1, 1.5, 2, 3, 4 or 6 (E2M1)."""
 
     @staticmethod
     def of(weight: "Matrix | Array") -> "Matrix":
@@ -71,7 +73,7 @@ class Matrix:
 
     @property
     def arrays(self) -> dict[str, Any]:
-        """Those that it has, by name. `Matrix(**arrays)` is the way back."""
+        """Those that it has, by name."""
         named = {"values": self.values, "scales": self.scales, "offsets": self.offsets}
         return {name: array for name, array in named.items() if array is not None}
 
@@ -87,7 +89,7 @@ class Matrix:
 
     def map(self, function: Callable[[Any], Any]) -> "Matrix":
         """The matrix of `function` of each array, such as some of its rows. It has no index."""
-        return Matrix(**{name: function(array) for name, array in self.arrays.items()})
+        return Matrix(**{name: function(array) for name, array in self.arrays.items()}, fp4=self.fp4)
 
     def split(self, groups: int) -> "Matrix":
         """The same weights in a multiple of the groups, in NumPy or JAX."""
@@ -109,7 +111,7 @@ class Matrix:
         if self.packing == 1 or self.group_size % 2:
             return [self.read(rows)]
         part = self.map(lambda array: self.cut(array, rows))
-        return [part._scaled(levels) for levels in unpack(part.values)]
+        return [part._scaled(levels) for levels in unpack(part.values, self.fp4)]
 
     def cut(self, array: Array, rows: Part | None = None, columns: Part | None = None) -> Shaped[Array, "rows columns"]:
         """A single matrix's share of one of the arrays, as it is stored, or a part of that."""
@@ -128,7 +130,8 @@ class Matrix:
         """Of all that the arrays hold, whatever the index."""
         if not self.quantized:
             return self.values
-        return self._scaled(jnp.stack(unpack(self.values), axis=-1).reshape(*self.values.shape[:-1], self.shape[-1]))
+        levels = jnp.stack(unpack(self.values, self.fp4), axis=-1)
+        return self._scaled(levels.reshape(*self.values.shape[:-1], self.shape[-1]))
 
     def _scaled(self, levels: Float32[Array, "*stack out columns"]) -> Float32[Array, "*stack out columns"]:
         assert self.scales is not None
@@ -151,9 +154,16 @@ def pack(levels: Any) -> Any:
     return levels[..., ::2] | levels[..., 1::2] << 4
 
 
-def unpack(values: Shaped[Array, "*shape"]) -> list[Float32[Array, "*shape"]]:
+def unpack(values: Shaped[Array, "*shape"], fp4: bool = False) -> list[Float32[Array, "*shape"]]:
     """The levels: for 4 bits those of the even columns and those of the odd ones, or else all in one array."""
     if values.dtype != jnp.uint8:
         return [values.astype(jnp.float32)]
     pairs = values.astype(jnp.int32)  # Processors shift words faster than bytes.
-    return [(pairs & 15).astype(jnp.float32), (pairs >> 4).astype(jnp.float32)]
+    return [_e2m1(bits) if fp4 else bits.astype(jnp.float32) for bits in (pairs & 15, pairs >> 4)]
+
+
+def _e2m1(bits: Array) -> Array:
+    """From 1 up, the three low bits are a float32's exponent and first digit, but for its bias."""
+    size = bits & 7
+    exponent_and_digit = jnp.where(size < 2, 252 * size, 252 + size)
+    return lax.bitcast_convert_type(exponent_and_digit << 22 | (bits & 8) << 28, jnp.float32)

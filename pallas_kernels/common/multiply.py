@@ -165,7 +165,7 @@ def _quantized_strips(x: Tokens, matrix: Matrix) -> Products:
 
     def strip(first: int) -> Float32[Array, "out width"]:
         values = matrix.cut(matrix.values, columns=(first, width))
-        planes = [_fp8_over_256(values)] if is_fp8 else unpack(values)
+        planes = [_fp8_over_256(values)] if is_fp8 else unpack(values, matrix.fp4)
         return _total(plane * part[first : first + width] for plane, part in zip(planes, parts, strict=True))
 
     def group(number: int) -> Float32[Array, "out width"]:

@@ -1,6 +1,7 @@
 """Tokens through their chosen experts, with the experts' weights read in place."""
 
 import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -10,6 +11,7 @@ from pallas_kernels import expert_matvec
 from pallas_kernels.common import operands, samples
 from pallas_kernels.common.dispatch import Implementation, uses_kernel
 from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.mixed import Mixed, PartAt
 from pallas_kernels.common.samples import Tokens, WeightFormat
 from pallas_kernels.common.trials import Trial
 from pallas_kernels.expert_matmul import reference
@@ -40,9 +42,9 @@ def why_unsupported(tokens: int, gate: Matrix, up: Matrix, down: Matrix, dtype: 
 def run_experts(
     x: Float[Array, "tokens hidden"],
     chosen: Int32[Array, "tokens chosen"],
-    gate: Float[Array, "*layers experts width hidden"] | Matrix,
-    up: Float[Array, "*layers experts width hidden"] | Matrix,
-    down: Float[Array, "*layers experts hidden width"] | Matrix,
+    gate: Float[Array, "*layers experts width hidden"] | Matrix | Mixed,
+    up: Float[Array, "*layers experts width hidden"] | Matrix | Mixed,
+    down: Float[Array, "*layers experts hidden width"] | Matrix | Mixed,
     *,
     layer: ArrayLike | None,
     gain: Float[Array, "*layers hidden"] | None = None,
@@ -53,7 +55,11 @@ def run_experts(
     """Each token's SwiGLU by each of its experts. `x` is first normalised and rounded as in `project`.
 
     The kernels need stacks, and a `layer`. With several tokens of bfloat16, they round the results to that too.
+    If one stack is `Mixed`, all three are, in the same pattern.
     """
+    if isinstance(gate, Mixed) or isinstance(up, Mixed) or isinstance(down, Mixed):
+        options: dict = {"eps": eps, "operand_dtype": operand_dtype or jnp.bfloat16, "implementation": implementation}
+        return _run_mixed(functools.partial(run_experts, x, chosen, **options), (gate, up, down), layer, gain)
     gate, up, down = map(operands.check_matrix, ("gate", "up", "down"), (gate, up, down))
     if len(up.shape) != (3 if layer is None else 4) or chosen.ndim != 2 or not chosen.size:
         raise ValueError(
@@ -80,3 +86,14 @@ def run_experts(
     gain, gate, up, down = operands.of_layer((gain, gate, up, down), index)
     x = jnp.asarray(x if gain is None else normalize(x, gain, eps), dtype)
     return reference.run_experts(x, chosen.clip(0, experts - 1), gate, up, down)
+
+
+def _run_mixed(run: Callable[..., Array], stacks: tuple, layer: ArrayLike | None, gain: Array | None) -> Array:
+    if layer is None or len({getattr(stack, "patterns", None) for stack in stacks}) > 1:
+        raise ValueError("Mixed experts need a `layer`, and the same patterns in gate, up and down")
+
+    def of_part(_: object, parts: list[PartAt]) -> Array:
+        ((number, index, layers),) = parts
+        return run(*(stack.parts[number] for stack in stacks), layer=index, gain=None if gain is None else gain[layers])
+
+    return stacks[0].at_layer(layer, of_part)

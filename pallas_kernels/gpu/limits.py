@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.mixed import Stack, matrices_of
 from pallas_kernels.gpu import card
 from pallas_kernels.gpu.matmul.tiling import Cut
 from pallas_kernels.gpu.tiles import CHUNK_BYTES, DELTA_HEAD_DIM, MOST_BLOCK_ROWS, TILE_ROWS
@@ -42,6 +43,8 @@ def unsupported_quantization(matrix: Matrix) -> str | None:
         return None
     if matrix.values.dtype not in (jnp.uint8, jnp.int8, jnp.float8_e4m3fn):
         return f"levels must be int8, float8_e4m3fn, or pairs in uint8, got {matrix.values.dtype}"
+    if matrix.fp4:
+        return "the kernels do not read FP4"
     group, row = CHUNK_BYTES * matrix.packing, 2 * CHUNK_BYTES * matrix.packing
     if matrix.group_size % group or matrix.shape[-1] % row:
         found = f"{matrix.group_size} and {matrix.shape[-1]}"
@@ -56,8 +59,11 @@ def unsupported_precision(matrix: Matrix, dtype: DTypeLike) -> str | None:
     return None
 
 
-def unsupported_pair(weights: Matrix, gate: Matrix | None) -> str | None:
-    if gate is not None and Cut.of(gate) != Cut.of(weights):
+def unsupported_pair(weights: Stack, gate: Stack | None) -> str | None:
+    def storage(stack: Stack) -> tuple:
+        return getattr(stack, "patterns", None), [*map(Cut.of, matrices_of(stack))]
+
+    if gate is not None and storage(gate) != storage(weights):
         return "a gate must be stored as its weights are, with the same levels and groups"
     return None
 

@@ -10,11 +10,12 @@ from jaxtyping import Array, ArrayLike, Float
 from pallas_kernels.common import operands, samples
 from pallas_kernels.common.dispatch import Implementation, uses_kernel
 from pallas_kernels.common.matrix import LowRank, Matrix
+from pallas_kernels.common.mixed import Mixed
 from pallas_kernels.common.samples import Tokens, WeightFormat
 from pallas_kernels.common.trials import Trial
 from pallas_kernels.gpu import limits
 from pallas_kernels.gpu.tiles import MOST_BLOCK_ROWS
-from pallas_kernels.matmul import reference
+from pallas_kernels.matmul import mixed, reference
 from pallas_kernels.matmul.plan import BLOCK_FEATURES
 
 _MOST_RANK = 768
@@ -50,13 +51,13 @@ def why_unsupported(batch: int, weights: Matrix, gate: Matrix | None, dtype: DTy
 
 def project(
     x: Float[Array, "batch in"],
-    weights: Float[Array, "*layers out in"] | Matrix,
+    weights: Float[Array, "*layers out in"] | Matrix | Mixed,
     *,
     layer: ArrayLike | None = None,
     gain: Float[Array, "*layers in"] | None = None,
     eps: float = 1e-6,
     bias: Float[Array, "*layers out"] | None = None,
-    gate: Float[Array, "*layers out in"] | Matrix | None = None,
+    gate: Float[Array, "*layers out in"] | Matrix | Mixed | None = None,
     residual: Float[Array, "batch out"] | None = None,
     update: LowRank | None = None,
     gate_update: LowRank | None = None,
@@ -71,6 +72,10 @@ def project(
     An adapter's `update` and `gate_update` count as added to the weights and to the gate.
     With `layer`, all those are stacks, as the gain and the bias are, of which that layer is read in place.
     """
+    if isinstance(weights, Mixed) or isinstance(gate, Mixed):
+        added: dict = {"update": update, "gate_update": gate_update, "bias": bias, "residual": residual}
+        how: dict = {"operand_dtype": operand_dtype, "out_dtype": out_dtype, "implementation": implementation}
+        return mixed.project(project, x, weights, layer=layer, gain=gain, eps=eps, gate=gate, **added, **how)
     weights, gate = operands.gated_pair(weights, gate)
     operand_dtype = operands.operand_type(weights, operand_dtype)
     if x.ndim != 2 or len(weights.shape) != (2 if layer is None else 3):

@@ -45,7 +45,9 @@ def finish(out: Array, gate: Array | None = None, *, bias: Array | None, residua
     return out if residual is None else out + residual
 
 
+def low_rank(x: Float[Array, "batch in"], update: LowRank) -> Float[Array, "batch out"]:
+    return product("tr,or->to", product("ti,ri->tr", x, update.a, x.dtype), update.b, x.dtype)
+
+
 def _adapted(x: Float[Array, "batch in"], matrix: Matrix, update: LowRank | None) -> Float[Array, "batch out"]:
-    if update is None:
-        return multiply(x, matrix)
-    return multiply(x, matrix) + product("tr,or->to", product("ti,ri->tr", x, update.a, x.dtype), update.b, x.dtype)
+    return multiply(x, matrix) if update is None else multiply(x, matrix) + low_rank(x, update)

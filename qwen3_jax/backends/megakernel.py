@@ -17,7 +17,7 @@ from qwen3_jax.cache import Cache
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.blocks.delta_net import GatedDeltaNet
 from qwen3_jax.model.blocks.mixture import Mixture
-from qwen3_jax.model.parameters.paths import is_quantized
+from qwen3_jax.model.parameters.paths import has_mixed, is_quantized
 
 
 def run(
@@ -37,6 +37,7 @@ def why_unsupported(model: Decoder, batch: int, records: bool) -> str | None:
         "apply the config's sliding_window": config.sliding_window is not None,
         "add a bias to anything but q, k and v": config.out_bias or config.mlp_bias or config.head_bias,
         "compute LayerNorm or GELU": config.norm == "layer" or config.activation != "swiglu",
+        "read a stack whose matrices differ in format": model.quantized and has_mixed(model),
         "read a quantized gate of a shared expert": is_quantized(getattr(model.layers.mlp, "shared_gate", None)),
     }
     if feature := next((feature for feature, is_needed in cannot.items() if is_needed), None):

@@ -9,7 +9,7 @@ from qwen3_jax.checkpoint.load import load_weights
 from qwen3_jax.checkpoint.locate.source import Location, Source, find
 from qwen3_jax.checkpoint.safetensors.reader import DraftReader
 from qwen3_jax.checkpoint.tensors import placement
-from qwen3_jax.checkpoint.tensors.reader import Reader
+from qwen3_jax.checkpoint.tensors.reader import Reader, params_in
 from qwen3_jax.config.drafts import DFlashConfig, check_vocabulary, is_dflash, parse_dflash_config
 from qwen3_jax.errors import prefixed
 from qwen3_jax.files import read_json_object
@@ -17,7 +17,7 @@ from qwen3_jax.generation.speculation.dflash_network import DFlash, dflash_shape
 from qwen3_jax.memory import require_memory
 from qwen3_jax.model import Decoder, vocab_size
 from qwen3_jax.model.parameters import names
-from qwen3_jax.model.parameters.paths import in_dtype, narrow_matrices
+from qwen3_jax.model.parameters.paths import narrow_matrices
 
 _OWN_TENSORS = {"context/weight": "fc.weight", "context_norm/gain": "hidden_norm.weight"}
 
@@ -69,6 +69,6 @@ def load_draft_weights(checkpoint: DraftCheckpoint, target: Decoder, progress: b
         narrow = bool(narrow_matrices(target.params))
         return load_weights(checkpoint, target.dtype, None, target.mesh, progress, keep_16_bits=narrow)
     reader = checkpoint.open_weights(progress)
-    wanted = sharding.placed(target.mesh, in_dtype(reader.stored_params(), target.dtype))
+    wanted = sharding.placed(target.mesh, params_in(reader, target.dtype))
     require_memory("the draft", sharding.bytes_on_a_device(target.mesh, wanted))
     return DFlash(checkpoint.config, placement.read_to_devices(reader, wanted, "Loading the draft", progress))

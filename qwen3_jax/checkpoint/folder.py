@@ -16,16 +16,17 @@ from qwen3_jax.checkpoint.orbax.manifest import Manifest, read_manifest
 from qwen3_jax.checkpoint.peft import Adapter, find_adapter, open_adapter
 from qwen3_jax.checkpoint.safetensors.reader import DraftReader, SafetensorsReader
 from qwen3_jax.checkpoint.tensors.quantizing_reader import QuantizingReader
-from qwen3_jax.checkpoint.tensors.reader import NoDraft, Reader
+from qwen3_jax.checkpoint.tensors.reader import NoDraft, Reader, params_in
 from qwen3_jax.config import ModelConfig, RopeScaling, read_config, read_packings
 from qwen3_jax.config.architectures import ARCHITECTURES
 from qwen3_jax.config.drafts import is_dflash
+from qwen3_jax.config.quantization import modelopt_fields
 from qwen3_jax.dtypes import FLOATS
-from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.errors import Qwen3Error, prefixed
 from qwen3_jax.files import read_json_object
 from qwen3_jax.model.parameters import names
 from qwen3_jax.model.parameters.mtp import mtp_config, mtp_pieces, mtp_shapes
-from qwen3_jax.model.parameters.paths import Abstract, abstract_by_path, in_dtype, narrowed
+from qwen3_jax.model.parameters.paths import Abstract, abstract_by_path, narrowed
 from qwen3_jax.quantization.scheme import Scheme, quantized_as
 
 
@@ -46,8 +47,8 @@ class Checkpoint(Location):
         """The levels that most of the layers' weights have, for a checkpoint that stays quantized."""
         if self.manifest:
             return self.manifest.quantized
-        levels = [each.levels for each in read_packings(self.config_fields) if each.format != "fp8"]
-        return "int4" if "int4" in levels else next(iter(levels), None)  # An embedding in 8 bits may come first.
+        levels = [each.levels for each in read_packings(self.config_fields)]
+        return min(levels, key=lambda name: name[-1], default=None)  # An embedding in 8 bits may come first.
 
     def expected_params(self, dtype: np.dtype, keep_16_bits: bool = False) -> dict[str, Abstract]:
         """By path, as far as they can be told without a download."""
@@ -58,9 +59,9 @@ class Checkpoint(Location):
         if self.quantized is None:
             return plain
         try:
-            stored = in_dtype(self._as_stored.stored_params(), dtype)
+            stored = params_in(self._as_stored, dtype)
         except shards.MissingWeights:
-            return quantized_as(Scheme(self.quantized), plain)
+            return quantized_as(Scheme("int4" if self.quantized == "fp4" else self.quantized), plain)
         return {path: stored.get(path, plain[path]) for path in plain}
 
     def open_weights(self, progress: bool, scheme: Scheme | None = None) -> Reader:
@@ -92,17 +93,12 @@ class Checkpoint(Location):
         return OrbaxReader(self.folder, config, self.manifest, mtp_head=True)
 
     def _reader(self, scheme: Scheme | None) -> Reader:
-        if scheme is None:
-            return self._as_stored
-        return QuantizingReader(self._new_reader(keep_fp8=True) if scheme.name == "fp8" else self._as_stored, scheme)
+        return self._as_stored if scheme is None else QuantizingReader(self._as_stored, scheme)
 
     @functools.cached_property
     def _as_stored(self) -> Reader:
-        return self._new_reader(keep_fp8=False)
-
-    def _new_reader(self, keep_fp8: bool) -> Reader:
         if self.manifest is None:
-            return SafetensorsReader(self.folder, self.config, read_packings(self.config_fields), keep_fp8)
+            return SafetensorsReader(self.folder, self.config, read_packings(self.config_fields))
         from qwen3_jax.checkpoint.orbax.reader import OrbaxReader  # Spares other loads the import of TensorStore.
 
         return OrbaxReader(self.folder, self.config, self.manifest)
@@ -129,6 +125,9 @@ def open_checkpoint(
     if is_dflash(fields := read_json_object(path)):
         raise Qwen3Error(f"{location.name} is a DFlash draft. Load the model that it is for, and pass it as draft=")
     config = read_config(path, rope_scaling)
+    if not fields.get("quantization_config") and (own := location.folder / layout.MODELOPT_CONFIG).exists():
+        with prefixed(own):
+            fields |= modelopt_fields(read_json_object(own))
     return Checkpoint(**vars(location), config=config, config_fields=fields, manifest=manifest, adapter=found)
 
 

@@ -2,6 +2,7 @@
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 TEMPLATES = "additional_chat_templates"
 """A folder with a `NAME.jinja` for each chat template but the default one."""
 
@@ -29,6 +30,7 @@ COMPANIONS = (GENERATION_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES, *EMBEDDING_F
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+ABOUT_WEIGHTS = (SHARD_INDEX, MODELOPT_CONFIG)
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

@@ -11,12 +11,13 @@ from qwen3_jax import sharding
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.locate.source import Source
 from qwen3_jax.checkpoint.tensors import placement
+from qwen3_jax.checkpoint.tensors.reader import params_in
 from qwen3_jax.config import RopeScaling
 from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.footprint import require_memory_for
 from qwen3_jax.model.parameters.lora import check_lora, low_rank_updates, replace_tensors
-from qwen3_jax.model.parameters.paths import in_dtype, is_quantized, narrowed, nested
+from qwen3_jax.model.parameters.paths import is_quantized, narrowed, nested
 from qwen3_jax.quantization.scheme import Scheme, optional_scheme, quantized_as
 from qwen3_jax.weights.adapt import beside, merge_into
 
@@ -60,8 +61,8 @@ def load_weights(
     lora = checkpoint.adapter.read(checkpoint.config, progress) if checkpoint.adapter else None
 
     reader = checkpoint.open_weights(progress, scheme)
-    stored = reader.stored_params()
-    params = in_dtype(stored, dtype)
+    stored: dict[str, Any] = reader.stored_params()
+    params = params_in(reader, dtype)
     if keep_16_bits:
         params = narrowed(params, lambda path: stored[path].dtype)
     if params != expected:

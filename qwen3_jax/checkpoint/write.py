@@ -27,16 +27,17 @@ from qwen3_jax.checkpoint.orbax import paths
 from qwen3_jax.checkpoint.orbax.manifest import write_manifest
 from qwen3_jax.checkpoint.safetensors.writer import write_safetensors
 from qwen3_jax.checkpoint.tensors.lazy_params import LazyParams
-from qwen3_jax.checkpoint.tensors.reader import Reader, read_region, whole
-from qwen3_jax.config import config_fields, read_packings
+from qwen3_jax.checkpoint.tensors.reader import Reader, params_in, read_region, whole
+from qwen3_jax.config import config_fields
 from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import Format, read_json_object
 from qwen3_jax.interrupts import uninterrupted
 from qwen3_jax.model import Decoder
-from qwen3_jax.model.parameters.paths import Abstract, abstract, by_path, check_params, in_dtype, nested, tree_bytes
+from qwen3_jax.model.parameters.paths import abstract, by_path, check_params, nested, tree_bytes
 from qwen3_jax.progress import progress_bar
-from qwen3_jax.quantization.scheme import Scheme, commonest_levels, is_matrix, optional_scheme
+from qwen3_jax.quantization.parts import in_parts
+from qwen3_jax.quantization.scheme import Scheme, is_matrix, optional_scheme
 from qwen3_jax.weights import quantize
 from qwen3_jax.weights.adapt import merge_into
 
@@ -65,7 +66,7 @@ def convert(
 ) -> Path:
     """Writes a checkpoint again in the format `to`, with its tokenizer and other small files; returns the folder.
 
-    The weights keep their bits, unless `dtype` or `quantize` is given; those of Qwen's FP8 checkpoints become bfloat16.
+    The weights keep their bits, unless `dtype` or `quantize` is given.
     With an adapter, the model is loaded whole, merged, and then quantized if that is asked for. Without one, the
     accelerator is used only to quantize. Under `jax.distributed`, the same holds as for `save`.
     """
@@ -99,28 +100,29 @@ def _with_mtp_head(
 
 
 def _of_reader(reader: Reader, dtype: np.dtype | None) -> LazyParams:
-    params = reader.stored_params() if dtype is None else in_dtype(reader.stored_params(), dtype)
+    params = reader.stored_params() if dtype is None else params_in(reader, dtype)
+    parts = in_parts(params)
 
     def fetch(path: str, layer: int | None) -> Any:
-        region = whole(params[path].shape)
+        region = whole(parts[path].shape)
         if layer is None:
-            return read_region(reader, path, region, params[path])
-        one_layer = read_region(reader, path, (slice(layer, layer + 1), *region[1:]), params[path])
+            return read_region(reader, path, region, parts[path])
+        one_layer = read_region(reader, path, (slice(layer, layer + 1), *region[1:]), parts[path])
         return jax.tree.map(lambda array: array[0], one_layer)
 
-    return LazyParams(reader.config, params, fetch, reader.repeats_tied_head)
+    return LazyParams(reader.config, params, fetch, reader.repeats_tied_head, reader.two_level)
 
 
 def _merged(checkpoint: Checkpoint, dtype: np.dtype | None, scheme: Scheme | None, progress: bool) -> LazyParams:
     # Weights that lie on levels go back to them, or to the same finer ones. Only much coarser levels dither the update.
-    levels = checkpoint.quantized or ("fp8" if read_packings(checkpoint.config_fields) else None)
-    if scheme and levels and (levels == "int4" or scheme.name != "int4"):
+    levels = checkpoint.quantized
+    if scheme and levels and (levels in ("int4", "fp4") or scheme.name != "int4"):
         raise Qwen3Error(
             f"{checkpoint.name} is in {levels} already, so quantizing it to {scheme.name} would round the adapter "
             "away. Leave out quantize, start from the unquantized base, or load this one with adapter="
         )
     if dtype is None:
-        stored = checkpoint.open_weights(progress).stored_params().values()
+        stored = in_parts(checkpoint.open_weights(progress).stored_params()).values()
         dtype = np.dtype(jnp.result_type(*(param.dtype for param in stored if not isinstance(param, Matrix))))
     model = load_weights(checkpoint, dtype, None, None, progress)
     params = by_path(model.params)
@@ -168,9 +170,10 @@ def save(
 
 def _of_model(model: Decoder, spans_hosts: bool) -> LazyParams:
     params = by_path(model.params)
+    parts = in_parts(params)
 
     def fetch(path: str, layer: int | None) -> Any:
-        return params[path] if spans_hosts else jax.tree.map(lambda array: _to_host(array, layer), params[path])
+        return parts[path] if spans_hosts else jax.tree.map(lambda array: _to_host(array, layer), parts[path])
 
     return LazyParams(model.config, {path: abstract(param) for path, param in params.items()}, fetch)
 
@@ -214,9 +217,7 @@ def _write(
     def finish() -> None:
         with explained(destination):
             if to == "orbax":
-                write_manifest(
-                    folder, weights.repeats_tied_head, commonest_levels(weights.params), weights.config.has_head
-                )
+                write_manifest(folder, weights)
                 _check_opens(folder)
             # Again, as files may have been put there in the meantime.
             check_destination(destination, source, overwrite)
@@ -235,7 +236,7 @@ def _write(
         on_first_process(finish, all_processes)
 
 
-def _declared_dtype(params: Mapping[str, Abstract]) -> np.dtype:
+def _declared_dtype(params: Mapping[str, Any]) -> np.dtype:
     """Other programs round every weight to this, so it is the widest matrix's, such as one with a merged adapter."""
     if isinstance(params["embedding"], Matrix):
         return params["final_norm/gain"].dtype
@@ -247,7 +248,7 @@ def _write_small_files(weights: LazyParams, companions: Companions | None, folde
     original = read_json_object(companions.model.folder / layout.CONFIG) if companions else None
     if original and "vision_config" in original:
         warnings.warn("only the text model is written: the vision tensors are left out", stacklevel=2)
-    fields = config_fields(weights.config, _declared_dtype(weights.params).name, original)
+    fields = config_fields(weights.config, _declared_dtype(weights.stacks).name, original)
     (folder / layout.CONFIG).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     if companions:
         companions.copy_to(folder)

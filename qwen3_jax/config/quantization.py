@@ -12,7 +12,9 @@ import pydantic
 from qwen3_jax.config.validation import Size, Unused, validate
 from qwen3_jax.errors import Qwen3Error
 
-PackingFormat = Literal["fp8", "awq", "gptq", "gptq_v2", "pack-quantized", "naive-quantized", "mlx"]
+PackingFormat = Literal[
+    "fp8", "awq", "gptq", "gptq_v2", "pack-quantized", "naive-quantized", "fp4-pack-quantized", "modelopt-fp4", "mlx"
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Packing:
     block: tuple[int | None, int | None]
     """The rows and the columns that share a scale. None stands for all of them."""
     floats: bool = False
-    """Whether the levels are FP8, and not whole numbers."""
+    """Whether the levels are FP8 or FP4, and not whole numbers."""
     zero_points: bool = False
     reordered: bool = False
     """Whether the columns of a group need not be neighbours, so that a tensor must give each column's group."""
@@ -33,8 +35,8 @@ class Packing:
 
     @property
     def levels(self) -> str:
-        """As `quantize=` names them."""
-        return "fp8" if self.floats else f"int{self.bits}"
+        """As `levels_name` gives them."""
+        return f"{'fp' if self.floats else 'int'}{self.bits}"
 
 
 def _plain_spelling(value: Any) -> Any:
@@ -59,13 +61,29 @@ def _fp8(fields: Mapping[str, Any], key: str) -> list[Packing]:
     ]
 
 
+_NVFP4, _MXFP4 = (Packing("modelopt-fp4", 4, (1, size), floats=True) for size in (16, 32))
+_MODELOPT = {
+    "FP8": Packing("naive-quantized", 8, (None, None), floats=True),
+    **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), _NVFP4),
+    **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), _MXFP4),
+}
+
+
 class _ModelOptKeys(pydantic.BaseModel):
-    quant_algo: Literal["FP8"]
+    quant_algo: str
+    quantized_layers: dict[str, "_ModelOptKeys"] = {}
+    kv_cache_scheme: Any = None
+    kv_cache_quant_algo: Any = None
 
 
 def _modelopt(fields: Mapping[str, Any], key: str) -> list[Packing]:
-    validate(_ModelOptKeys, fields, key)
-    return [Packing("naive-quantized", 8, (None, None), floats=True, rounds_activations=True)]
+    keys = validate(_ModelOptKeys, fields, key)
+    modules = keys.quantized_layers.values() if keys.quant_algo == "MIXED_PRECISION" else ()
+    algorithms = dict.fromkeys(each.quant_algo for each in modules or [keys])
+    if unknown := algorithms.keys() - _MODELOPT.keys():
+        raise _refusal(f"{key}.quant_algo", f"ModelOpt's {min(unknown)}")
+    rounds = any((keys.kv_cache_scheme, keys.kv_cache_quant_algo, *("A16" not in name for name in algorithms)))
+    return [dataclasses.replace(_MODELOPT[name], rounds_activations=rounds) for name in algorithms]
 
 
 class _GptqModelKeys(pydantic.BaseModel):
@@ -155,14 +173,22 @@ def _mlx(fields: Mapping[str, Any], key: str) -> list[Packing]:
     return [Packing("mlx", keys.bits, (1, keys.group_size)) for keys in found]
 
 
-_CompressedFormat = Literal["pack-quantized", "float-quantized", "int-quantized", "naive-quantized"]
+_FP4_GROUPS = {"nvfp4-pack-quantized": 16, "mxfp4-pack-quantized": 32}
+_CompressedFormat = Literal[
+    "pack-quantized",
+    "float-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+]
 
 
 class _WeightKeys(pydantic.BaseModel):
     num_bits: Literal[4, 8] = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
-    strategy: Literal["tensor", "channel", "group", "block"] | None = None
+    strategy: Literal["tensor", "channel", "group", "tensor_group", "block"] | None = None
     group_size: _GroupSize = None
     block_structure: tuple[Size, Size] | None = None
     actorder: Literal["weight", "static", "group", "dynamic"] | bool | None = None
@@ -191,10 +217,15 @@ class _CompressedKeys(pydantic.BaseModel):
 def _compressed_tensors(fields: Mapping[str, Any], key: str) -> list[Packing]:
     keys, found = validate(_CompressedKeys, fields, key), []
     for name, group in keys.config_groups.items():
-        weights, packed = group.weights, (group.format or keys.format) == "pack-quantized"
-        floats = weights.type == "float"
-        if floats and (packed or weights.num_bits != 8 or not weights.symmetric):
-            raise _refusal(f"{key}.config_groups.{name}", "floats other than symmetric FP8")
+        weights, form = group.weights, group.format or keys.format
+        packed, floats = form == "pack-quantized", weights.type == "float"
+        rounds_activations = bool(group.input_activations or keys.kv_cache_scheme)
+        if floats and weights.symmetric and (weights.num_bits, weights.group_size) == (4, _FP4_GROUPS.get(form, 0)):
+            block = (1, weights.group_size)
+            found.append(Packing("fp4-pack-quantized", 4, block, floats=True, rounds_activations=rounds_activations))
+            continue
+        if form in _FP4_GROUPS or (floats and (packed or weights.num_bits != 8 or not weights.symmetric)):
+            raise _refusal(f"{key}.config_groups.{name}", "floats other than symmetric FP8, NVFP4 and MXFP4")
         rows = None if weights.strategy == "tensor" else 1
         packing = Packing(
             "pack-quantized" if packed else "naive-quantized",
@@ -203,7 +234,7 @@ def _compressed_tensors(fields: Mapping[str, Any], key: str) -> list[Packing]:
             floats=floats,
             zero_points=not weights.symmetric,
             reordered=weights.actorder in ("group", "dynamic", True),
-            rounds_activations=bool(group.input_activations or keys.kv_cache_scheme),
+            rounds_activations=rounds_activations,
         )
         found.append(packing)
     return found
@@ -231,6 +262,14 @@ def read_packings(fields: Mapping[str, Any]) -> tuple[Packing, ...]:
     return tuple(dict.fromkeys(_METHODS[method](scheme, key)))
 
 
+def modelopt_fields(own_file: Mapping[str, Any]) -> dict[str, Any]:
+    """What `config.json` would say of ModelOpt's file. Its earlier releases wrote only that."""
+    keys = own_file.get("quantization")
+    fields = {"quantization_config": {**(keys if isinstance(keys, Mapping) else {}), "quant_method": "modelopt"}}
+    read_packings(fields)
+    return fields
+
+
 def _method(scheme: Mapping[str, Any], key: str) -> str:
     method = scheme.get("quant_method")
     if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
@@ -244,5 +283,5 @@ def _method(scheme: Mapping[str, Any], key: str) -> str:
 def _refusal(key: str, name: str) -> Qwen3Error:
     return Qwen3Error(
         f"{key} says that the weights are quantized with {name}, which is not implemented. Use an AWQ, GPTQ, "
-        "AutoRound, compressed-tensors, MLX or FP8 checkpoint, or the unquantized one with quantize="
+        "AutoRound, compressed-tensors, ModelOpt, MLX or FP8 checkpoint, or the unquantized one with quantize="
     )

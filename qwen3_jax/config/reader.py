@@ -46,7 +46,10 @@ def parse_config(fields: Mapping[str, Any]) -> ModelConfig:
     """The config that the contents of a `config.json` describe, in old or new spellings."""
     name = _architecture(fields)
     architecture = ARCHITECTURES[name]
-    read_packings(fields)
+    if any(packing.format == "mlx" for packing in read_packings(fields)) and architecture.hybrid:
+        raise Qwen3Error(
+            f"this {name} model is in MLX's layout, which is not read. Use the checkpoint that it was converted from"
+        )
     key = "text_config" if architecture.text_model else ""
     text = _text_fields(fields) if key else fields
     schema = ClassicKeys if architecture.classic_keys else ModelKeys

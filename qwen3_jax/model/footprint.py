@@ -11,6 +11,7 @@ from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.memory import require_memory
 from qwen3_jax.model.decoder import Decoder
 from qwen3_jax.model.parameters.paths import Abstract, is_quantized, tree_bytes
+from qwen3_jax.quantization.parts import in_parts
 from qwen3_jax.quantization.scheme import Scheme, levels_name, quantized_as
 
 
@@ -35,6 +36,7 @@ def in_fewer_bits(params: Mapping[str, Abstract], mesh: Mesh | None) -> dict[str
 
 def storage(params: Mapping[str, Abstract]) -> str:
     """Such as "bfloat16", or "int4, int8 and bfloat16"."""
+    params = in_parts(params)
     levels = sorted({levels_name(param) for param in params.values() if isinstance(param, Matrix)})
     plain = sorted({param.dtype.name for param in params.values() if not isinstance(param, Matrix)})
     *others, last = levels + plain

@@ -7,7 +7,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels import project
-from pallas_kernels.common.matrix import LowRank, Matrix
+from pallas_kernels.common.matrix import LowRank
+from pallas_kernels.common.mixed import Stack, stack_of
 from pallas_kernels.common.multiply import product
 from pallas_kernels.common.operands import of_layer
 from pallas_kernels.gpu import limits
@@ -18,7 +19,7 @@ from qwen3_jax.model.norm import Norm
 class Linear(nnx.Module):
     def __init__(
         self,
-        weight: Float[Array, "*stack out in"] | Matrix,
+        weight: Float[Array, "*stack out in"] | Stack,
         bias: Float[Array, "*stack out"] | None = None,
         update: LowRank | None = None,
     ):
@@ -66,8 +67,8 @@ class Linear(nnx.Module):
         return y.reshape(*x.shape[:-1], -1)
 
     @property
-    def matrix(self) -> Matrix:
-        return Matrix.of(self.weight.get_value())
+    def matrix(self) -> Stack:
+        return stack_of(self.weight.get_value())
 
     def input_dtype(self, context: Context) -> DTypeLike:
         """In which an operation should hand its result over. The kernel for one plain token multiplies in float32."""

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float32
 
 from pallas_kernels import KeyValues, Matrix
 from pallas_kernels.common.matrix import LowRank
+from pallas_kernels.common.mixed import matrices_of
 from qwen3_jax import sharding
 from qwen3_jax.model.blocks.block import BlockCache, BlockInputs, Residual
 from qwen3_jax.model.context import Compute, Context
@@ -90,10 +91,13 @@ def _split(path: str, param: Any, axis_name: str | None, ways: int) -> tuple[Any
     def spec(rank: int, axis: int | None) -> P:
         return P(*(axis_name if index == axis else None for index in range(-rank, 0)))
 
+    def in_whole_groups(part: Any) -> Any:
+        return part.split(math.lcm(part.groups, ways)) if isinstance(part, Matrix) else part
+
     if isinstance(param, LowRank):  # `a` has its matrix's columns, and `b` its rows.
         axis, rank = sharding.split_axis(path.removesuffix("update") + "weight"), param.a.ndim
         return param, LowRank(spec(rank, -1 if axis == -1 else None), spec(rank, -2 if axis == -2 else None))  # type: ignore[arg-type]
     axis, value = sharding.split_axis(path), param.get_value()
-    if isinstance(value, Matrix) and axis == -1 and value.groups % ways:
-        param = nnx.Param(value.split(math.lcm(value.groups, ways)))
+    if axis == -1 and any(matrix.quantized and matrix.groups % ways for matrix in matrices_of(value)):
+        param = nnx.Param(jax.tree.map(in_whole_groups, value, is_leaf=lambda node: isinstance(node, Matrix)))
     return param, spec(len(value.shape), axis)

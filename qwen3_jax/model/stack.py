@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels import matmul
+from pallas_kernels.common.mixed import matrices_of
 from pallas_kernels.gpu.tiles import MOST_BLOCK_ROWS
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.model.context import Context, LayerIndex
@@ -70,7 +71,8 @@ def _suits_unrolling(layers: Layer, context: Context) -> bool:
     tokens = min(batch, MOST_BLOCK_ROWS) if time == 1 else batch * time
     if compute.implementation == "xla" or tokens > MOST_BLOCK_ROWS:
         return False
-    return not matmul.why_unsupported(tokens, layers.attention.qkv.matrix, None, compute.dtype)
+    matrices = matrices_of(layers.attention.qkv.matrix)
+    return any(not matmul.why_unsupported(tokens, matrix, None, compute.dtype) for matrix in matrices)
 
 
 def _of_kind(layers: Layer, kind: str, numbers: np.ndarray) -> Layer:

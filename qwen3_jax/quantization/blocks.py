@@ -1,5 +1,6 @@
 """Making a stack of matrices on its devices a few rows at a time, so that it is never all there in float32."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +25,7 @@ def rows_of(weight: Matrix | Array) -> Rows:
     def read(index: Index, rows: Part) -> Array:
         # Without the barrier, jax 0.10 on a CPU widens a whole bfloat16 stack ahead of the loop.
         stack, index, first = lax.optimization_barrier((Matrix.of(weight), index, rows[0]))
-        return Matrix(**stack.arrays, index=index).read((first, rows[1]))
+        return dataclasses.replace(stack, index=index).read((first, rows[1]))
 
     return read
 

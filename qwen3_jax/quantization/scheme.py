@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.inputs import whole_number
+from qwen3_jax.quantization.parts import from_parts, in_parts
 
 LEVELS = {"int4": jnp.dtype(jnp.uint8), "int8": jnp.dtype(jnp.int8), "fp8": jnp.dtype(jnp.float8_e4m3fn)}
 """The type of a quantized matrix's `values`, by its name."""
@@ -36,7 +37,8 @@ class Scheme:
             whole_number("group_size", self.group_size)
 
     def changes(self, params: Mapping[str, Any]) -> dict[str, Matrix]:
-        """For each of these parameters, by path, that has to be quantized: the abstract `Matrix` that it becomes."""
+        """For each of `in_parts(params)` that has to be quantized: the abstract `Matrix` that it becomes."""
+        params = in_parts(params)
         paths = [path for path in params if is_matrix(path) and path not in ROUTERS]
         return {path: self._form(path, params[path].shape) for path in paths if not self._keeps(path, params[path])}
 
@@ -47,7 +49,7 @@ class Scheme:
         """Rounding a second time adds error, so it is done only to get fewer bits, or the other kind of 8."""
         if not isinstance(param, Matrix) or self.group_size not in (None, param.group_size):
             return False
-        return path in _VOCABULARY or levels_name(param) in ("int4", self.name)
+        return path in _VOCABULARY or levels_name(param) in ("int4", "fp4", self.name)
 
     def _form(self, path: str, shape: tuple[int, ...]) -> Matrix:
         *rows, width = shape
@@ -68,18 +70,18 @@ def optional_scheme(quantize: str | None) -> Scheme | None:
 
 def quantized_as(scheme: Scheme | None, params: Mapping[str, Any]) -> dict[str, Any]:
     """Abstract parameters by path, as they are after `scheme`."""
-    return {**params, **(scheme.changes(params) if scheme else {})}
+    return from_parts(params, scheme.changes(params) if scheme else {})
 
 
 def is_matrix(path: str) -> bool:
-    """Whether the parameter is one that may be quantized."""
-    return path in _VOCABULARY or path.endswith("/weight")
+    """Whether the parameter is one that may be quantized, or a part of one."""
+    return path in _VOCABULARY or "weight" in path.split("/")
 
 
 def commonest_levels(params: Mapping[str, Any]) -> str | None:
     """The name of the levels that most quantized weights have, if there are any. The layers' come first."""
     counts: collections.Counter[str] = collections.Counter()
-    for path, param in params.items():
+    for path, param in in_parts(params).items():
         if isinstance(param, Matrix):
             counts[levels_name(param)] += 0 if path in _VOCABULARY else math.prod(param.shape)
     return counts.most_common(1)[0][0] if counts else None
@@ -87,4 +89,6 @@ def commonest_levels(params: Mapping[str, Any]) -> str | None:
 
 def levels_name(matrix: Matrix) -> str:
     """Levels in a wider float type are FP8's, after a cast of the model's float leaves."""
+    if matrix.fp4:
+        return "fp4"
     return next((name for name, levels in LEVELS.items() if levels == matrix.values.dtype), "fp8")

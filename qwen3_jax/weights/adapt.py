@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, Float32, PRNGKeyArray
 
-from pallas_kernels.common.matrix import LowRank, Matrix
+from pallas_kernels.common.matrix import LowRank
+from pallas_kernels.common.mixed import Stack, layer_weights
 from pallas_kernels.common.multiply import product
+from pallas_kernels.common.operands import of_layer
 from qwen3_jax import sharding
 from qwen3_jax.cache import place_like
 from qwen3_jax.config import ModelConfig
@@ -126,12 +128,15 @@ def matches(pattern: str, name: str, argument: str) -> bool:
         raise Qwen3Error(f"{argument} has a faulty regular expression: {error.msg}") from None
 
 
-def _merged(weight: Array | Matrix, update: LowRank, dtype: np.dtype) -> Array:
-    def of_layer(layer: tuple[Matrix, LowRank]) -> Array:
-        matrix, (a, b) = layer
-        old, change = matrix.weights(), product("or,ri->oi", b, a, a.dtype)
-        # Where nothing changes, `old` keeps its bits, even a -0. The zero that is subtracted carries the gradient.
-        kept = (old - (lax.stop_gradient(change) - change)).astype(dtype)
-        return jnp.where(change == 0, kept, round_stochastically(old + change, dtype, seed_from=(a, b)))
+def _merged(weight: Array | Stack, update: LowRank, dtype: np.dtype) -> Array:
+    def merge(layer: Array) -> Array:
+        return merged_matrix(layer_weights(weight, layer), of_layer(update, layer), dtype)
 
-    return lax.map(of_layer, (Matrix.of(weight), update))
+    return lax.map(merge, jnp.arange(weight.shape[0]))
+
+
+def merged_matrix(old: Float32[Array, "out in"], update: LowRank, dtype: np.dtype) -> Float[Array, "out in"]:
+    change = product("or,ri->oi", update.b, update.a, update.a.dtype)
+    # Where nothing changes, `old` keeps its bits, even a -0. The zero that is subtracted carries the gradient.
+    kept = (old - (lax.stop_gradient(change) - change)).astype(dtype)
+    return jnp.where(change == 0, kept, round_stochastically(old + change, dtype, seed_from=update))

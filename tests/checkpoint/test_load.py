@@ -164,19 +164,12 @@ def fp8(tied):
     return tied, plain, stored
 
 
-def test_fp8_is_dequantized(fp8, tmp_path):
-    folder, plain, _ = fp8
-    assert same_weights(load(folder), load(plain))
-    converted = qj.convert(folder, tmp_path / "converted", to="safetensors")
-    assert "quantization_config" not in (converted / "config.json").read_text()
-    assert same_weights(qj.load_model(converted, "bfloat16"), qj.load_model(plain, "bfloat16"))
-
-
-def test_fp8_keeps_its_levels_if_asked(fp8):
+def test_fp8_keeps_its_levels(fp8, tmp_path):
     folder, plain, stored = fp8
-    up = qj.load_model(folder, "float32", quantize="fp8").params["layers"]["mlp"]["up"]["weight"]
-    assert np.asarray(up.values)[1].tobytes() == stored[UP].tobytes()
-    np.testing.assert_array_equal(up.weights(), load(plain).params["layers"]["mlp"]["up"]["weight"])
+    for source in (folder, qj.convert(folder, tmp_path / "converted", to="safetensors")):
+        up = load(source).params["layers"]["mlp"]["up"]["weight"]
+        assert np.asarray(up.values)[1].tobytes() == stored[UP].tobytes()
+        np.testing.assert_array_equal(up.weights(), load(plain).params["layers"]["mlp"]["up"]["weight"])
 
 
 def test_fp8_needs_its_scales_and_its_config(fp8):

@@ -28,7 +28,7 @@ def download_small_files(hub_id: str, revision: str | None) -> tuple[Path, list[
     snapshot = functools.partial(huggingface_hub.snapshot_download, hub_id, revision=revision, tqdm_class=_NoBar)
     with _explained(hub_id, revision):
         try:
-            return Path(snapshot(allow_patterns=[*essential, layout.SHARD_INDEX, *layout.COMPANIONS])), []
+            return Path(snapshot(allow_patterns=[*essential, *layout.ABOUT_WEIGHTS, *layout.COMPANIONS])), []
         except errors.LocalEntryNotFoundError:
             with contextlib.suppress(errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError):
                 folder = Path(snapshot(allow_patterns=essential, local_files_only=True))

@@ -16,16 +16,18 @@ import numpy as np
 import tensorstore as ts
 
 from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.mixed import Mixed, Stack
 from qwen3_jax.checkpoint import layout
 from qwen3_jax.checkpoint.locate.shards import MissingWeights
 from qwen3_jax.checkpoint.orbax import paths
-from qwen3_jax.checkpoint.orbax.manifest import Manifest
+from qwen3_jax.checkpoint.orbax.manifest import Forms, Manifest
 from qwen3_jax.checkpoint.tensors.reader import MISMATCH_ADVICE, Read, Region, cast_into, stored_region
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.files import refuse_lfs_pointer
 from qwen3_jax.model.parameters.mtp import mtp_shapes
 from qwen3_jax.model.parameters.paths import Abstract, quantization_fault, shapes_by_path
+from qwen3_jax.quantization.parts import in_parts, part_path
 
 
 class OrbaxReader:
@@ -44,7 +46,8 @@ class OrbaxReader:
             keys = [key.decode() for key in store.list().result() if key.endswith(b"/zarr.json")]
         stored = {key.removesuffix("/zarr.json").replace(".", "/") for key in keys}
         shapes = mtp_shapes(config) if mtp_head else shapes_by_path(config)
-        arrays = {path: _arrays_of(path, stored, manifest) for path in shapes}
+        forms = manifest.forms.get(weights.name, Forms())
+        arrays = {path: _arrays_of(path, stored, forms) for path in shapes}
         expected = set(jax.tree.leaves(arrays))
         if missing := expected - stored:
             raise Qwen3Error(f"{folder} lacks the array {min(missing)}, which config.json calls for. {MISMATCH_ADVICE}")
@@ -54,8 +57,10 @@ class OrbaxReader:
             )
         self._arrays = {name: self._open(store, name) for name in expected}
         self._params = {path: jax.tree.map(self._abstract, names) for path, names in arrays.items()}
+        self._parts = in_parts(self._params)
+        self.two_level = {path for path in forms.two_level if isinstance(self._parts.get(path), Matrix)}
         for path, param in self._params.items():
-            if isinstance(param, Matrix) and (fault := quantization_fault(path, param)):
+            if isinstance(param, Stack) and (fault := quantization_fault(path, param)):
                 raise Qwen3Error(f"{folder} is damaged: {path} {fault}")
             if param.shape != shapes[path]:
                 raise Qwen3Error(
@@ -67,7 +72,7 @@ class OrbaxReader:
         return self._params
 
     def reads(self, path: str, region: Region, out: Any) -> Iterator[Read]:
-        if not isinstance(param := self._params[path], Matrix):
+        if not isinstance(param := self._parts[path], Matrix):
             yield from self._chunk_reads(path, region, out)
             return
         for name, array in param.arrays.items():
@@ -109,12 +114,15 @@ class OrbaxReader:
             raise Qwen3Error(f"{self._folder} is damaged: {what} cannot be read ({reason}). Copy it again") from error
 
 
-def _arrays_of(path: str, stored: set[str], manifest: Manifest) -> Any:
-    """The name of a parameter's array, or if it is quantized a `Matrix` of names."""
-    if manifest.format_version < 2 or f"{path}/values" not in stored:
+def _arrays_of(path: str, stored: set[str], forms: Forms) -> Any:
+    """The name of a parameter's array, or if it is quantized a `Matrix` or a `Mixed` stack of names."""
+    if patterns := forms.patterns.get(path):
+        numbers = sorted({number for pattern in patterns for number, _ in pattern})
+        return Mixed(tuple(_arrays_of(part_path(path, number), stored, forms) for number in numbers), patterns)
+    if f"{path}/values" not in stored:
         return path
     names: list[Any] = [f"{path}/{name}" for name in ("values", "scales", "offsets")]
-    return Matrix(*names) if names[2] in stored else Matrix(*names[:2])
+    return Matrix(names[0], names[1], names[2] if names[2] in stored else None, fp4=path in forms.fp4)
 
 
 def _check_files(folder: Path, manifest: Manifest) -> None:

@@ -71,7 +71,7 @@ def write_safetensors(weights: LazyParams, folder: Path, advance: Advance) -> No
 
 def _split(weights: LazyParams, pieces_by_path: dict[str, list[names.Piece]]) -> list[list[_Group]]:
     units: dict[tuple[str, int | None], list[names.Piece]] = {}
-    for path, pieces in pieces_by_path.items():
+    for path, pieces in names.pieces_in_parts(pieces_by_path, weights.params).items():
         for piece in pieces:
             units.setdefault((path, piece.layer), []).append(piece)
     groups: dict[str, list[tuple[str, int | None]]] = {}
@@ -79,9 +79,9 @@ def _split(weights: LazyParams, pieces_by_path: dict[str, list[names.Piece]]) ->
         groups.setdefault(units[unit][0].tensor, []).append(unit)
 
     shards: list[list[_Group]] = []
-    sizes, room = weights.sizes, 0
+    sizes, stacks, room = weights.sizes, weights.stacks, 0
     for group in groups.values():
-        size = sum(sizes[path] // (1 if layer is None else weights.params[path].shape[0]) for path, layer in group)
+        size = sum(sizes[path] // (1 if layer is None else stacks[path].shape[0]) for path, layer in group)
         if size > room:
             shards.append([])
             room = SHARD_BYTES

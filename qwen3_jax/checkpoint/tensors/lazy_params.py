@@ -1,11 +1,12 @@
 """What the writers of both formats are given."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.model.parameters.paths import Abstract, tree_bytes
+from qwen3_jax.quantization.parts import in_parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,13 +15,14 @@ class LazyParams:
 
     config: ModelConfig
     params: dict[str, Abstract]
-    """What `fetch` gives for the whole of each path."""
     fetch: Callable[[str, int | None], Any]
-    """A parameter by its path: one layer of it, or for None the whole. On the host, unless it spans processes.
+    """One of `stacks` by its path: one layer of it, or for None the whole. On the host, unless it spans processes.
 
     It is an array, or if it is quantized a `Matrix` of arrays.
     """
     repeats_tied_head: bool = False
+    two_level: Set[str] = frozenset()
+    """As in `Reader`."""
     mtp_head: "LazyParams | None" = None
     """Its paths are those of `mtp_shapes`."""
 
@@ -29,6 +31,10 @@ class LazyParams:
         return [self, self.mtp_head] if self.mtp_head else [self]
 
     @property
+    def stacks(self) -> dict[str, Any]:
+        return in_parts(self.params)
+
+    @property
     def sizes(self) -> dict[str, int]:
         """Bytes, by path."""
-        return {path: tree_bytes(param) for path, param in self.params.items()}
+        return {path: tree_bytes(param) for path, param in self.stacks.items()}

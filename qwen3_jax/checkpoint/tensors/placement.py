@@ -23,6 +23,7 @@ from qwen3_jax.checkpoint.tensors.reader import (
 )
 from qwen3_jax.model.parameters.paths import Abstract, tree_bytes
 from qwen3_jax.progress import progress_bar
+from qwen3_jax.quantization.parts import from_parts, in_parts
 
 # JAX sends an array through pinned host memory of the same size, which is slow to get and is never given back.
 SLAB_BYTES = 16 << 20
@@ -67,7 +68,8 @@ class _Part:
 
 def read_to_devices(reader: Reader, wanted: dict[str, Abstract], title: str, progress: bool) -> dict[str, Any]:
     """Reads only the regions that this process's devices hold, each of them once."""
-    parts = [part for path, param in wanted.items() for part in _parts(path, param)]
+    stacks = in_parts(wanted)
+    parts = [part for path, param in stacks.items() for part in _parts(path, param)]
     with progress_bar(title, sum(part.nbytes for part in parts), enabled=progress) as bar:
         if shares_host_memory(parts[0].devices[0]):
             for part in parts:
@@ -75,10 +77,11 @@ def read_to_devices(reader: Reader, wanted: dict[str, Abstract], title: str, pro
                 part.arrays = [jax.device_put(values, device) for device in part.devices]
         else:
             _send_in_slabs(reader, parts, bar.update)
-    return {
+    joined = {
         path: jax.tree.map(_joined, param, *(held for part in parts if part.path == path for held in part.arrays))
-        for path, param in wanted.items()
+        for path, param in stacks.items()
     }
+    return from_parts(wanted, joined)
 
 
 def shares_host_memory(device: Any) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.checkpoint.tensors.reader import Read, Reader, Region, read_alone, runs_of_rows
 from qwen3_jax.model.parameters.paths import Abstract, in_dtype, tree_bytes
+from qwen3_jax.quantization.parts import from_parts, in_parts
 from qwen3_jax.quantization.scheme import Scheme, levels_name
 from qwen3_jax.quantization.search import quantize_rows
 
@@ -21,11 +22,12 @@ class QuantizingReader:
     def __init__(self, source: Reader, scheme: Scheme) -> None:
         self.config, self.repeats_tied_head = source.config, source.repeats_tied_head
         self._source = source
-        self._originals = in_dtype(source.stored_params(), np.float32)
+        self._originals = in_parts(in_dtype(source.stored_params(), np.float32))
         self._changes = scheme.changes(self._originals)
+        self.two_level = source.two_level - self._changes.keys()
 
     def stored_params(self) -> dict[str, Abstract]:
-        return self._source.stored_params() | self._changes
+        return from_parts(self._source.stored_params(), self._changes)
 
     def reads(self, path: str, region: Region, out: Any) -> Iterator[Read]:
         if path not in self._changes:

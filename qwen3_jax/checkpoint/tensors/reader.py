@@ -14,7 +14,8 @@ import numpy as np
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.model.parameters.paths import Abstract, tree_bytes
+from qwen3_jax.model.parameters.paths import Abstract, in_dtype, tree_bytes
+from qwen3_jax.quantization.parts import from_parts, in_parts
 
 Region = tuple[slice, ...]
 Read = Callable[[], int]
@@ -38,23 +39,35 @@ class Reader(Protocol):
 
     A quantized parameter is declared and handed over as a `Matrix`, at the path of the weight:
 
-    - `stored_params` gives it as a `Matrix` of `jax.ShapeDtypeStruct`s. So a whole stack has one type of levels, one
-      count of groups, and offsets throughout or nowhere. A stack that cannot be given so is declared as a plain array,
-      and read dequantized.
-    - `reads` gets as `out` a `Matrix` of NumPy arrays in exactly the declared types, and fills them all. The region
-      counts weights, not bytes. It may be any layers, experts and rows, but always has whole rows: cutting columns for
-      a shard, and splitting the groups at its edges, is done by the caller.
+    - `stored_params` gives it as a `Matrix` of `jax.ShapeDtypeStruct`s, or as a `Mixed` stack of those and plain ones.
+      `reads` takes each part of that by its path in `in_parts`.
+    - `reads` gets as `out` a `Matrix` of NumPy arrays, and fills them all. The region counts weights, not bytes. It may
+      be any layers, experts and rows, but always has whole rows: cutting columns for a shard, and splitting the groups
+      at its edges, is done by the caller.
     """
 
     config: ModelConfig
     repeats_tied_head: bool
     """Whether the safetensors original stored its tied embedding a second time, as the head."""
+    two_level: set[str]
+    """The paths of the matrices, or parts, whose float32 scales are products of two that the original stored."""
 
     def stored_params(self) -> dict[str, Abstract]:
         """Each parameter's shape, and types that hold it exactly."""
 
     def reads(self, path: str, region: Region, out: Any) -> Iterator[Read]:
         """What fills `out` with a region of a parameter. A plain one is converted to the type of that array."""
+
+
+def params_in(reader: Reader, dtype: np.dtype) -> dict[str, Abstract]:
+    """As a model of this type has them. Rounding two-level scales changes a weight less than 16 bits of it would."""
+    params = in_dtype(reader.stored_params(), dtype)
+    parts = in_parts(params)
+
+    def rounded(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return array.update(dtype=np.float16) if array.dtype == np.float32 and dtype.itemsize == 2 else array
+
+    return from_parts(params, {path: parts[path].map(rounded) for path in reader.two_level})
 
 
 def read_region(reader: Reader, path: str, region: Region, like: Abstract, advance: Advance = lambda _: None) -> Any:
@@ -78,12 +91,12 @@ def _reads(reader: Reader, path: str, region: Region, like: Abstract, out: Any) 
     """`reader.reads`, which here also cuts a shard's columns from a quantized matrix, in the groups of `like`."""
     if not isinstance(like, Matrix) or region_shape(region)[-1] == like.shape[-1]:
         return reader.reads(path, region, out)
-    stored = reader.stored_params()[path]
+    stored = in_parts(reader.stored_params())[path]
 
     def read_run(run: Region, part: Matrix) -> int:
         rows = read_alone(reader, path, (*run[:-1], slice(0, like.shape[-1])), stored).split(like.groups)
         for name, array in part.arrays.items():
-            array[...] = rows.arrays[name][..., stored_region(run, like, like.arrays[name])[-1]]
+            cast_into(array, rows.arrays[name][..., stored_region(run, like, like.arrays[name])[-1]], path)
         return tree_bytes(part)
 
     return (functools.partial(read_run, run, part) for run, part in runs_of_rows(region, out, _RUN_WEIGHTS))

@@ -21,6 +21,7 @@ _DTYPES = {
     "F32": np.dtype(np.float32),
     "F64": np.dtype(np.float64),
     "F8_E4M3": FP8,
+    "U8": np.dtype(np.uint8),
     "I8": np.dtype(np.int8),
     "I32": np.dtype(np.int32),
     "I64": np.dtype(np.int64),
@@ -39,6 +40,7 @@ class StoredTensor:
     dtype_code: str
     shape: tuple[int, ...]
     offset: int
+    storage = None
 
     def __str__(self) -> str:
         return f"{self.file}: the tensor {self.name}"

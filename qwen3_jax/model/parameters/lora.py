@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float32
 
 from pallas_kernels.common.matrix import LowRank, Matrix
+from pallas_kernels.common.mixed import Mixed, layer_weights
 from qwen3_jax import sharding
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
@@ -141,7 +142,9 @@ def replace_tensors(params: dict[str, Any], lora: Lora, config: ModelConfig, mes
     return config
 
 
-def _written(param: Array | Matrix, tensors: list[Array], pieces: tuple[names.Piece, ...], dtype: np.dtype) -> Array:
+def _written(param: Any, tensors: list[Array], pieces: tuple[names.Piece, ...], dtype: np.dtype) -> Array:
+    if isinstance(param, Mixed):
+        param = jax.lax.map(functools.partial(layer_weights, param), jnp.arange(param.shape[0]))
     param = Matrix.of(param).weights().astype(dtype)
     for piece, tensor in zip(pieces, tensors, strict=True):
         leading = [index for index in (piece.layer, piece.expert) if index is not None]

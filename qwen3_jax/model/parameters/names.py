@@ -3,11 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from pallas_kernels.common.mixed import Mixed
 from qwen3_jax.config import DeltaNetConfig, ModelConfig
 from qwen3_jax.config.architectures import ARCHITECTURES
 from qwen3_jax.model.parameters.paths import shapes_by_path
+from qwen3_jax.quantization.parts import part_path
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -96,6 +98,24 @@ def draft_pieces(
         return (Piece(own[path].format(layer), shape[1:], layer, rows=shape[1]) for layer in range(shape[0]))
 
     return {path: list(of(path, shape)) for path, shape in shapes.items()}
+
+
+def pieces_in_parts(pieces: Mapping[str, list[Piece]], params: Mapping[str, Any]) -> dict[str, list[Piece]]:
+    """By the paths of `in_parts(params)`, and with the layers and rows of those parts."""
+    found: dict[str, list[Piece]] = {}
+    for path, own in pieces.items():
+        if not isinstance(mixed := params[path], Mixed):
+            found[path] = own
+            continue
+        by_row = {pattern: mixed.parts_of_rows(pattern) for pattern in set(mixed.patterns)}
+        layers = [mixed.layers_of(number).tolist() for number in range(len(mixed.parts))]
+        for piece in own:
+            parts = by_row[mixed.patterns[piece.layer or 0]]
+            number = int(parts[piece.param_start])
+            start = int((parts[: piece.param_start] == number).sum())
+            moved = dataclasses.replace(piece, layer=layers[number].index(piece.layer), param_start=start)
+            found.setdefault(part_path(path, number), []).append(moved)
+    return found
 
 
 def _pieces(config: ModelConfig, path: str, shape: tuple[int, ...]) -> Iterator[Piece]:

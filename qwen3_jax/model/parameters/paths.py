@@ -10,14 +10,16 @@ from flax import traverse_util
 from jax.typing import DTypeLike
 
 from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.mixed import Mixed, Stack
 from qwen3_jax.config import DeltaNetConfig, ExpertsConfig, ModelConfig
 from qwen3_jax.dtypes import FLOATS
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.quantization.parts import from_parts, in_parts
 from qwen3_jax.quantization.scheme import LEVELS, is_matrix
 
 Params = Mapping[str, Any]
-"""Nested plain dicts of arrays, laid out as `param_shapes` says. A quantized weight is a `Matrix` in its place."""
-Abstract = jax.ShapeDtypeStruct | Matrix
+"""Nested plain dicts of arrays, laid out as `param_shapes` says. A quantized weight is a `Matrix` or `Mixed`."""
+Abstract = jax.ShapeDtypeStruct | Matrix | Mixed
 """A parameter with no values. The arrays of such a `Matrix` are `jax.ShapeDtypeStruct`s too."""
 
 # The wider floats are what a cast of a model's float leaves makes of FP8, exactly.
@@ -128,21 +130,15 @@ def abstract(param: Any) -> Abstract:
 
 def in_dtype(params: Mapping[str, Abstract], dtype: DTypeLike) -> dict[str, Abstract]:
     """Abstract parameters by path, with those that are not quantized in this type."""
-    return {
-        path: param if isinstance(param, Matrix) else jax.ShapeDtypeStruct(param.shape, dtype)
-        for path, param in params.items()
-    }
+    plain = {path: part for path, part in in_parts(params).items() if not isinstance(part, Matrix)}
+    return from_parts(params, {path: jax.ShapeDtypeStruct(part.shape, dtype) for path, part in plain.items()})
 
 
 def narrowed(params: Mapping[str, Abstract], stored: Callable[[str], DTypeLike]) -> dict[str, Abstract]:
     """Abstract parameters by path, with each plain matrix in the type in which it is stored, if that is narrower."""
 
     def narrow(path: str, param: Abstract) -> Abstract:
-        if (
-            is_matrix(path)
-            and not isinstance(param, Matrix)
-            and jnp.dtype(stored(path)).itemsize < param.dtype.itemsize
-        ):
+        if is_matrix(path) and not isinstance(param, Stack) and jnp.dtype(stored(path)).itemsize < param.dtype.itemsize:
             return jax.ShapeDtypeStruct(param.shape, stored(path))
         return param
 
@@ -153,14 +149,22 @@ def narrow_matrices(params: Params) -> dict[str, Any]:
     """By path, the 16-bit matrices of a float32 model. They are widened as they are read."""
     if params["final_norm"]["gain"].dtype != jnp.float32:
         return {}
-    plain = {path: param for path, param in by_path(params).items() if not isinstance(param, Matrix)}
+    plain = {path: param for path, param in by_path(params).items() if not isinstance(param, Stack)}
     return {path: param for path, param in plain.items() if is_matrix(path) and param.dtype.itemsize == 2}
 
 
 def is_quantized(tree: object) -> bool:
     """Whether any matrix in these parameters, or in this module, is."""
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Matrix))
-    return any(isinstance(node, Matrix) and node.quantized for node in nodes)
+    return any(isinstance(stack, Mixed) or stack.quantized for stack in _stacks_in(tree))
+
+
+def has_mixed(tree: object) -> bool:
+    return any(isinstance(stack, Mixed) for stack in _stacks_in(tree))
+
+
+def _stacks_in(tree: object) -> list[Stack]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Stack))
+    return [node for node in nodes if isinstance(node, Stack)]
 
 
 def tree_bytes(tree: object) -> int:
@@ -180,12 +184,13 @@ def check_params(config: ModelConfig, params: Params) -> None:
     if unused := found.keys() - expected.keys():
         raise Qwen3Error(f"params has {', '.join(sorted(unused))}, for which this config has no place")
     for path, shape in expected.items():
-        if not hasattr(found[path], "shape"):
+        if not isinstance(found[path], Mixed) and not hasattr(found[path], "shape"):
             raise Qwen3Error(f"params' {path} must be an array, got {type(found[path]).__name__}")
-        if isinstance(found[path], Matrix) and (fault := quantization_fault(path, found[path])):
+        if isinstance(found[path], Stack) and (fault := quantization_fault(path, found[path])):
             raise Qwen3Error(f"params' {path} {fault}")
         if found[path].shape != shape:
             raise Qwen3Error(f"params' {path} has shape {found[path].shape}, but this config needs {shape}")
+    found = in_parts(found)
     dtypes = {jnp.dtype(leaf.dtype).name for leaf in found.values() if not isinstance(leaf, Matrix)}
     if others := dtypes - set(FLOATS):
         raise Qwen3Error(f"params has {' and '.join(sorted(others))} arrays; cast them to one of {', '.join(FLOATS)}")
@@ -194,10 +199,15 @@ def check_params(config: ModelConfig, params: Params) -> None:
         raise Qwen3Error(f"params mixes {' and '.join(sorted(dtypes))}; cast them all to one type")
 
 
-def quantization_fault(path: str, matrix: Matrix) -> str | None:
+def quantization_fault(path: str, matrix: Stack) -> str | None:
     """What is wrong with a quantized parameter, as the rest of a sentence that starts with its name."""
     if not is_matrix(path):
         return "is quantized, which only the embedding, the head and a layer's matrices can be"
+    if isinstance(matrix, Mixed):
+        faults = (quantization_fault(path, part) for part in matrix.parts if isinstance(part, Matrix))
+        return next(filter(None, faults), None) or _pattern_fault(matrix)
+    if matrix.fp4 and matrix.packing == 1:
+        return f"is FP4, whose levels must be uint8 with two in each byte, but has {matrix.values.dtype}"
     if matrix.scales is None or matrix.index:
         return "is a Matrix without scales, or with an index. Give a weight that is not quantized as a plain array"
     if (levels := jnp.dtype(matrix.values.dtype).name) not in _LEVEL_TYPES:
@@ -208,4 +218,20 @@ def quantization_fault(path: str, matrix: Matrix) -> str | None:
     for name, array in matrix.arrays.items():
         if name != "values" and (array.shape != needed or array.dtype.name not in FLOATS):
             return f"has {name} of shape {array.shape} in {array.dtype}, but needs {needed} in {' or '.join(FLOATS)}"
+    return None
+
+
+def _pattern_fault(mixed: Mixed) -> str | None:
+    runs = [run for pattern in mixed.patterns for run in pattern]
+    if not runs or not all(mixed.patterns) or {number for number, _ in runs} != set(range(len(mixed.parts))):
+        return f"has {len(mixed.parts)} parts, which are not those that its patterns name"
+    if any(rows < 1 for _, rows in runs) or any(len(part.shape) < 3 for part in mixed.parts):
+        return "has a run of no rows, or a part that is no stack"
+    _, *experts, _, columns = mixed.shape
+    for pattern in set(mixed.patterns):
+        for number in dict(pattern):
+            rows = int((mixed.parts_of_rows(pattern) == number).sum())
+            needed = (len(mixed.layers_of(number)), *experts, rows, columns)
+            if mixed.parts[number].shape != needed or mixed.shape[-2] % sum(rows for _, rows in pattern):
+                return f"has a part of shape {mixed.parts[number].shape}, which its patterns do not fill"
     return None

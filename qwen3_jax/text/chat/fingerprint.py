@@ -3,17 +3,23 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, UInt32
 
-from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.matrix import LowRank, Matrix
+from pallas_kernels.common.mixed import Stack, layer_weights, matrices_of
+from pallas_kernels.common.operands import of_layer
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.parameters.paths import by_path
+from qwen3_jax.quantization.parts import in_parts
+from qwen3_jax.quantization.scheme import levels_name
+from qwen3_jax.weights.adapt import merged_matrix
 
 
 class Fingerprint(NamedTuple):
@@ -24,16 +30,52 @@ class Fingerprint(NamedTuple):
 
 def model_fingerprint(model: Decoder) -> Fingerprint:
     """The same on every device, and for a bfloat16 checkpoint whether or not it was widened to float32."""
-    params = by_path(model.params)
+    whole = by_path(model.params)
     for path, update in model.updates.items():
-        params |= {f"{path}/{name}": factor for name, factor in update._asdict().items()}
+        whole |= {f"{path}/{name}": factor for name, factor in update._asdict().items()}
+    params = in_parts(whole)
     sums = jax.device_get(_checksums(params))
+    plain = (path for path in whole if not isinstance(whole[path], Stack))
+    return Fingerprint(_digest(params, params, sums), _digest(plain, params, sums))
 
-    def digest(paths: Iterable[str]) -> str:
-        lines = [f"{path} {params[path].shape} {sums[path].tolist()}" for path in paths]
-        return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
 
-    return Fingerprint(digest(params), digest(path for path in params if not isinstance(params[path], Matrix)))
+def widened_fingerprints(model: Decoder) -> Iterator[str]:
+    """What `unquantized` may have been in the release that loaded these stacks as plain numbers:
+
+    Those that no one `Matrix` holds, and those of Qwen's FP8. If none stayed quantized, it merged any adapter.
+    """
+    params = by_path(model.params)
+    levels = {path: {levels_name(m) if m.quantized else None for m in matrices_of(params[path])} for path in params}
+    stacks = {path for path in params if isinstance(params[path], Stack)}
+    unlike = {path for path in stacks if None in levels[path] or levels[path] >= {"int8", "fp8"}}
+    for widened in filter(None, (unlike, {path for path in stacks if levels[path] == {"fp8"}} | unlike)):
+        merged = model.updates if widened == stacks else {}
+        kept = {path: param for path, param in params.items() if path not in stacks and path not in merged}
+        for path, update in ({} if merged else model.updates).items():
+            kept |= {f"{path}/{name}": factor for name, factor in update._asdict().items()}
+        remade = {path: params[path] for path in (*widened, *merged)}
+        sums = _checksums(kept) | {p: _widened_checksum(remade[p], merged.get(p), model.dtype) for p in remade}
+        yield _digest(sums, kept | remade, jax.device_get(sums))
+
+
+def _digest(paths: Iterable[str], params: Mapping[str, Any], sums: Mapping[str, Any]) -> str:
+    lines = [f"{path} {params[path].shape} {sums[path].tolist()}" for path in paths]
+    return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
+
+
+@jax.jit(static_argnums=2)
+def _widened_checksum(stack: Any, update: LowRank | None, dtype: np.dtype) -> UInt32[Array, ""]:
+    """A layer at a time. The barriers keep XLA from dropping the rounding."""
+
+    def of_one(layer: Array) -> Array:
+        weights = lax.optimization_barrier(layer_weights(stack, layer).astype(dtype))
+        if update is not None:
+            weights = lax.optimization_barrier(merged_matrix(weights, of_layer(update, layer), dtype))
+        return _checksum(_bits(weights))
+
+    if len(stack.shape) == 2:
+        return _checksum(_bits(lax.optimization_barrier(stack.weights().astype(dtype))))
+    return _checksum(lax.map(of_one, jnp.arange(stack.shape[0])))
 
 
 @jax.jit

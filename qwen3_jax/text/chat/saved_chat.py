@@ -19,7 +19,7 @@ from qwen3_jax.config import ModelConfig
 from qwen3_jax.dtypes import resolve_kv_dtype
 from qwen3_jax.engine import CachedPrefix
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.text.chat.fingerprint import Fingerprint, model_fingerprint
+from qwen3_jax.text.chat.fingerprint import Fingerprint, model_fingerprint, widened_fingerprints
 from qwen3_jax.text.chat.saved_cache import as_prefix, as_tensors
 from qwen3_jax.text.options.keywords import overridden
 from qwen3_jax.text.runtime import Runtime
@@ -126,6 +126,8 @@ def _other_rounding(header: _ChatHeader, fingerprint: Fingerprint, runtime: Runt
     """How the same model could have had other weights when the chat was saved, if it could."""
     if fingerprint.whole != fingerprint.unquantized and not _differs(header.unquantized, fingerprint.unquantized):
         return "other quantized weights"
+    if header.rounding is None and (header.unquantized or header.model) in widened_fingerprints(runtime.model):
+        return "weights that an earlier release dequantized"
     # Merged weights do not show that they are merged, so any 16-bit model of the same build may be the one.
     settings = _cache_settings(runtime)
     same_build = all(header.cache.get(key) == settings.get(key) for key in ("layer_windows", "norm_eps", "block"))

@@ -9,6 +9,7 @@ The packages are no dependencies of the project. To write `stored/` again, in an
 import functools
 import importlib.metadata
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -28,6 +29,9 @@ _SHAPE = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 96, "num_hid
 _SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 128}
 DENSE = ("qwen3", _SHAPE | {"tie_word_embeddings": True})
 EXPERTS = ("qwen3_moe", _SHAPE | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32})
+_LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_TWO_GROUPS = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+HYBRID = ("qwen3_5_moe_text", EXPERTS[1] | _LINEAR | _TWO_GROUPS | {"shared_expert_intermediate_size": 32})
 
 
 def save_original(model, dtype, folder):
@@ -42,10 +46,10 @@ def save_original(model, dtype, folder):
     model.save_pretrained(folder)
 
 
-def pack_projections(original, folder, pack):
+def pack_projections(original, folder, pack, packs=r"_proj\.weight"):
     """`pack` gives a module's tensors and their float32 weights. transformers has no modules for single experts."""
     tensors, weights = load_file(original / "model.safetensors"), {}
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+    for name in [name for name in tensors if re.search(packs, name)]:
         module = name.removesuffix(".weight")
         packed, weights[name] = pack(module, tensors.pop(name))
         tensors |= {f"{module}.{suffix}": tensor.contiguous() for suffix, tensor in packed.items()}
@@ -121,6 +125,27 @@ def modelopt(original, folder):
     return {name: tensors[name].float() * tensors[f"{name}_scale"] for name in scaled}
 
 
+def modelopt_fp4(original, folder, recipe):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(original)
+    model = mtq.quantize(model, getattr(mtq, recipe), lambda model: model(torch.tensor([PROMPT])))
+    export_hf_checkpoint(model, export_dir=folder)
+    tensors = load_file(folder / "model.safetensors")
+
+    def dequantized(name):
+        rows, pairs = tensors[name].shape
+        kind, size = (NVFP4QTensor, 16) if f"{name}_scale_2" in tensors else (MXFP4QTensor, 32)
+        scales = {"scale": tensors[f"{name}_scale"], "double_scale": tensors.get(f"{name}_scale_2")}
+        return kind(torch.Size([rows, 2 * pairs]), torch.float32, tensors[name]).dequantize(
+            **scales, block_sizes={-1: size}
+        )
+
+    return {name: dequantized(name) for name in tensors if f"{name}_scale" in tensors}
+
+
 def gptqmodel(original, folder, **options):
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
@@ -142,7 +167,7 @@ def gptqmodel(original, folder, **options):
     return weights
 
 
-def compressed_tensors(original, folder, groups):
+def compressed_tensors(original, folder, groups, **which):
     """`groups` has, for a target, its scheme's other keys."""
     from compressed_tensors.compressors import BaseCompressor, ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
@@ -154,9 +179,11 @@ def compressed_tensors(original, folder, groups):
     def pack(module, weight):
         scheme = next(each for each in schemes if each.targets == ["Linear"] or match_name(module, each.targets[0]))
         (rows, columns), args = weight.shape, scheme.weights
-        whole = {"tensor": (rows, columns), "channel": (1, columns), "group": (1, args.group_size)}
-        height, width = args.block_structure or whole[args.strategy]
+        whole = {"tensor": (rows, columns), "channel": (1, columns)}
+        height, width = args.block_structure or whole.get(args.strategy, (1, args.group_size))
         blocks = weight.reshape(rows // height, height, columns // width, width)
+        if "fp4" in scheme.format:
+            return pack_fp4(scheme, weight, blocks.amin((1, 3)), blocks.amax((1, 3)))
         scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
         if args.strategy == "tensor":
             scale, zero = scale.reshape(1), zero.reshape(1)
@@ -164,7 +191,24 @@ def compressed_tensors(original, folder, groups):
         packed = compressor.compress({"weight": weight, "weight_scale": scale, "weight_zero_point": zero}, scheme)
         return packed, compressor.decompress(packed | {"weight_scale": scale.float()}, scheme)["weight"]
 
-    weights = pack_projections(original, folder, pack)
+    def pack_fp4(scheme, weight, least, most):
+        from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+        from compressed_tensors.quantization.lifecycle.forward import dequantize
+        from compressed_tensors.quantization.utils import generate_gparam
+
+        overall = generate_gparam(least.min(), most.max()) if scheme.weights.group_size == 16 else None
+        scale, _ = calculate_qparams(least, most, scheme.weights, global_scale=overall)
+        tensors = {"weight": weight, "weight_scale": scale} | (
+            {} if overall is None else {"weight_global_scale": overall}
+        )
+        compressor = BaseCompressor.get_value_from_registry(scheme.format)
+        packed = compressor.compress(tensors, scheme)
+        # Its `decompress` would round the weights to bfloat16.
+        levels = unpack_fp4_from_uint8(packed["weight_packed"], *weight.shape, dtype=torch.float32)
+        scale = compressor.decompress(packed, scheme)["weight_scale"].float()
+        return packed, dequantize(levels, scale, args=scheme.weights, global_scale=overall, dtype=torch.float32)
+
+    weights = pack_projections(original, folder, pack, **which)
     forms = {scheme.format for scheme in schemes}
     config = QuantizationConfig(
         config_groups={f"group_{i}": scheme for i, scheme in enumerate(schemes)},
@@ -215,6 +259,9 @@ _COMPRESSED_MIXED = {
     "re:.*down_proj": _scheme("int", 8, "channel", symmetric=False),
     "Linear": _FOUR_BITS(),
 }
+_NVFP4 = _scheme("nvfp4-pack", 4, "tensor_group", type="float", group_size=16, scale_dtype=torch.float8_e4m3fn)
+_MXFP4 = _scheme("mxfp4-pack", 4, "group", type="float", group_size=32, scale_dtype=torch.uint8)
+_AFTER_LAYER_0 = r"layers\.[1-9].*(_proj|in_proj_qkv|in_proj_z)\.weight"
 _MLX_MIXED = {
     "model.layers.0.self_attn.v_proj": {"bits": 8, "group_size": 64},
     "model.layers.1.mlp.down_proj": {"bits": 8, "group_size": 32},
@@ -235,6 +282,18 @@ MAKERS = {
     "compressed-4-experts": (EXPERTS, _BF16, _with(compressed_tensors, groups={"Linear": _FOUR_BITS()})),
     "compressed-fp8": (DENSE, _BF16, _with(compressed_tensors, groups=_FP8_BLOCKS | {"Linear": _FP8("channel")})),
     "compressed-mixed": (DENSE, _BF16, _with(compressed_tensors, groups=_COMPRESSED_MIXED)),
+    "compressed-hybrid": (
+        HYBRID,
+        _BF16,
+        _with(compressed_tensors, groups={"Linear": _FOUR_BITS()}, packs=_AFTER_LAYER_0),
+    ),
+    "compressed-fp4": (
+        DENSE,
+        _BF16,
+        _with(compressed_tensors, groups={"re:.*(v|down)_proj": _MXFP4, "Linear": _NVFP4}),
+    ),
+    "modelopt-nvfp4": (DENSE, _BF16, _with(modelopt_fp4, recipe="NVFP4_DEFAULT_CFG")),
+    "modelopt-mxfp4": (DENSE, _BF16, _with(modelopt_fp4, recipe="MXFP4_DEFAULT_CFG")),
     "mlx-4-mixed": (DENSE, _BF16, _with(mlx, bits=4, overrides=_MLX_MIXED)),
     "mlx-8": (DENSE, _BF16, _with(mlx, bits=8)),
     "mlx-4-experts": (EXPERTS, _BF16, _with(mlx, bits=4)),

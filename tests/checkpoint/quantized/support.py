@@ -9,9 +9,11 @@ import qwen3_jax as qj
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.checkpoint.tensors.tensor_file import list_tensors
 from qwen3_jax.model.parameters.paths import by_path
+from qwen3_jax.quantization.parts import in_parts
 from tests.checkpoint.quantized.cases import STORED
+from tests.weights.quantization.support import plain
 
-WARNED_OF = ("gptq-4-desc-act", "modelopt-fp8")
+WARNED_OF = ("gptq-4-desc-act", "modelopt-fp8", "modelopt-nvfp4", "modelopt-mxfp4")
 UP = "model.layers.1.mlp.up_proj"
 
 
@@ -31,20 +33,9 @@ def stored_model(name):
 
 
 def matrices(model):
-    return {path: param for path, param in by_path(model.params).items() if isinstance(param, Matrix)}
+    return {path: part for path, part in in_parts(by_path(model.params)).items() if isinstance(part, Matrix)}
 
 
 def weights(model):
     """By path, in NumPy, which compiles nothing."""
-    return {path: _weights(param) for path, param in by_path(model.params).items()}
-
-
-def _weights(param):
-    if not isinstance(param, Matrix):
-        return np.asarray(param)
-    matrix = param.map(np.asarray).split(param.shape[-1])
-    levels = matrix.values
-    if levels.dtype == np.uint8:
-        levels = np.stack([levels % 16, levels // 16], axis=-1).reshape(param.shape)
-    offsets = 0 if matrix.offsets is None else matrix.offsets.astype(np.float32)
-    return levels.astype(np.float32) * matrix.scales.astype(np.float32) + offsets
+    return {path: plain(param).astype(np.float32) for path, param in by_path(model.params).items()}

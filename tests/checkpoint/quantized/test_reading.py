@@ -16,21 +16,25 @@ from tests.checkpoint.quantized.support import UP, load, matrices, stored_model,
 from tests.model.parity.cases import relative_error
 
 FP8 = "float8_e4m3fn"
-# The types of the levels, scales and offsets of the fused q, k and v, their group size, and the quantized parameters.
+# The types of the levels, scales and offsets of the first q, their group size, and the count of quantized stacks.
 EXPECTED = {
     "awq": (("uint8", "float16", "float32"), 32, 5),
     "awq-experts": (("uint8", "float16", "float32"), 32, 5),
     "gptq-4": (("uint8", "float16", "float32"), 32, 5),
     "gptq-4-v2": (("uint8", "float16", "float32"), 32, 5),
     "gptq-8": (("int8", "float16"), 32, 5),
-    "auto-round-gptq": (("int8", "float16", "float16"), 32, 5),
+    "auto-round-gptq": (("uint8", "float16", "float16"), 32, 7),
     "auto-round-awq": (("uint8", "float16", "float32"), 32, 5),
     "modelopt-fp8": ((FP8, "float32"), 64, 5),
     "compressed-4": (("uint8", "bfloat16", "float32"), 32, 5),
     "compressed-4-experts": (("uint8", "bfloat16", "bfloat16"), 32, 5),
     "compressed-fp8": ((FP8, "bfloat16"), 64, 5),
-    "compressed-mixed": (("int8", "bfloat16", "float32"), 32, 5),
-    "mlx-4-mixed": (("int8", "bfloat16", "float32"), 32, 6),
+    "compressed-mixed": (("int8", "bfloat16", "float32"), 64, 7),
+    "compressed-hybrid": (("uint8", "bfloat16", "bfloat16"), 32, 10),
+    "compressed-fp4": (("uint8", "float32"), 16, 6),
+    "modelopt-nvfp4": (("uint8", "float32"), 16, 5),
+    "modelopt-mxfp4": (("uint8", "bfloat16"), 32, 5),
+    "mlx-4-mixed": (("uint8", "bfloat16", "bfloat16"), 32, 9),
     "mlx-4-experts": (("uint8", "bfloat16", "bfloat16"), 32, 7),
     "mlx-8": (("int8", "bfloat16", "float32"), 32, 6),
 }
@@ -49,13 +53,15 @@ def test_logits_are_those_of_the_dequantized_weights_in_transformers(name):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_matrices_stay_quantized_in_the_narrowest_types_that_hold_them(name):
     found = matrices(stored_model(name))
-    qkv = found["layers/attention/qkv/weight"]
+    qkv = next(matrix for path, matrix in found.items() if "qkv" in path)
     assert (tuple(array.dtype.name for array in qkv.arrays.values()), qkv.group_size, len(found)) == EXPECTED[name]
 
 
-@pytest.mark.parametrize("name", sample("awq", "gptq-8", "compressed-fp8", "mlx-4-mixed"))
+@pytest.mark.parametrize("name", sample("awq", "compressed-fp8", "compressed-fp4", "mlx-4-mixed"))
+@pytest.mark.filterwarnings("ignore:config.json asks to quantize")
 def test_orbax_keeps_every_bit(name, tmp_path):
     assert support.same_weights(load(qj.convert(STORED / name, tmp_path / "orbax")), stored_model(name))
+    assert support.same_weights(*(qj.load_model(source, "bfloat16") for source in (tmp_path / "orbax", STORED / name)))
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-4", "gptq-8", "compressed-4", "compressed-fp8"])
@@ -73,7 +79,7 @@ def test_desc_act_loads_dequantized():
         assert not matrices(load(STORED / "gptq-4-desc-act"))
 
 
-def test_a_partly_quantized_stack_loads_dequantized(changed):
+def test_a_plain_layer_leaves_the_others_quantized(changed):
     expected = weights(stored_model("awq"))
 
     def unpack_one(tensors):
@@ -81,13 +87,13 @@ def test_a_partly_quantized_stack_loads_dequantized(changed):
             del tensors[f"{UP}.{suffix}"]
         tensors[f"{UP}.weight"] = expected["layers/mlp/up/weight"][1]
 
-    with pytest.warns(UserWarning, match=f"dequantized.*: layers/mlp/up/weight, as {UP}.weight is not quantized$"):
-        model = load(changed("awq", unpack_one))
-    assert matrices(stored_model("awq")).keys() - matrices(model).keys() == {"layers/mlp/up/weight"}
+    model = load(changed("awq", unpack_one))
+    quantized, plain = model.params["layers"]["mlp"]["up"]["weight"].parts
+    assert (quantized.values.dtype, quantized.shape, plain.shape) == (np.uint8, (1, 96, 64), (1, 96, 64))
     np.testing.assert_equal(weights(model), expected)
 
 
-def test_fp8_beside_8_bit_integers_loads_dequantized(changed):
+def test_fp8_beside_8_bit_integers(changed):
     down = "model.layers.1.mlp.down_proj"
     levels = np.random.default_rng(0).standard_normal((64, 96)).astype(jnp.float8_e4m3fn)
 
@@ -95,8 +101,7 @@ def test_fp8_beside_8_bit_integers_loads_dequantized(changed):
         tensors |= {f"{down}.weight": levels, f"{down}.weight_scale": np.full((64, 1), 2, np.float32)}
         del tensors[f"{down}.weight_zero_point"]
 
-    with pytest.warns(UserWarning, match=f"{down}.weight is FP8, and .* has 8-bit integers"):
-        found = weights(load(changed("compressed-mixed", to_fp8)))["layers/mlp/down/weight"]
+    found = weights(load(changed("compressed-mixed", to_fp8)))["layers/mlp/down/weight"]
     expected = weights(stored_model("compressed-mixed"))["layers/mlp/down/weight"]
     np.testing.assert_array_equal(found, [expected[0], 2 * levels.astype(np.float32)])
 
@@ -107,8 +112,46 @@ def test_a_module_with_bits_of_its_own(changed):
 
     model = load(changed("gptq-4", from_8_bits, dynamic={r"+:.*\.1\.mlp\.up_proj": {"bits": 8}, "-:lm_head": {}}))
     four, eight = (weights(stored_model(name))["layers/mlp/up/weight"] for name in ("gptq-4", "gptq-8"))
-    assert matrices(model)["layers/mlp/up/weight"].values.dtype == np.int8
+    assert [part.values.dtype for part in model.params["layers"]["mlp"]["up"]["weight"].parts] == [np.uint8, np.int8]
     np.testing.assert_array_equal(weights(model)["layers/mlp/up/weight"], [four[0], eight[1]])
+
+
+def test_experts_of_one_layer_take_the_widest_of_their_formats(changed):
+    expert, original = "model.layers.1.mlp.experts.2.up_proj", weights(stored_model("compressed-4-experts"))
+    levels = np.random.default_rng(0).integers(-127, 128, (32, 64), np.int8)
+
+    def to_8_bits(tensors):
+        del tensors[f"{expert}.weight_packed"], tensors[f"{expert}.weight_shape"]
+        tensors |= {f"{expert}.weight": levels, f"{expert}.weight_scale": np.full((32, 1), 2, np.float32)}
+
+    groups = {"4": {"weights": {"num_bits": 4, "group_size": 32}}, "8": {"format": "int-quantized", "weights": {}}}
+    model = load(changed("compressed-4-experts", to_8_bits, config_groups=groups))
+    original["layers/mlp/experts/up/weight"][1, 2] = 2.0 * levels
+    np.testing.assert_equal(weights(model), original)
+    found = {name: stack["weight"].parts for name, stack in model.params["layers"]["mlp"]["experts"].items()}
+    assert {name: [part.packing for part in parts] for name, parts in found.items()} == {
+        "gate": [2, 2],
+        "up": [2, 1],
+        "down": [2, 2],
+    }
+
+
+@pytest.mark.filterwarnings("ignore:config.json asks to quantize")
+def test_a_16_bit_model_rounds_nvfp4s_scales_to_float16():
+    exact = matrices(stored_model("modelopt-nvfp4"))
+    for path, matrix in matrices(qj.load_model(STORED / "modelopt-nvfp4", "bfloat16")).items():
+        assert support.bits(matrix.arrays) == support.bits(
+            {"values": exact[path].values, "scales": np.asarray(exact[path].scales).astype(np.float16)}
+        )
+
+
+@pytest.mark.filterwarnings("ignore:config.json asks to quantize")
+def test_modelopts_settings_in_a_file_of_their_own(tmp_path):
+    support.change_json(
+        (folder := support.copy(STORED / "modelopt-nvfp4", tmp_path / "copy")) / "config.json", quantization_config=None
+    )
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4", "group_size": 16}}')
+    assert support.same_weights(load(folder), stored_model("modelopt-nvfp4"))
 
 
 def test_autogptqs_biases_of_zeros(changed):
@@ -123,7 +166,9 @@ def test_activations_are_not_quantized(changed):
     assert support.same_weights(model, stored_model("compressed-4"))
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq-4-desc-act", "compressed-4", "compressed-fp8", "mlx-8"])
+@pytest.mark.parametrize(
+    "name", ["awq", "gptq-4-desc-act", "compressed-4", "compressed-fp8", "compressed-fp4", "mlx-8"]
+)
 def test_each_tensor_that_is_missing_or_misshapen_is_named(name, changed):
     folder = changed(name)
     tensors = tensors_in(folder)

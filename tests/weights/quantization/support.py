@@ -6,6 +6,7 @@ import numpy as np
 
 import qwen3_jax as qj
 from pallas_kernels.common.matrix import Matrix
+from pallas_kernels.common.mixed import Mixed
 from qwen3_jax.model.parameters.paths import by_path, nested, shapes_by_path
 from qwen3_jax.quantization.scheme import is_matrix
 
@@ -14,9 +15,10 @@ def random_matrix(shape, levels, groups, dtype=np.float16, seed=0):
     """Scales have both signs, and the weights keep the variance of what they multiply."""
     rng = np.random.default_rng(seed)
     scales, offsets = rng.standard_normal((2, *shape[:-1], groups), np.float32) / np.sqrt(shape[-1])
-    if levels == "int4":
+    if levels in ("int4", "fp4"):
         values = rng.integers(256, size=(*shape[:-1], shape[-1] // 2), dtype=np.uint8)
-        return Matrix(values, (scales / 8).astype(dtype), offsets.astype(dtype))
+        offsets = None if levels == "fp4" else offsets.astype(dtype)
+        return Matrix(values, (scales / 8).astype(dtype), offsets, fp4=levels == "fp4")
     values = rng.integers(256, size=shape, dtype=np.uint8)
     if levels == "int8":
         return Matrix(values.view(np.int8), (scales / 64).astype(dtype), offsets.astype(dtype))
@@ -25,14 +27,28 @@ def random_matrix(shape, levels, groups, dtype=np.float16, seed=0):
 
 def plain(param):
     """The weights in float64."""
+    if isinstance(param, Mixed):
+        return _joined(param)
     if not isinstance(param, Matrix):
         return np.asarray(param, np.float64)
     levels = np.asarray(param.values).astype(np.float64)
     if param.values.dtype == np.uint8:
         levels = np.stack([levels % 16, levels // 16], axis=-1).reshape(*levels.shape[:-1], -1)
+    if param.fp4:
+        levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[levels.astype(int) % 8] * (-1) ** (levels // 8)
     group = np.arange(levels.shape[-1]) * param.scales.shape[-1] // levels.shape[-1]
     offsets = 0 if param.offsets is None else plain(param.offsets)[..., group]
     return levels * plain(param.scales)[..., group] + offsets
+
+
+def _joined(mixed):
+    """Each part's rows are taken in turn, as the patterns call for them."""
+    rows = [
+        iter(np.moveaxis(plain(part), -2, 1).reshape(-1, *part.shape[1:-2], part.shape[-1])) for part in mixed.parts
+    ]
+    turns = ([number for number, count in pattern for _ in range(count)] for pattern in mixed.patterns)
+    layers = [[next(rows[number]) for number in turn * (mixed.shape[-2] // len(turn))] for turn in turns]
+    return np.moveaxis(np.array(layers), 1, -2)
 
 
 def random_levels(config, groups=2):

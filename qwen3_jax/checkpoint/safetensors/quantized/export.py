@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from pallas_kernels.common.matrix import Matrix, pack
-from qwen3_jax.checkpoint.safetensors.quantized.fields import unpair
 from qwen3_jax.checkpoint.safetensors.quantized.formats import layout_of
+from qwen3_jax.checkpoint.tensors.stacks import levels_of, unpair
 from qwen3_jax.checkpoint.tensors.tensor_file import FP8
 from qwen3_jax.config import Packing
 from qwen3_jax.errors import Qwen3Error
@@ -16,7 +16,7 @@ from qwen3_jax.errors import Qwen3Error
 def as_tensors(module: str, matrix: Matrix, *, in_words: bool) -> tuple[Packing, dict[str, np.ndarray]]:
     """The packing of one matrix on the host, and its tensors by name. Unless `in_words`, each level has a byte."""
     block = (1, None if matrix.groups == 1 else matrix.group_size)
-    if matrix.values.dtype.kind not in "iu":
+    if matrix.fp4 or matrix.values.dtype.kind not in "iu":
         packing, levels, zeros = Packing("naive-quantized", 8, block, floats=True), _fp8_levels(module, matrix), None
     elif in_words:
         packing, levels, zeros = _in_words(module, matrix, block)
@@ -69,8 +69,8 @@ def _zero_points(module: str, matrix: Matrix, lowest: int, highest: int) -> np.n
 
 
 def _fp8_levels(module: str, matrix: Matrix) -> np.ndarray:
-    """Casting a model's floats may have widened them."""
-    values = np.asarray(matrix.values)
+    """FP4's are among them. Casting a model's floats may have widened them."""
+    values = levels_of(matrix)
     if matrix.offsets is not None and np.asarray(matrix.offsets).any():
         raise _refusal(module, "FP8 levels with offsets")
     if values.dtype != FP8 and not np.array_equal(values.astype(FP8).astype(values.dtype), values):

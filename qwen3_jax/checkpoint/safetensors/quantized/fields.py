@@ -24,6 +24,8 @@ class Field:
     """Which of its rows each place in a word holds, if not one after another."""
     less_one: bool = False
     """Whether 1 was taken from every place of the word at once, so that a 0 borrowed from its neighbour."""
+    pairs: bool = False
+    """Whether two neighbouring columns share a byte, the first in its low half."""
 
     def shape(self, rows: int, columns: int, bits: int) -> tuple[int, int]:
         """That of the tensor which holds so many numbers."""
@@ -31,6 +33,8 @@ class Field:
             rows = -(-rows * bits // WORD_BITS)
         if self.packs == "columns":
             columns = -(-columns * bits // WORD_BITS)
+        if self.pairs:
+            columns = -(-columns // 2)
         return (columns, rows) if self.transposed else (rows, columns)
 
     def read(self, tensor: StoredTensor, start: int, stop: int, bits: int) -> np.ndarray:
@@ -46,8 +50,3 @@ class Field:
         for place, row in enumerate(self.order or range(per_word)):
             numbers[:, row] = (words >> place * bits).astype(np.uint8) & (1 << bits) - 1
         return numbers.reshape(-1, words.shape[1])[start % per_word :][: stop - start]
-
-
-def unpair(rows: np.ndarray) -> np.ndarray:
-    """Rows with two numbers in each byte, as rows with one."""
-    return np.stack([rows & 15, rows >> 4], axis=-1).reshape(len(rows), -1)

@@ -5,14 +5,17 @@ import warnings
 from collections.abc import Mapping
 
 from qwen3_jax.checkpoint.safetensors.quantized.formats import layout_of
-from qwen3_jax.checkpoint.safetensors.quantized.packed import PackedMatrix, StoredWeight
+from qwen3_jax.checkpoint.safetensors.quantized.packed import PackedMatrix
 from qwen3_jax.checkpoint.tensors.reader import MISMATCH_ADVICE
+from qwen3_jax.checkpoint.tensors.stored_weight import StoredWeight
 from qwen3_jax.checkpoint.tensors.tensor_file import FLOAT_CODES, StoredTensor
 from qwen3_jax.config import Packing
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model.parameters import names
 
-_FOR_ACTIVATIONS = tuple(f".{of}_{kind}" for of in ("input", "k", "v") for kind in ("scale", "zero_point"))
+_FOR_ACTIVATIONS = tuple(
+    f".{of}_{kind}" for of in ("input", "k", "v") for kind in ("scale", "global_scale", "zero_point")
+)
 
 
 def with_packed_matrices(

@@ -26,6 +26,10 @@ class ModuleLayout:
     """The group of each column. Unless the packing is `reordered`, it may be absent."""
     size: Field | None = None
     """The counts of rows and columns. It may be absent."""
+    factor: Field | None = None
+    """One number by which all scales are multiplied."""
+    divisor: Field | None = None
+    """Or divided."""
 
     @property
     def fields(self) -> list[Field]:
@@ -67,6 +71,17 @@ def _compressed_tensors(packing: Packing) -> ModuleLayout:
     )
 
 
+def _fp4(packing: Packing) -> ModuleLayout:
+    """NVFP4 has groups of 16 with FP8 scales. MXFP4's scales are powers of two, of which it stores the exponents."""
+    levels = Field("weight" if packing.format == "modelopt-fp4" else "weight_packed", ("U8",), pairs=True)
+    if packing.block[1] == 32:
+        return ModuleLayout(levels, Field("weight_scale", ("U8",)))
+    scales = Field("weight_scale", ("F8_E4M3",))
+    if packing.format == "modelopt-fp4":
+        return ModuleLayout(levels, scales, factor=Field("weight_scale_2", FLOAT_CODES))
+    return ModuleLayout(levels, scales, divisor=Field("weight_global_scale", FLOAT_CODES))
+
+
 def _mlx(_: Packing) -> ModuleLayout:
     levels = Field("weight", ("U32",), packs="columns")
     return ModuleLayout(levels, Field("scales", FLOAT_CODES), biases=Field("biases", FLOAT_CODES))
@@ -79,6 +94,8 @@ _FORMATS: dict[PackingFormat, Callable[[Packing], ModuleLayout]] = {
     "gptq_v2": _gptq,
     "pack-quantized": _compressed_tensors,
     "naive-quantized": _compressed_tensors,
+    "fp4-pack-quantized": _fp4,
+    "modelopt-fp4": _fp4,
     "mlx": _mlx,
 }
 

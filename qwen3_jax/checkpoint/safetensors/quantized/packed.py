@@ -4,14 +4,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.common.matrix import pack
-from qwen3_jax.checkpoint.safetensors.quantized.fields import Field, unpair
+from pallas_kernels.common.matrix import Matrix, pack
+from qwen3_jax.checkpoint.safetensors.quantized.fields import Field
 from qwen3_jax.checkpoint.safetensors.quantized.formats import ModuleLayout, layout_of
-from qwen3_jax.checkpoint.tensors.tensor_file import FP8, StoredTensor
+from qwen3_jax.checkpoint.tensors.stacks import levels_of, unpair
+from qwen3_jax.checkpoint.tensors.stored_weight import Storage
+from qwen3_jax.checkpoint.tensors.tensor_file import StoredTensor
 from qwen3_jax.config import Packing
 from qwen3_jax.errors import Qwen3Error
 
@@ -20,7 +23,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 @dataclasses.dataclass(frozen=True)
 class PackedMatrix:
-    """`shape`, `dtype` and `read_rows` are those of its weights, so it can stand wherever a `StoredTensor` does."""
+    """A `QuantizedWeight`."""
 
     module: str
     shape: tuple[int, ...]
@@ -37,34 +40,55 @@ class PackedMatrix:
 
     @property
     def dtype(self) -> np.dtype:
-        """A type that holds the weights; Qwen's FP8 was made from bfloat16, and goes back to that."""
-        return np.dtype(jnp.bfloat16) if self.packing.format == "fp8" else _FLOAT32
+        return _FLOAT32
+
+    @functools.cached_property
+    def storage(self) -> Storage | str:
+        """This reads the zero points and the order of the columns."""
+        if self._order is not None:
+            return f"the groups of {self.name} are not runs of columns (desc_act)"
+        two_level = bool(self._layout.factor or self._layout.divisor)
+        levels = "int8" if self.packing.levels == "int4" and self.shape[1] % 2 else self.packing.levels
+        # If a row's last group is shorter, the others are split to match.
+        group_size = math.gcd(self._block[1], self.shape[1])
+        return Storage(levels, group_size, _FLOAT32 if two_level else self._scale_dtype, self._offset_dtype, two_level)
 
     def read_rows(self, start: int, stop: int) -> np.ndarray:
         """Weights, in float32."""
-        scales, offsets = self.read_scales(start, stop)
-        weights = self.read_levels(start, stop, _FLOAT32)
-        weights *= scales.take(self.column_groups, axis=1)
-        return weights if offsets is None else weights + offsets.take(self.column_groups, axis=1)
+        rows = self._read_matrix(start, stop, self._column_groups)
+        weights = levels_of(rows).astype(_FLOAT32) * rows.arrays["scales"]
+        return weights if rows.offsets is None else weights + rows.arrays["offsets"]
 
-    def read_levels(self, start: int, stop: int, dtype: np.dtype) -> np.ndarray:
-        """As in a `Matrix` whose levels have this type, which is `level_dtype` or a wider one."""
+    def read_matrix(self, start: int, stop: int) -> Matrix:
+        return self._read_matrix(start, stop, self._column_groups[:: math.gcd(self._block[1], self.shape[1])])
+
+    def _read_matrix(self, start: int, stop: int, groups: np.ndarray) -> Matrix:
+        """With the scales and offsets of these of the stored groups."""
+        scaling = (each.take(groups, axis=1) for each in self._read_scales(start, stop) if each is not None)
+        arrays: list[Any] = [self._read_levels(start, stop), *scaling]
+        return dataclasses.replace(Matrix(*arrays), fp4=self.packing.levels == "fp4")
+
+    def _read_levels(self, start: int, stop: int) -> np.ndarray:
         field, columns = self._layout.levels, self.shape[1]
         levels = self._read(field, start, stop)
-        if field.packs and self.packing.bits == 8:  # Unsigned, so 128 is taken off; `read_scales` makes up for that.
-            levels = (levels[:, :columns] ^ 128).view(np.int8)
-        elif field.packs == "rows" and dtype == np.uint8:
-            levels = pack(levels)
-        elif field.packs == "columns" and dtype == np.uint8:
-            levels = levels[:, : columns // 2]
-        elif field.packs == "columns":
-            levels = unpair(levels)[:, :columns]
-        return levels.astype(dtype, copy=False)
+        if not field.packs:
+            return levels
+        if self.packing.bits == 8:  # Unsigned, so 128 is taken off; `_read_scales` makes up for that.
+            return (levels[:, :columns] ^ 128).view(np.int8)
+        if columns % 2:
+            return (levels if field.packs == "rows" else unpair(levels)[:, :columns]).view(np.int8)
+        return pack(levels) if field.packs == "rows" else levels[:, : columns // 2]
 
-    def read_scales(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """The scales and the offsets of `read_levels`, in float32, for each row and each of the stored groups."""
+    def _read_scales(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The scales and the offsets of `_read_levels`, in float32, for each row and each of the stored groups."""
         layout = self._layout
         scales = self._read_groups(layout.scales, start, stop)
+        if layout.scales.dtype_codes == ("U8",):
+            scales = np.exp2(scales - 127)
+        if layout.factor:
+            scales *= self._read(layout.factor, 0, 1).astype(_FLOAT32)
+        if layout.divisor:
+            scales /= self._read(layout.divisor, 0, 1).astype(_FLOAT32)
         if not layout.levels.packs and not layout.zeros:
             return scales, None
         taken_off = 128 if layout.levels.packs and self.packing.bits == 8 else 0
@@ -78,37 +102,29 @@ class PackedMatrix:
         return self._layout.levels.transposed
 
     @property
-    def level_dtype(self) -> np.dtype:
-        in_pairs = self.packing.bits == 4 and self.shape[1] % 2 == 0
-        return FP8 if self.packing.floats else np.dtype(np.uint8 if in_pairs else np.int8)
+    def _scale_dtype(self) -> np.dtype:
+        """bfloat16 holds every power of two that an exponent stands for."""
+        stored = self.tensors[self._layout.scales.suffix].dtype
+        return np.dtype(jnp.bfloat16) if stored == np.uint8 else stored
 
     @property
-    def scale_dtype(self) -> np.dtype:
-        return self.tensors[self._layout.scales.suffix].dtype
-
-    @property
-    def offset_dtype(self) -> np.dtype | None:
-        """A type that holds the offsets, or None if they are all 0. This reads the zero points."""
-        layout, narrow = self._layout, self.packing.bits == 4
+    def _offset_dtype(self) -> np.dtype | None:
+        """A type that holds the offsets, or None if they are all 0."""
+        layout, narrow = self._layout, self.packing.levels == "int4"
         if layout.biases:
             return self.tensors[layout.biases.suffix].dtype if narrow else _FLOAT32
         if layout.zeros and (self._read_groups(layout.zeros, 0, self.shape[0]) != self._middle).any():
             return _FLOAT32  # A zero point times a scale has more digits than the scale.
-        return self.scale_dtype if narrow else None
+        return self._scale_dtype if narrow else None
 
     @property
-    def group_size(self) -> int:
-        """Of equal groups. If a row's last group is shorter, the others are split to match."""
-        return math.gcd(self._block[1], self.shape[1])
-
-    @property
-    def column_groups(self) -> np.ndarray:
+    def _column_groups(self) -> np.ndarray:
         """For each column, which of a row's stored scales it has."""
-        return np.arange(self.shape[1]) // self._block[1] if self.order is None else self.order
+        return np.arange(self.shape[1]) // self._block[1] if self._order is None else self._order
 
     @functools.cached_property
-    def order(self) -> np.ndarray | None:
-        """`column_groups`, if the columns of a group are not neighbours."""
+    def _order(self) -> np.ndarray | None:
+        """`_column_groups`, if the columns of a group are not neighbours."""
         field = self._layout.column_groups
         if not field or not (tensor := self.tensors.get(field.suffix)):
             return None
@@ -125,10 +141,11 @@ class PackedMatrix:
                 if field != layout.size and (field != layout.column_groups or self.packing.reordered):
                     name = f"{self.module}.{field.suffix}"
                     yield f"{self._first.file} lacks the tensor {name}, which config.json calls for"
-            elif tensor.dtype_code not in field.dtype_codes:
+                continue
+            if tensor.dtype_code not in field.dtype_codes:
                 codes = " or ".join(field.dtype_codes)
                 yield f"{tensor} has the type {tensor.dtype_code}, but config.json calls for {codes}"
-            elif tensor.shape != shape:
+            if tensor.shape != shape:
                 yield f"{tensor} has the shape {list(tensor.shape)}, but config.json calls for {list(shape)}"
             elif field == layout.size and (size := tensor.read_rows(0, 2).tolist()) != list(self.shape):
                 yield f"{tensor} says {size}, but config.json calls for {list(self.shape)}"
@@ -140,7 +157,7 @@ class PackedMatrix:
         shapes: dict[Field | None, tuple[int, ...]] = {layout.levels: layout.levels.shape(rows, columns, bits)}
         for field in filter(None, (layout.scales, layout.zeros, layout.biases)):
             shapes[field] = field.shape(-(-rows // height), -(-columns // width), bits)
-        shapes |= {layout.column_groups: (columns,), layout.size: (2,)}
+        shapes |= {layout.column_groups: (columns,), layout.size: (2,), layout.factor: (1, 1), layout.divisor: (1, 1)}
         return {field: shape for field, shape in shapes.items() if field}
 
     def _read(self, field: Field, start: int, stop: int) -> np.ndarray:
@@ -167,6 +184,3 @@ class PackedMatrix:
     @property
     def _first(self) -> StoredTensor:
         return self.tensors.get(self._layout.levels.suffix) or next(iter(self.tensors.values()))
-
-
-StoredWeight = StoredTensor | PackedMatrix
