@@ -4,9 +4,9 @@ import dataclasses
 
 from qwen3_jax import sharding
 from qwen3_jax.checkpoint import layout
-from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
+from qwen3_jax.checkpoint.folder import Checkpoint, find_model, open_checkpoint
 from qwen3_jax.checkpoint.load import load_weights
-from qwen3_jax.checkpoint.locate.source import Location, Source, find
+from qwen3_jax.checkpoint.locate.source import Location, Source
 from qwen3_jax.checkpoint.safetensors.reader import DraftReader
 from qwen3_jax.checkpoint.tensors import placement
 from qwen3_jax.checkpoint.tensors.reader import Reader, params_in
@@ -50,10 +50,10 @@ DraftCheckpoint = Checkpoint | DFlashCheckpoint
 
 def open_draft(source: Source, target: Decoder, revision: str | None = None) -> DraftCheckpoint:
     """Refuses one that does not suit the target, which needs only shapes. No weights are read or downloaded."""
-    target_size, location = vocab_size(target), find(source, revision)
+    target_size, location = vocab_size(target), find_model(source, revision)
     path = location.folder / layout.CONFIG
     if not (path.exists() and is_dflash(fields := read_json_object(path))):
-        checkpoint = open_checkpoint(source, revision)
+        checkpoint = open_checkpoint(location, None)
         check_vocabulary(target_size, checkpoint.config.vocab_size)
         sharding.check_mesh(target.mesh, checkpoint.config)
         return checkpoint

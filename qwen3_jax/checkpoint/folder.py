@@ -1,20 +1,23 @@
-"""A checkpoint that has been found, in either format: first its config, then its weights."""
+"""A checkpoint that has been found, in any format: first its config, then its weights."""
 
+import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from qwen3_jax.checkpoint import layout
 from qwen3_jax.checkpoint.companions import Companions, find_companions
+from qwen3_jax.checkpoint.gguf.files import GgufLocation, find_gguf
 from qwen3_jax.checkpoint.locate import shards, unsupported_formats
 from qwen3_jax.checkpoint.locate.source import Location, Source, find
 from qwen3_jax.checkpoint.orbax.manifest import Manifest, read_manifest
 from qwen3_jax.checkpoint.peft import Adapter, find_adapter, open_adapter
 from qwen3_jax.checkpoint.safetensors.reader import DraftReader, SafetensorsReader
+from qwen3_jax.checkpoint.tensors.named_reader import ModelReader, NamedReader
 from qwen3_jax.checkpoint.tensors.quantizing_reader import QuantizingReader
 from qwen3_jax.checkpoint.tensors.reader import NoDraft, Reader, params_in
 from qwen3_jax.config import ModelConfig, RopeScaling, read_config, read_packings
@@ -27,7 +30,7 @@ from qwen3_jax.files import read_json_object
 from qwen3_jax.model.parameters import names
 from qwen3_jax.model.parameters.mtp import mtp_config, mtp_pieces, mtp_shapes
 from qwen3_jax.model.parameters.paths import Abstract, abstract_by_path, narrowed
-from qwen3_jax.quantization.scheme import Scheme, quantized_as
+from qwen3_jax.quantization.scheme import Scheme, commonest_levels, optional_scheme, quantized_as
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,10 +39,15 @@ class Checkpoint(Location):
     config_fields: dict[str, Any]
     manifest: Manifest | None
     adapter: Adapter | None
+    gguf: GgufLocation | None
+
+    @property
+    def name(self) -> str:
+        return self.gguf.name if self.gguf else super().name
 
     @property
     def companions(self) -> Companions:
-        own = Location(self.folder, self.hub_id, self.unfetched)  # An `LLM` keeps it, and needs no reader.
+        own = self.gguf or Location(self.folder, self.hub_id, self.unfetched)  # An `LLM` keeps it, and needs no reader.
         return find_companions(own, self.adapter.location if self.adapter else None)
 
     @property
@@ -47,22 +55,22 @@ class Checkpoint(Location):
         """The levels that most of the layers' weights have, for a checkpoint that stays quantized."""
         if self.manifest:
             return self.manifest.quantized
+        if self.gguf:
+            return commonest_levels(self._as_stored.stored_params())
         levels = [each.levels for each in read_packings(self.config_fields)]
         return min(levels, key=lambda name: name[-1], default=None)  # An embedding in 8 bits may come first.
 
     def expected_params(self, dtype: np.dtype, keep_16_bits: bool = False) -> dict[str, Abstract]:
         """By path, as far as they can be told without a download."""
         plain = abstract_by_path(self.config, dtype)
+        if self.gguf or self.quantized:
+            with contextlib.suppress(shards.MissingWeights):
+                stored = params_in(self._as_stored, dtype, keep_16_bits)
+                return {path: stored.get(path, plain[path]) for path in plain}
         declared = self.config_fields.get("dtype") or self.config_fields.get("torch_dtype") or "bfloat16"
         if keep_16_bits and declared in FLOATS:
             plain = narrowed(plain, lambda _: declared)
-        if self.quantized is None:
-            return plain
-        try:
-            stored = params_in(self._as_stored, dtype)
-        except shards.MissingWeights:
-            return quantized_as(Scheme("int4" if self.quantized == "fp4" else self.quantized), plain)
-        return {path: stored.get(path, plain[path]) for path in plain}
+        return quantized_as(optional_scheme("int4" if self.quantized == "fp4" else self.quantized), plain)
 
     def open_weights(self, progress: bool, scheme: Scheme | None = None) -> Reader:
         """Downloads what a hub snapshot still lacks, and checks the weights against the config without reading them.
@@ -71,9 +79,17 @@ class Checkpoint(Location):
         """
         return self.open_or_download(lambda: self._reader(scheme), progress)
 
+    def open_or_download(self, open_reader: Callable[[], Reader], progress: bool) -> Reader:
+        reader = super().open_or_download(open_reader, progress)
+        if self.gguf:  # Its headers have been enough to make the reader.
+            self.gguf.download_weights(progress)
+        return reader
+
     @property
     def may_have_mtp_head(self) -> bool:
         """As far as can be told without a download."""
+        if self.gguf:
+            return bool(self.config.delta_net and self.config_fields.get("mtp_num_hidden_layers"))
         return self.manifest.has_mtp_head if self.manifest else ARCHITECTURES[self.config.architecture].hybrid
 
     def open_mtp_head(self, progress: bool) -> Reader | None:
@@ -85,8 +101,10 @@ class Checkpoint(Location):
 
     def _mtp_reader(self) -> Reader:
         config = mtp_config(self.config)
+        pieces, shapes = mtp_pieces(config), mtp_shapes(config)
+        if self.gguf:
+            return NamedReader(self.gguf.named_tensors(self.config, of_mtp_head=True), config, pieces, shapes)
         if self.manifest is None:
-            pieces, shapes = mtp_pieces(config), mtp_shapes(config)
             return DraftReader(self.folder, config, read_packings(self.config_fields), _is_mtp, pieces, shapes)
         from qwen3_jax.checkpoint.orbax.reader import OrbaxReader
 
@@ -97,6 +115,8 @@ class Checkpoint(Location):
 
     @functools.cached_property
     def _as_stored(self) -> Reader:
+        if self.gguf:
+            return ModelReader(self.gguf.named_tensors(self.config, of_mtp_head=False), self.config)
         if self.manifest is None:
             return SafetensorsReader(self.folder, self.config, read_packings(self.config_fields))
         from qwen3_jax.checkpoint.orbax.reader import OrbaxReader  # Spares other loads the import of TensorStore.
@@ -104,14 +124,18 @@ class Checkpoint(Location):
         return OrbaxReader(self.folder, self.config, self.manifest)
 
 
+def find_model(source: Source | Location, revision: str | None) -> Location:
+    return source if isinstance(source, Location) else find_gguf(source, revision) or find(source, revision)
+
+
 def open_checkpoint(
-    source: Source,
+    source: Source | Location,
     revision: str | None,
     rope_scaling: RopeScaling | Mapping[str, Any] | None = None,
     adapter: Source | None = None,
 ) -> Checkpoint:
     """An adapter may be named apart, lie beside the weights, or be the source itself and name its base."""
-    location = find(source, revision)
+    location = find_model(source, revision)
     found = None if adapter is None else find_adapter(adapter)
     if (location.folder / layout.ADAPTER_CONFIG).exists():
         if found and found.location.folder != location.folder:
@@ -128,7 +152,11 @@ def open_checkpoint(
     if not fields.get("quantization_config") and (own := location.folder / layout.MODELOPT_CONFIG).exists():
         with prefixed(own):
             fields |= modelopt_fields(read_json_object(own))
-    return Checkpoint(**vars(location), config=config, config_fields=fields, manifest=manifest, adapter=found)
+    place, gguf = (
+        (location.folder, location.hub_id, location.unfetched),
+        location if isinstance(location, GgufLocation) else None,
+    )
+    return Checkpoint(*place, config=config, config_fields=fields, manifest=manifest, adapter=found, gguf=gguf)
 
 
 def _is_mtp(tensor: str) -> bool:

@@ -17,7 +17,7 @@ from qwen3_jax.dtypes import resolve_dtype
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.footprint import require_memory_for
 from qwen3_jax.model.parameters.lora import check_lora, low_rank_updates, replace_tensors
-from qwen3_jax.model.parameters.paths import is_quantized, narrowed, nested
+from qwen3_jax.model.parameters.paths import is_quantized, nested
 from qwen3_jax.quantization.scheme import Scheme, optional_scheme, quantized_as
 from qwen3_jax.weights.adapt import beside, merge_into
 
@@ -33,7 +33,7 @@ def load_model(
     mesh: Mesh | None = None,
     progress: bool = True,
 ) -> Decoder:
-    """The model in a Hugging Face folder, an Orbax folder or a hub repository. It needs no tokenizer.
+    """The model in a Hugging Face folder, an Orbax folder, a GGUF file or a hub repository. It needs no tokenizer.
 
     `quantize` is as for `qj.quantize`, and is applied as the weights are read, so the original never has to fit.
     An `adapter` in PEFT's files is merged into the weights, or if those are quantized applied beside them.
@@ -55,16 +55,14 @@ def load_weights(
     """With `keep_16_bits`, matrices that are stored in those are not widened to `dtype`."""
     # Every refusal that the config allows comes before the download. It gives only roughly a quantized model's size.
     sharding.check_mesh(mesh, checkpoint.config)
-    expected = None if checkpoint.quantized else quantized_as(scheme, checkpoint.expected_params(dtype, keep_16_bits))
+    is_rough = checkpoint.quantized and not checkpoint.gguf
+    expected = None if is_rough else quantized_as(scheme, checkpoint.expected_params(dtype, keep_16_bits))
     if expected:
         require_memory_for(expected, mesh)
     lora = checkpoint.adapter.read(checkpoint.config, progress) if checkpoint.adapter else None
 
     reader = checkpoint.open_weights(progress, scheme)
-    stored: dict[str, Any] = reader.stored_params()
-    params = params_in(reader, dtype)
-    if keep_16_bits:
-        params = narrowed(params, lambda path: stored[path].dtype)
+    params = params_in(reader, dtype, keep_16_bits)
     if params != expected:
         require_memory_for(params, mesh)
     params = placement.read_to_devices(reader, sharding.placed(mesh, params), "Loading weights", progress)

@@ -163,7 +163,7 @@ def save(
     companions = getattr(model_or_llm, "companions", None)
     weights = _of_model(model, spans_hosts)
     if companions:
-        weights = _with_mtp_head(weights, lambda: open_checkpoint(companions.model.folder, None), None, progress)
+        weights = _with_mtp_head(weights, lambda: open_checkpoint(companions.model, None), None, progress)
     _write(weights, companions, destination, to, overwrite=overwrite, progress=progress)
     return destination
 

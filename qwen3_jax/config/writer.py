@@ -98,7 +98,7 @@ def _own_fields(config: ModelConfig, architecture: Architecture) -> dict[str, An
     if config.head_bias:
         fields["lm_head_bias"] = True
     if architecture.partial_rope:
-        fields["partial_rotary_factor"] = _exact_share(config.rotated_dim, config.head_dim)
+        fields["partial_rotary_factor"] = exact_share(config.rotated_dim, config.head_dim)
     if architecture.window != "none":
         fields["sliding_window"] = config.sliding_window
     if architecture.window in ("by layer", "if switched on"):
@@ -119,7 +119,7 @@ def _own_fields(config: ModelConfig, architecture: Architecture) -> dict[str, An
     return fields
 
 
-def _exact_share(part: int, whole: int) -> float:
+def exact_share(part: int, whole: int) -> float:
     """`part / whole`, but never so rounded that `int(whole * share)` falls short of `part`."""
     share = part / whole
     return share if int(whole * share) == part else math.nextafter(share, 1)

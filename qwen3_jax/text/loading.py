@@ -52,7 +52,7 @@ def _with_keywords_of(
 @_with_keywords_of(LoadOptions)
 @describes(LoadOptions)
 def load(source: Name, **options: Any) -> LLM:
-    """Loads a model and its tokenizer from a hub id, a Hugging Face folder or a converted folder."""
+    """Loads a model and its tokenizer from a hub id, a Hugging Face folder, a GGUF file or a converted folder."""
     refuse_unknown(options, LoadOptions)
     return Unloaded(source, LoadOptions(**options)).load()
 
@@ -79,6 +79,11 @@ class Unloaded:
     def adapter_name(self) -> str | None:
         """The hub id or folder of the adapter, whether it was named or came with the model."""
         return self._checkpoint.adapter.location.name if self._checkpoint.adapter else None
+
+    @property
+    def widened_types(self) -> list[str]:
+        """Those of a GGUF file's quantized types that load as plain numbers."""
+        return self._checkpoint.gguf.widened if self._checkpoint.gguf else []
 
     @property
     def parser(self) -> RequestParser:

@@ -11,8 +11,7 @@ from safetensors.numpy import save_file
 
 import qwen3_jax as qj
 from qwen3_jax import memory
-from qwen3_jax.checkpoint.safetensors import reader
-from qwen3_jax.checkpoint.tensors import placement
+from qwen3_jax.checkpoint.tensors import named_reader, placement
 from tests.checkpoint import support
 from tests.checkpoint.support import change_json, replace_tensors, same_weights, tensors_in
 
@@ -27,7 +26,7 @@ def load(source):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_each_type_has_the_documented_layout_and_compiles_nothing(dtype, compilations, monkeypatch):
-    monkeypatch.setattr(reader, "_RUN_ELEMENTS", 200)
+    monkeypatch.setattr(named_reader, "_RUN_ELEMENTS", 200)
     model, stored = qj.load_model(support.UNTIED, dtype), tensors_in(support.UNTIED)
     assert not compilations
     assert {leaf.dtype.name for leaf in jax.tree.leaves(model)} == {dtype}
@@ -246,7 +245,6 @@ def test_a_missing_shard(untied):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("Qwen3-Q8_0.gguf", "GGUF.*Use the safetensors"),
         ("pytorch_model-00001-of-00002.bin", "pickled.*Use a safetensors copy"),
         ("adapter_model.safetensors", "adapter.*adapter_config.json beside"),
         ("adapter_model.bin", "pickled"),

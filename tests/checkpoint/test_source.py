@@ -12,12 +12,15 @@ import pytest
 from huggingface_hub import constants
 
 import qwen3_jax as qj
+from qwen3_jax.checkpoint.folder import open_checkpoint
 from qwen3_jax.checkpoint.locate.source import find
 from tests.checkpoint import support
+from tests.checkpoint.gguf.cases import STORED as GGUF
 from tests.generation.speculation import reference as dflash
 from tests.weights.lora.cases import with_noise
 
 COMMIT = "a" * 40
+DENSE_GGUF = GGUF / "qwen3-Q4_K_M.gguf"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -74,7 +77,8 @@ def hub(tmp_path, monkeypatch):
     server.repositories = {
         "model": files | {"onnx/model.safetensors": b"1", "consolidated.safetensors": b"2", "code.py": b"3"},
         "gated": files,
-        "gguf": {"model-Q4.gguf": b"GGUF"},
+        "gguf": {f"{name}.gguf": DENSE_GGUF.read_bytes() for name in ("tiny-Q4_K_M", "a/tiny-Q6_K", "b/tiny-Q6_K")}
+        | {"mmproj-Q4_K_M.gguf": b"GGUF", "tiny-F16.gguf": DENSE_GGUF.read_bytes().replace(b"qwen3", b"gpt-9")},
         "pickled": {"config.json": files["config.json"], "pytorch_model.bin": b"4"},
     }
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -139,7 +143,10 @@ def test_a_dflash_draft_on_the_hub(hub):
         ("model", "v2", "has no revision 'v2'"),
         ("model", 2, "revision must be"),
         ("down", None, "answered HTTP 503"),
-        ("gguf", None, "GGUF"),
+        ("gguf", None, "holds GGUF files.*tiny-Q4_K_M.gguf"),
+        ("gguf:Q8_0", None, "no GGUF model whose name ends in Q8_0.*tiny-Q4_K_M"),
+        ("gguf:Q6_K", None, "several GGUF models.*a/tiny-Q6_K, b/tiny-Q6_K"),
+        ("modle:Q8_0", None, "the hub knows no model someone/modle"),
         ("pickled", None, "pickled"),
         ("a--b", None, "neither a folder nor a valid hub id"),
     ],
@@ -178,3 +185,16 @@ def test_a_mistyped_folder(open_it, source, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(qj.Qwen3Error, match=message):
         open_it(source)
+
+
+def test_a_tag_downloads_one_gguf_file_once_its_header_has_been_accepted(hub, tmp_path, monkeypatch):
+    def downloaded():
+        return [path.name for path in (tmp_path / "cache").glob("*/snapshots/*/*")]
+
+    with pytest.raises(qj.Qwen3Error, match=r"someone/gguf:F16: general\.architecture is 'gpt-9'"):
+        qj.load_model("someone/gguf:F16")
+    assert open_checkpoint("someone/gguf:q4_k_m", None).quantized == "int4" and not downloaded()
+    assert support.same_weights(qj.load_model("someone/gguf:Q4_K_M"), expected := qj.load_model(DENSE_GGUF))
+    assert downloaded() == ["tiny-Q4_K_M.gguf"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert support.same_weights(qj.load_model("someone/gguf:Q4_K_M"), expected)

@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 from tqdm import tqdm
 
 from qwen3_jax.checkpoint import layout
 from qwen3_jax.errors import Qwen3Error
+
+_CHUNK_BYTES = 1 << 20
 
 
 class _NoBar(tqdm):
@@ -37,6 +42,34 @@ def download_small_files(hub_id: str, revision: str | None) -> tuple[Path, list[
             raise  # The first error is the one that says why the hub gave no answer.
 
 
+def snapshot_folder(hub_id: str, revision: str | None) -> Path:
+    """Its name is the commit. Nothing is downloaded into it."""
+    with _explained(hub_id, revision):
+        return Path(huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=[], tqdm_class=_NoBar))
+
+
+@contextlib.contextmanager
+def streamed(hub_id: str, commit: str, name: str, start: int) -> Iterator[tuple[Callable[[int], bytes], int]]:
+    """What reads a file on from that byte without keeping it, and the file's size."""
+    url = huggingface_hub.hf_hub_url(hub_id, name, revision=commit)
+    headers = build_hf_headers() | {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
+    options: dict[str, Any] = {"follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+    with _explained(hub_id, commit), get_session().stream("GET", url, headers=headers, **options) as response:
+        hf_raise_for_status(response)
+        chunks, pending = response.iter_bytes(), bytearray()
+
+        def read(size: int) -> bytes:
+            while len(pending) < size and (chunk := next(chunks, None)) is not None:
+                pending.extend(chunk)
+            data, pending[:size] = bytes(pending[:size]), b""
+            return data
+
+        skipped = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+        for first in range(skipped, start, _CHUNK_BYTES):  # A mirror may send the whole file.
+            read(min(_CHUNK_BYTES, start - first))
+        yield read, skipped + int(response.headers.get("Content-Length", sys.maxsize))
+
+
 def download_files(hub_id: str, commit: str, names: list[str], progress: bool) -> None:
     with _explained(hub_id, commit):
         huggingface_hub.snapshot_download(
@@ -56,6 +89,8 @@ def file_names(hub_id: str, commit: str) -> list[str]:
 def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
     try:
         yield
+    except Qwen3Error:
+        raise
     except errors.GatedRepoError as error:
         raise Qwen3Error(
             f"{hub_id} is gated. Accept its terms on its page on the hub, then run `hf auth login` or set HF_TOKEN"

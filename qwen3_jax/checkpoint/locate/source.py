@@ -17,7 +17,7 @@ from qwen3_jax.files import read_json_object
 
 Source = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,7 @@ def find(source: Source, revision: str | None = None, needs: str | None = None) 
     if os.path.exists(path):
         unsupported_formats.refuse(str(path), [path.name])
         raise Qwen3Error(f"{path} is a file. Name the folder that holds {configs[0]} and the weights")
-    if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+    if not isinstance(source, str) or not HUB_ID.fullmatch(source):
         raise Qwen3Error(f"there is no folder {path.absolute()}. {_suggestion(path)}")
     try:
         folder, unfetched = hub.download_small_files(source, revision)

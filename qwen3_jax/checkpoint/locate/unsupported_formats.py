@@ -1,4 +1,4 @@
-"""Kinds of weights that are not read, known by the names of their files or by their tensors."""
+"""Kinds of weights that are not read as a folder, known by the names of their files or by their tensors."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatch
@@ -10,11 +10,6 @@ _KINDS = [
     (
         ("adapter_model.safetensors",),
         "the weights of a PEFT adapter, not a whole model. Name a folder that has adapter_config.json beside them",
-    ),
-    (
-        ("*.gguf",),
-        "GGUF weights, which are not read. Use the safetensors checkpoint that they were made from, "
-        "such as Qwen/Qwen3-0.6B for Qwen/Qwen3-0.6B-GGUF",
     ),
     (
         ("pytorch_model*.bin", "adapter_model.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl"),
@@ -32,6 +27,11 @@ def is_a_model(file_name: str) -> bool:
 def refuse(place: str, file_names: Iterable[str]) -> None:
     """For a place with no usable weights: raises if the files there tell what it holds instead."""
     names = sorted(file_names)
+    if ggufs := [name for name in names if name.lower().endswith(".gguf")]:
+        raise Qwen3Error(
+            f"{place} holds GGUF files. Name one of them, or on the hub add the end of its name, as in "
+            f"owner/name:Q4_K_M. It has {', '.join(ggufs)}"
+        )
     names = list(filter(is_a_model, names)) or names
     for patterns, explanation in _KINDS:
         for name in names:

@@ -35,6 +35,8 @@ class NamedTensors(NamedTuple):
     """The file or the folder."""
     tensors: dict[str, StoredWeight]
     described_by: str = "config.json"
+    named_as: str | None = None
+    """The architecture whose names they have, if not their own."""
 
 
 class NamedReader:
@@ -49,7 +51,7 @@ class NamedReader:
         self, found: NamedTensors, config: ModelConfig, pieces: Pieces, shapes: dict[str, tuple[int, ...]]
     ) -> None:
         self.config, self._pieces = config, pieces
-        self._place, self._tensors, self._described_by = found
+        self._place, self._tensors, self._described_by, _ = found
         self._check_tensors()
         made = stacks.Stacks(self._tensors, pieces, shapes)
         self._params, self._pieces, self.two_level = made.params, made.pieces, made.two_level
@@ -118,7 +120,8 @@ class ModelReader(NamedReader):
             config = self._settle_head(config)
         elif not config.tied_head and not config.head_bias and not any("lm_head." in name for name in self._tensors):
             config = dataclasses.replace(config, has_head=False)
-        super().__init__(found, config, names.pieces_by_path(config), shapes_by_path(config))
+        named = dataclasses.replace(config, architecture=found.named_as or config.architecture)
+        super().__init__(found, config, names.pieces_by_path(named), shapes_by_path(config))
 
     def _settle_head(self, config: ModelConfig) -> ModelConfig:
         """A tied model may store its one matrix under either name, or under both."""

@@ -14,7 +14,7 @@ import numpy as np
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
-from qwen3_jax.model.parameters.paths import Abstract, in_dtype, tree_bytes
+from qwen3_jax.model.parameters.paths import Abstract, in_dtype, narrowed, tree_bytes
 from qwen3_jax.quantization.parts import from_parts, in_parts
 
 Region = tuple[slice, ...]
@@ -59,9 +59,10 @@ class Reader(Protocol):
         """What fills `out` with a region of a parameter. A plain one is converted to the type of that array."""
 
 
-def params_in(reader: Reader, dtype: np.dtype) -> dict[str, Abstract]:
+def params_in(reader: Reader, dtype: np.dtype, keep_16_bits: bool = False) -> dict[str, Abstract]:
     """As a model of this type has them. Rounding two-level scales changes a weight less than 16 bits of it would."""
-    params = in_dtype(reader.stored_params(), dtype)
+    stored: dict[str, Any] = reader.stored_params()
+    params = narrowed(in_dtype(stored, dtype), lambda path: stored[path].dtype if keep_16_bits else dtype)
     parts = in_parts(params)
 
     def rounded(array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -13,7 +13,7 @@ import numpy as np
 from pallas_kernels.common.matrix import Matrix
 from pallas_kernels.common.mixed import Mixed, as_patterns
 from qwen3_jax.checkpoint.tensors.reader import cast_into
-from qwen3_jax.checkpoint.tensors.stored_weight import Storage, StoredWeight
+from qwen3_jax.checkpoint.tensors.stored_weight import Levels, StoredWeight
 from qwen3_jax.model.parameters.names import Piece, pieces_in_parts
 from qwen3_jax.model.parameters.paths import Abstract
 from qwen3_jax.quantization.parts import part_path
@@ -66,7 +66,7 @@ class Stacks:
         found = {tensor.storage: tensor.name for tensor in self._of(pieces)}
         if path in ROUTERS or found.keys() == {None}:
             return None
-        storages = [each for each in found if isinstance(each, Storage)]
+        storages = [each for each in found if isinstance(each, Levels)]
         levels = {each.levels for each in storages}
         if len(storages) < len(found) or ("int8" in levels and levels & {"fp4", "fp8"}):
             unlike = f"no format holds all of {', '.join(found.values())}"
@@ -96,7 +96,7 @@ class Stacks:
             is_one = len(found) == 1 and np.dtype(np.float64) not in found
             return jax.ShapeDtypeStruct(shape, found.pop() if is_one else np.float32)
         (levels, group_size), (*leading, columns) = format, shape
-        storages = [tensor.storage for tensor in tensors if isinstance(tensor.storage, Storage)]
+        storages = [tensor.storage for tensor in tensors if isinstance(tensor.storage, Levels)]
         if any(each.two_level for each in storages):
             self.two_level.add(path)
         dtype, groups = LEVELS["int4" if levels == "fp4" else levels], (*leading, columns // group_size)

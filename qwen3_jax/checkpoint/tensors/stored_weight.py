@@ -7,7 +7,7 @@ import numpy as np
 from pallas_kernels.common.matrix import Matrix
 
 
-class Storage(NamedTuple):
+class Levels(NamedTuple):
     """The types and groups of a `Matrix` that holds a quantized tensor exactly."""
 
     levels: str
@@ -32,7 +32,7 @@ class StoredWeight(Protocol):
         """A type that holds the weights."""
 
     @property
-    def storage(self) -> Storage | str | None:
+    def storage(self) -> Levels | str | None:
         """None for plain numbers, and for levels that no `Matrix` can hold, the reason."""
 
     def read_rows(self, start: int, stop: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from pallas_kernels.common.matrix import Matrix, pack
 from qwen3_jax.checkpoint.safetensors.quantized.fields import Field
 from qwen3_jax.checkpoint.safetensors.quantized.formats import ModuleLayout, layout_of
 from qwen3_jax.checkpoint.tensors.stacks import levels_of, unpair
-from qwen3_jax.checkpoint.tensors.stored_weight import Storage
+from qwen3_jax.checkpoint.tensors.stored_weight import Levels
 from qwen3_jax.checkpoint.tensors.tensor_file import StoredTensor
 from qwen3_jax.config import Packing
 from qwen3_jax.errors import Qwen3Error
@@ -43,7 +43,7 @@ class PackedMatrix:
         return _FLOAT32
 
     @functools.cached_property
-    def storage(self) -> Storage | str:
+    def storage(self) -> Levels | str:
         """This reads the zero points and the order of the columns."""
         if self._order is not None:
             return f"the groups of {self.name} are not runs of columns (desc_act)"
@@ -51,7 +51,7 @@ class PackedMatrix:
         levels = "int8" if self.packing.levels == "int4" and self.shape[1] % 2 else self.packing.levels
         # If a row's last group is shorter, the others are split to match.
         group_size = math.gcd(self._block[1], self.shape[1])
-        return Storage(levels, group_size, _FLOAT32 if two_level else self._scale_dtype, self._offset_dtype, two_level)
+        return Levels(levels, group_size, _FLOAT32 if two_level else self._scale_dtype, self._offset_dtype, two_level)
 
     def read_rows(self, start: int, stop: int) -> np.ndarray:
         """Weights, in float32."""
