@@ -27,9 +27,10 @@ _LARGE = 2**20
 """Numbers in a matrix from which sharing one token's product among a CPU's cores is worth the longer compilation."""
 _LARGE_16_BITS, _LARGE_QUANTIZED = 2**18, 2**16
 """The same for weights that must be widened and for levels, of which tiles are slower."""
-_LANES, _MOST_TERMS = 32, 128
-_LEVEL_LANES, _MOST_LEVEL_TERMS, _MOST_GROUPS = 16, 96, 512
+_LANES, _MOST_TERMS, _MOST_GROUPS = 16, 96, 512
 """With twice as many terms of levels in one loop, it takes several times as long."""
+_CHAINS = 4
+"""Sums that do not wait for each other."""
 _VECTOR_TILE_ROWS, _TILE_ELEMENTS = 16, 2**19
 
 
@@ -143,20 +144,22 @@ def _row_tiles(x: Tokens, matrix: Matrix) -> Products:
 def _column_strips(x: Tokens, matrix: Matrix) -> Products:
     """For one token on a CPU: one elementwise loop, which XLA vectorizes and shares among the cores."""
     inputs = matrix.shape[1]
-    width = _strip_width(inputs, inputs, _LANES, _MOST_TERMS)
+    width = _strip_width(inputs, inputs, _MOST_TERMS)
     matrix, vector = lax.optimization_barrier((matrix, x[0].astype(jnp.float32)))
 
     def strip(first: int) -> Float32[Array, "out width"]:
         return _as_float32(matrix.cut(matrix.values, columns=(first, width)), x.dtype) * vector[first : first + width]
 
-    return (lax.optimization_barrier(sum(map(strip, range(0, inputs, width)))) @ jnp.ones(width, jnp.float32))[None]
+    strips = list(map(strip, range(0, inputs, width)))
+    sums = sum(sum(strips[first::_CHAINS]) for first in range(_CHAINS))
+    return (lax.optimization_barrier(sums) @ jnp.ones(width, jnp.float32))[None]
 
 
 def _quantized_strips(x: Tokens, matrix: Matrix) -> Products:
     """`_column_strips` for levels. A group is summed before it is scaled, and its offset multiplies its sum of `x`."""
     stored, is_fp8 = matrix.group_size // matrix.packing, matrix.values.dtype == jnp.float8_e4m3fn
-    most_strips = _MOST_LEVEL_TERMS // matrix.packing
-    width = _strip_width(stored, matrix.values.shape[-1], _LEVEL_LANES, most_strips)
+    most_strips = _MOST_TERMS // matrix.packing
+    width = _strip_width(stored, matrix.values.shape[-1], most_strips)
     vector = x[0].astype(jnp.float32)
     parts = list((vector * 256 if is_fp8 else vector).reshape(-1, matrix.packing).T)
     matrix, parts = lax.optimization_barrier((matrix, parts))
@@ -179,9 +182,9 @@ def _quantized_strips(x: Tokens, matrix: Matrix) -> Products:
     return y[None]
 
 
-def _strip_width(group: int, row: int, lanes: int, most: int) -> int:
+def _strip_width(group: int, row: int, most: int) -> int:
     """The narrowest that fills a vector, divides a group and gives a row at most so many strips; or else a group."""
-    return next((w for w in range(lanes, group) if group % w == 0 and row // w <= most), group)
+    return next((w for w in range(_LANES, group) if group % w == 0 and row // w <= most), group)
 
 
 def _fp8_over_256(levels: Array) -> Array:

@@ -1,4 +1,4 @@
-"""`jax.jit` with the options under which a GPU multiplies by a layer's matrix without first copying it."""
+"""XLA's options for the model's programs, and `jax.jit` with them."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,9 @@ from qwen3_jax.backends.choose import Backend
 from qwen3_jax.inputs import is_outermost
 
 _GPU_OPTIONS = {"xla_gpu_enable_dynamic_slice_fusion": True, "xla_gpu_enable_triton_gemm": False}
-"""Only cuBLAS's products, not Triton's, can be given a slice of a stack."""
+"""A layer's matrix is then not copied: cuBLAS's products can be given a slice of a stack, and Triton's cannot."""
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+"""Widening one token's weights takes nearly as long as reading them. A processor without such vectors ignores it."""
 _LOOPS_IN_GRAPHS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE",
     "xla_gpu_graph_min_graph_size": 1,
@@ -22,6 +24,8 @@ _LOOPS_IN_GRAPHS = {
 
 
 def options_for(token_count: int) -> dict[str, Any]:
+    if profile().is_cpu:
+        return _CPU_OPTIONS if token_count == 1 else {}
     return _GPU_OPTIONS if token_count > GPU_FEW_TOKENS and profile().platform == "gpu" else {}
 
 
@@ -43,16 +47,17 @@ def beside_launches(backend: Backend) -> dict[str, Any]:
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """The result takes one more argument, `token_count`: how many go through the model at a time, in all rows together.
 
-    The fewest need no matrix product, and are faster without the options. And JAX takes those only on an outermost
-    `jit`, so under a user's own this one goes without.
+    JAX takes XLA's options only on an outermost `jit`, so under a user's own this one goes without.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        plain, for_gpu = jax.jit(function, **options), jax.jit(function, compiler_options=_GPU_OPTIONS, **options)
+        @functools.cache
+        def jitted(**for_xla: Any) -> Callable[..., Any]:
+            return jax.jit(function, compiler_options=for_xla or None, **options)
 
         @functools.wraps(function)
         def run(*args: Any, token_count: int) -> Any:
-            return (for_gpu if options_for(token_count) and is_outermost() else plain)(*args)
+            return jitted(**options_for(token_count) if is_outermost() else {})(*args)
 
         return run
 
