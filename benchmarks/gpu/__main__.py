@@ -89,6 +89,11 @@ GROUPS = {
         Job("peer.decode_and_prefill", ("30b-a3b", 4096, False), 62),
         Job("peer.decode_and_prefill", ("hybrid-0.8b", 4096, False), 4),
     ],
+    "formats": [
+        Job("formats.steps", ("8b", "Q4_K_M", "auto", (1, 8)), 10),
+        Job("formats.steps", ("8b", "NVFP4", "auto", (1, 8)), 11),
+        *(Job("formats.steps", ("35b-a3b", format), 26) for format in ("int4", "partly int4")),
+    ],
     "linear": [Job("linear.linear_layer", (), 6)],
     "training": [
         Job("training_peer.forward_and_gradient", ("0.6b", 4096), 16),

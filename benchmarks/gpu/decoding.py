@@ -65,11 +65,11 @@ def step_timer(
 
 def model_of(size: str, levels: str | None = None) -> qj.Decoder:
     model = qj.random_model(parse_config(config_json(size)), dtype="bfloat16", quantize=levels)
-    return _with_steady_routing(model) if model.config.experts else model
+    return with_steady_routing(model) if model.config.experts else model
 
 
 @jax.jit(donate_argnums=0)
-def _with_steady_routing(model: qj.Decoder) -> qj.Decoder:
+def with_steady_routing(model: qj.Decoder) -> qj.Decoder:
     """Rounding can tip a choice of experts, and then two back ends compute different things. Here it cannot.
 
     The router reads only the first channels of the residual stream, in an order of its own in each layer. No layer
@@ -85,8 +85,7 @@ def _with_steady_routing(model: qj.Decoder) -> qj.Decoder:
         module[name] = module[name].at[index].set(jnp.asarray(value, model.dtype))
 
     def clear_rows(linear: dict) -> None:
-        matrix = Matrix.of(linear["weight"]).map(lambda array: array.at[..., :count, :].set(0))
-        linear["weight"] = matrix if matrix.quantized else matrix.values
+        linear["weight"] = jax.tree.map(lambda array: array.at[..., :count, :].set(0), linear["weight"])
 
     ranks, largest = 0.97 ** shuffles(0, config.vocab_size), config.hidden_size**-0.5
     if isinstance(table := params["embedding"], Matrix):

@@ -29,6 +29,8 @@ _STEP_TARGETS = (
     ("0.6b decode_step", 0.8, 0.55),
     *((f"8b {levels} megakernel", 2.92, 2.65) for levels in ("int8", "fp8")),
     ("8b int4 megakernel", 1.86, 1.58),
+    ("8b Q4_K_M 1x128 auto", 3.0, 2.3),
+    ("8b NVFP4 1x128 auto", 2.8, 2.0),
     ("32b int4 megakernel", 7.0, 6.1),
     ("30b-a3b int4 megakernel", 1.6, 1.2),
     ("0.6b int4 megakernel", 0.46, 0.36),
@@ -170,6 +172,8 @@ def _targets(f: Figures) -> Iterator[Target]:
     for kind in ("lookup", "small", "dflash"):
         slower = f[f"{kind} 1000 tokens"] / f["plain 1000 tokens"]
         yield Target(f"8B, a {kind} draft that is never right, time over none's", slower, times, 1.1, None, True)
+    slower = f["35b-a3b partly int4 1x128 auto"] / f["35b-a3b int4 1x128 auto"]
+    yield Target("35B-A3B, time with some plain matrices over all in int4", slower, times, 1.4, None, True)
     slower = f["8b int4 prefill"] / f["8b bfloat16 prefill"]
     yield Target("8B, prefill of 4,096, int4's time over bfloat16's", slower, times, 1.25, 1.1, True)
     for levels in ("int8", "fp8", "int4"):
