@@ -5,15 +5,14 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from qwen3_jax.checkpoint import layout
 from qwen3_jax.checkpoint.companions import Companions, find_companions
-from qwen3_jax.checkpoint.gguf.files import GgufLocation, find_gguf
 from qwen3_jax.checkpoint.locate import shards, unsupported_formats
-from qwen3_jax.checkpoint.locate.source import Location, Source, find
+from qwen3_jax.checkpoint.locate.source import Location, Source, find, is_gguf
 from qwen3_jax.checkpoint.orbax.manifest import Manifest, read_manifest
 from qwen3_jax.checkpoint.peft import Adapter, find_adapter, open_adapter
 from qwen3_jax.checkpoint.safetensors.reader import DraftReader, SafetensorsReader
@@ -32,6 +31,9 @@ from qwen3_jax.model.parameters.mtp import mtp_config, mtp_pieces, mtp_shapes
 from qwen3_jax.model.parameters.paths import Abstract, abstract_by_path, narrowed
 from qwen3_jax.quantization.scheme import Scheme, commonest_levels, optional_scheme, quantized_as
 
+if TYPE_CHECKING:
+    from qwen3_jax.checkpoint.gguf.files import GgufLocation
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checkpoint(Location):
@@ -39,7 +41,7 @@ class Checkpoint(Location):
     config_fields: dict[str, Any]
     manifest: Manifest | None
     adapter: Adapter | None
-    gguf: GgufLocation | None
+    gguf: "GgufLocation | None"
 
     @property
     def name(self) -> str:
@@ -125,7 +127,13 @@ class Checkpoint(Location):
 
 
 def find_model(source: Source | Location, revision: str | None) -> Location:
-    return source if isinstance(source, Location) else find_gguf(source, revision) or find(source, revision)
+    if isinstance(source, Location):
+        return source
+    if not is_gguf(source):
+        return find(source, revision)
+    from qwen3_jax.checkpoint.gguf.files import find_gguf  # Spares other loads the import of the gguf package.
+
+    return find_gguf(source, revision)
 
 
 def open_checkpoint(
@@ -152,10 +160,8 @@ def open_checkpoint(
     if not fields.get("quantization_config") and (own := location.folder / layout.MODELOPT_CONFIG).exists():
         with prefixed(own):
             fields |= modelopt_fields(read_json_object(own))
-    place, gguf = (
-        (location.folder, location.hub_id, location.unfetched),
-        location if isinstance(location, GgufLocation) else None,
-    )
+    place = location.folder, location.hub_id, location.unfetched
+    gguf = None if type(location) is Location else cast("GgufLocation", location)
     return Checkpoint(*place, config=config, config_fields=fields, manifest=manifest, adapter=found, gguf=gguf)
 
 

@@ -21,13 +21,12 @@ from qwen3_jax.checkpoint.gguf.header import AGAIN, Header, read_header
 from qwen3_jax.checkpoint.gguf.tensor import GgufTensor
 from qwen3_jax.checkpoint.gguf.tokenizer import text_files
 from qwen3_jax.checkpoint.locate import hub
-from qwen3_jax.checkpoint.locate.source import HUB_ID, Location
+from qwen3_jax.checkpoint.locate.source import Location, Source
 from qwen3_jax.checkpoint.tensors.named_reader import NamedTensors
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error, prefixed
 from qwen3_jax.model.parameters.names import MTP
 
-_TAGGED = re.compile(rf"({HUB_ID.pattern}):(.+)", re.ASCII)
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 # A vision tower, an MTP head by itself, and the statistics that a model was rounded with.
 _NO_MODEL = re.compile(r"mmproj|^mtp-|imatrix\.gguf", re.IGNORECASE)
@@ -65,26 +64,15 @@ class GgufLocation(Location):
             hub.download_files(self.origin.hub_id, self.origin.folder.name, [*map(glob.escape, self.files)], progress)
 
 
-def find_gguf(source: object, revision: str | None) -> GgufLocation | None:
-    """None for any other kind of source. Of files on the hub, only the headers are read."""
-    if not isinstance(source, str | os.PathLike):
-        return None
-    path = Path(os.path.expanduser(source))
-    if os.path.isfile(path) and (path.suffix.lower() == ".gguf" or _starts_as_one(path)):
+def find_gguf(source: Source, revision: str | None) -> GgufLocation:
+    """For a source that `is_gguf`. Of files on the hub, only the headers are read."""
+    if os.path.isfile(path := Path(os.path.expanduser(source))):
         if revision is not None:
             raise Qwen3Error(f"revision={revision!r} is for hub ids, but {path} is a local file; leave it out")
         return _opened(os.fspath(source), Location(path.absolute().parent), _all_parts(path.name))
-    if not isinstance(source, str) or os.path.exists(path) or not (tagged := _TAGGED.fullmatch(source)):
-        return None
-    origin = Location(hub.snapshot_folder(tagged[1], revision), tagged[1])
-    return _opened(source, origin, _all_parts(_with_tag(tagged[2], origin)))
-
-
-def _starts_as_one(path: Path) -> bool:
-    """Ollama's files have no suffix."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(4) == b"GGUF"
-    return False
+    hub_id, _, tag = os.fspath(source).partition(":")
+    origin = Location(hub.snapshot_folder(hub_id, revision), hub_id)
+    return _opened(os.fspath(source), origin, _all_parts(_with_tag(tag, origin)))
 
 
 def _with_tag(tag: str, origin: Location) -> str:

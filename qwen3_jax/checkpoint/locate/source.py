@@ -1,5 +1,6 @@
 """From what a user names, a folder or a hub id, to a local folder."""
 
+import contextlib
 import dataclasses
 import difflib
 import os
@@ -17,7 +18,7 @@ from qwen3_jax.files import read_json_object
 
 Source = str | os.PathLike[str]
 
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +90,7 @@ def find(source: Source, revision: str | None = None, needs: str | None = None) 
     if os.path.exists(path):
         unsupported_formats.refuse(str(path), [path.name])
         raise Qwen3Error(f"{path} is a file. Name the folder that holds {configs[0]} and the weights")
-    if not isinstance(source, str) or not HUB_ID.fullmatch(source):
+    if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
         raise Qwen3Error(f"there is no folder {path.absolute()}. {_suggestion(path)}")
     try:
         folder, unfetched = hub.download_small_files(source, revision)
@@ -103,6 +104,20 @@ def find(source: Source, revision: str | None = None, needs: str | None = None) 
         unsupported_formats.refuse(source, hub.file_names(source, folder.name))
         raise Qwen3Error(f"{source} on the hub has no {configs[0]}, so it is not a checkpoint that can be loaded")
     return Location(folder, source, tuple(unfetched))
+
+
+def is_gguf(source: object) -> bool:
+    """Whether it is such a file, even without the suffix as Ollama's are, or a hub id with the tag of one."""
+    if not isinstance(source, str | os.PathLike):
+        return False
+    if not os.path.exists(path := os.path.expanduser(source)):
+        return isinstance(source, str) and bool(re.fullmatch(f"{_HUB_ID.pattern}:.+", source, re.ASCII))
+    if not os.path.isfile(path):
+        return False
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if file.read(4) == b"GGUF":
+            return True
+    return path.lower().endswith(".gguf")
 
 
 def _unread_files(folder: Path) -> set[str]:
