@@ -34,6 +34,8 @@ TINY = ModelConfig(
 ONLY_CPU = os.environ.get("JAX_PLATFORMS") == "cpu" or not any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"]))
 # XLA's older code generator takes half the time. A version that lacks this option ignores it.
 QUICK_CODEGEN = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+# Splitting a program among the cores costs a quarter more in all, and the tests keep every core busy anyway.
+QUICK_CODEGEN += " --xla_cpu_parallel_codegen_split_count=1"
 
 
 def pytest_addoption(parser):
