@@ -3,6 +3,7 @@
 import ast
 import collections
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,15 @@ def test_the_server_knows_only_the_text_floor():
     server = [module for module in SOURCES if room(module) == "qwen3_jax.serve"]
     known = {room(other) for module in server for other in imported_by(module)}
     assert known == {"qwen3_jax.serve", "qwen3_jax.text", "qwen3_jax.errors"}
+
+
+def test_a_batch_job_needs_none_of_the_servers_packages():
+    needed = {"qwen3_jax.batch.job", "qwen3_jax.batch.answerer"}
+    while more := set().union(*map(imported_by, needed)) - needed:
+        needed |= more
+    imports = (node for module in needed for node in ast.walk(SOURCES[module]))
+    lines = [ast.unparse(node) for node in imports if isinstance(node, ast.Import | ast.ImportFrom)]
+    assert [line for line in lines if re.search("fastapi|starlette|uvicorn|prometheus", line)] == []
 
 
 def test_no_two_classes_share_a_name():

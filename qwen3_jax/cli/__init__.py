@@ -8,6 +8,7 @@ import typer
 
 from qwen3_jax import __version__
 from qwen3_jax.cli import compilation_cache, terminal
+from qwen3_jax.cli.batch import batch
 from qwen3_jax.cli.bench import bench
 from qwen3_jax.cli.chat import chat
 from qwen3_jax.cli.check import check
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, chat, serve, convert, perplexity, bench, info, check):
+for command in (generate, chat, batch, serve, convert, perplexity, bench, info, check):
     app.command(cls=StrictCommand)(command)
 
 
@@ -43,7 +44,7 @@ def _check_stdout(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    if context.invoked_subcommand != "convert":
+    if context.invoked_subcommand not in ("batch", "convert"):
         terminal.stdout()
 
 

@@ -62,7 +62,7 @@ def write(path: Path, chat: SavedChat, runtime: Runtime) -> None:
         "rounding": "stochastic",
         "messages": chat.messages,
         "options": options,
-        "cache": _cache_settings(runtime),
+        "cache": cache_settings(runtime),
     }
     try:
         metadata = {"format": _FORMAT, "version": str(_VERSION), "chat": json.dumps(header, default=np.generic.item)}
@@ -110,7 +110,7 @@ def read(path: Path, runtime: Runtime, options: Mapping[str, Any]) -> SavedChat:
                 f"{path} was saved with another model: the weights differ. Load the one it was saved with."
             )
         warnings.warn(f"{path} was saved with {weights}, so its cache is computed again", stacklevel=3)
-    usable = (header.model, header.cache) == (fingerprint.whole, _cache_settings(runtime)) and not runtime.model.edits
+    usable = (header.model, header.cache) == (fingerprint.whole, cache_settings(runtime)) and not runtime.model.edits
     tensors = safetensors.numpy.load_file(path) if usable else {}
     if usable and _differs(metadata.get("cache_checksum"), _cache_checksum(tensors)):
         warnings.warn(f"the cache in {path} is damaged, so the next turn computes it again", stacklevel=3)
@@ -129,7 +129,7 @@ def _other_rounding(header: _ChatHeader, fingerprint: Fingerprint, runtime: Runt
     if header.rounding is None and (header.unquantized or header.model) in widened_fingerprints(runtime.model):
         return "weights that an earlier release dequantized"
     # Merged weights do not show that they are merged, so any 16-bit model of the same build may be the one.
-    settings = _cache_settings(runtime)
+    settings = cache_settings(runtime)
     same_build = all(header.cache.get(key) == settings.get(key) for key in ("layer_windows", "norm_eps", "block"))
     if header.rounding is None and runtime.model.dtype != np.float32 and same_build:
         return "other weights, perhaps as an earlier release merged an adapter"
@@ -167,7 +167,7 @@ def _metadata(path: Path) -> dict[str, str]:
         raise Qwen3Error(f"Cannot read {path}: {error}.") from None
 
 
-def _cache_settings(runtime: Runtime) -> dict[str, Any]:
+def cache_settings(runtime: Runtime) -> dict[str, Any]:
     config = runtime.model.config
     scaling = config.rope_scaling and dataclasses.asdict(config.rope_scaling)
     block = _block_settings(config)

@@ -1,0 +1,1 @@
+from tests.cli.conftest import folder, llm, run, toy_folder  # noqa: F401
