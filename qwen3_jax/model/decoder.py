@@ -251,6 +251,15 @@ class Decoder(nnx.Module):
             int8_keys.warn_of_large_key_bias(self.config, bias.get_value())
         return cache
 
+    def _refuse_tabulate(self, _: int) -> None:
+        raise Qwen3Error(
+            "nnx.tabulate cannot trace this model, whose layers are one stack under a scan. print(model) and "
+            "nnx.display(model) show its modules with their shapes and sizes"
+        )
+
+    # `nnx.tabulate` sets this first. It then puts `jit` around each method of the classes, and a fault leaves that so.
+    _nnx_tabulate_id = property(fset=_refuse_tabulate)
+
     def _refuse_training_narrow_matrices(self) -> None:
         if narrow := narrow_matrices(self.params):
             refuse_gradients(narrow)

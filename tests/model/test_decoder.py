@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import qwen3_jax as qj
@@ -173,3 +174,12 @@ def test_a_gradient_of_logprobs_holds_neither_all_logits_nor_all_scores(make_mod
     gradient = jax.jit(jax.grad(lambda model, tokens: model.logprobs(tokens).sum()))
     compiled = gradient.lower(model, jax.ShapeDtypeStruct((1, time), np.int32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * time * time
+
+
+def test_tabulate_is_refused_before_it_has_changed_any_class(tiny_model):
+    methods = dict(vars(type(tiny_model)))
+    for module in (tiny_model, nnx.Sequential(tiny_model)):
+        with pytest.raises(qj.Qwen3Error, match=r"nnx\.display"):
+            nnx.tabulate(module, np.ones((1, 4), np.int32))
+    assert vars(type(tiny_model)) == methods
+    assert "qkv" in repr(tiny_model)
