@@ -11,6 +11,7 @@ nav:
       - text.md
       - chat.md
       - many-requests.md
+      - batch.md
       - structured-output.md
       - speculation.md
       - evaluation.md
