@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import functools
 import graphlib
 import re
 from pathlib import Path
@@ -16,6 +17,7 @@ SOURCES = {
 }
 
 
+@functools.cache
 def imported_by(module):
     """Imports inside a function, or only for the type checker, count too."""
     found = set()
