@@ -62,6 +62,10 @@ class Checkpoint(Location):
         levels = [each.levels for each in read_packings(self.config_fields)]
         return min(levels, key=lambda name: name[-1], default=None)  # An embedding in 8 bits may come first.
 
+    def adapted_config(self, progress: bool) -> ModelConfig:
+        """With the vocabulary's size as any adapter leaves it. That downloads the adapter."""
+        return self.adapter.adapted_config(self.config, progress) if self.adapter else self.config
+
     def expected_params(self, dtype: np.dtype, keep_16_bits: bool = False) -> dict[str, Abstract]:
         """By path, as far as they can be told without a download."""
         plain = abstract_by_path(self.config, dtype)

@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float32
 
 from pallas_kernels.common.dispatch import Implementation
 from pallas_kernels.common.matrix import LowRank, Matrix
+from pallas_kernels.common.multiply import product
 from qwen3_jax import inputs, sharding
 from qwen3_jax.cache import Cache, empty_cache, int8_keys
 from qwen3_jax.config import ModelConfig
@@ -61,7 +62,9 @@ class Decoder(nnx.Module):
     def embed(self, tokens: ArrayLike) -> Float32[Array, "*tokens hidden"]:
         """The tokens' embeddings. A traced id outside the vocabulary cannot raise, so it gives NaN."""
         self._refuse_training_narrow_matrices()
-        return Matrix.of(self.embedding.get_value()).lookup(inputs.token_ids("tokens", tokens, self.config.vocab_size))
+        ids = inputs.token_ids("tokens", tokens, self.config.vocab_size)
+        x, update = Matrix.of(self.embedding.get_value()).lookup(ids), self.updates.get("embedding")
+        return x if update is None else x + product("...r,rh->...h", update.b[ids], update.a, x.dtype)
 
     @sharding.on_mesh
     def run_layers(
@@ -289,7 +292,8 @@ class Decoder(nnx.Module):
                 "not predict tokens. If its head is its embedding, set tie_word_embeddings to true in config.json"
             )
         weight = self.embedding if self.head is None else self.head
-        return Linear(weight.get_value(), None if self.head_bias is None else self.head_bias.get_value())
+        bias = None if self.head_bias is None else self.head_bias.get_value()
+        return Linear(weight.get_value(), bias, self.updates.get("head"))
 
 
 def check_model(model: Decoder) -> None:

@@ -82,7 +82,12 @@ def run_head(
     mesh = jax.sharding.get_abstract_mesh()
     tokens = [sharding.dividing(mesh, DATA, size) if axis == 0 else None for axis, size in enumerate(x.shape[:-1])]
     vocab = sharding.dividing(mesh, MODEL, head.matrix.shape[0])
-    return _on_each_device(run, in_specs=(P(vocab), P(), P(*tokens)), out_specs=P(*tokens, vocab))(head, norm, x)
+    by_rows = jax.tree.map(
+        lambda part: LowRank(P(), P(vocab)) if isinstance(part, LowRank) else P(vocab),  # type: ignore[arg-type]
+        head,
+        is_leaf=lambda node: isinstance(node, nnx.Param | LowRank),
+    )
+    return _on_each_device(run, in_specs=(by_rows, P(), P(*tokens)), out_specs=P(*tokens, vocab))(head, norm, x)
 
 
 def _split(path: str, param: Any, axis_name: str | None, ways: int) -> tuple[Any, Any]:

@@ -90,7 +90,10 @@ class Unloaded:
         return self._parser_and_adapters[0]
 
     def defaults(self) -> GenerationDefaults:
-        return defaults_of(self._checkpoint.companions, self._checkpoint.config, self._options)
+        files, config = self._checkpoint.companions, self._checkpoint.config
+        if files.generation is not files.model:  # An adapter's end tokens may be ones that it has added.
+            config = self._checkpoint.adapted_config(self._options.progress)
+        return defaults_of(files, config, self._options)
 
     def load(self) -> LLM:
         parser, loras = self._parser_and_adapters  # A fault in their files is found before the weights are read.
@@ -100,7 +103,7 @@ class Unloaded:
     @functools.cached_property
     def _parser_and_adapters(self) -> tuple[RequestParser, dict[str, Lora]]:
         """Made at first use, as describing or timing a model needs no tokenizer."""
-        settings = self._checkpoint.companions, self._checkpoint.config, self._options
+        settings = self._checkpoint.companions, self._checkpoint.adapted_config(self._options.progress), self._options
         parser = parser_of(*settings)
         if self._draft_files:
             _check_tokenizer(self._draft_files, parser.tokenizer)

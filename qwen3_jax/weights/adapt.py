@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Float32, PRNGKeyArray
 
-from pallas_kernels.common.matrix import LowRank
-from pallas_kernels.common.mixed import Stack, layer_weights
+from pallas_kernels.common.matrix import LowRank, Matrix
+from pallas_kernels.common.mixed import Stack, layer_weights, stack_of
 from pallas_kernels.common.multiply import product
 from pallas_kernels.common.operands import of_layer
 from qwen3_jax import sharding
@@ -129,6 +129,9 @@ def matches(pattern: str, name: str, argument: str) -> bool:
 
 
 def _merged(weight: Array | Stack, update: LowRank, dtype: np.dtype) -> Array:
+    if len(weight.shape) == 2:
+        return merged_matrix(cast(Matrix, stack_of(weight)).weights(), update, dtype)
+
     def merge(layer: Array) -> Array:
         return merged_matrix(layer_weights(weight, layer), of_layer(update, layer), dtype)
 

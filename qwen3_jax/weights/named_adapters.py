@@ -13,7 +13,7 @@ from pallas_kernels.common.matrix import LowRank
 from qwen3_jax.cache import place_like
 from qwen3_jax.errors import Qwen3Error, prefixed
 from qwen3_jax.model import Decoder, Lora
-from qwen3_jax.model.parameters.lora import check_finite, check_lora, low_rank_updates
+from qwen3_jax.model.parameters.lora import VOCABULARY, check_finite, check_lora, low_rank_updates
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,10 +28,11 @@ class NamedAdapters:
             with prefixed(f"adapter {name!r}"):
                 check_lora(lora, model.config)
                 check_finite(lora)  # Its NaN would reach the other adapters' rows.
-                if lora.replaced:
+                changes = [f"replaces {tensor} as a whole" for tensor in lora.replaced]
+                if changes := changes + [f"adapts {module}" for module in VOCABULARY if module in lora.factors]:
                     raise Qwen3Error(
-                        f"it replaces {next(iter(lora.replaced))} as a whole, so it cannot share a batch with other "
-                        "adapters. Load it by itself, with adapter="
+                        f"it {changes[0]}, so it cannot share a batch with other adapters. "
+                        "Load it by itself, with adapter="
                     )
         placed = place_like(list(adapters.values()), model.final_norm.gain.get_value())
         each = [low_rank_updates(lora.factors, lora.rslora, model.config) for lora in placed]

@@ -1,7 +1,9 @@
 """Finding an adapter, and reading it against a model's config."""
 
 import dataclasses
+import itertools
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +12,26 @@ import numpy as np
 from qwen3_jax.checkpoint import layout
 from qwen3_jax.checkpoint.locate import hub, unsupported_formats
 from qwen3_jax.checkpoint.locate.source import Location, Source, find
-from qwen3_jax.checkpoint.peft.settings import PREFIX, AdapterSettings, read_settings
+from qwen3_jax.checkpoint.peft.settings import EMBEDDING_MODULE, PREFIX, AdapterSettings, factor_names, read_settings
 from qwen3_jax.checkpoint.tensors.tensor_file import FLOAT_CODES, StoredTensor, list_tensors
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model import Decoder, Lora, vocab_size
 from qwen3_jax.model.parameters import names
-from qwen3_jax.model.parameters.lora import ANOTHER_BASE, NOT_FINITE, LoraFactors, adaptable_modules, tensor_places
-from qwen3_jax.weights.adapt import beside
+from qwen3_jax.model.parameters.lora import (
+    ANOTHER_BASE,
+    NOT_FINITE,
+    VOCABULARY,
+    LoraFactors,
+    LoraModule,
+    adaptable_modules,
+    resized,
+    tensor_places,
+)
+from qwen3_jax.weights.adapt import ALL_LINEAR, beside
 
-_ONLY_LAYERS = "LoRA is implemented for the layers' matrices, but not for routed experts, the embedding or the head"
+# What PEFT calls a module's own tensors, when it has wrapped the module.
+_WRAPPED = re.compile(r"\.(base_layer|modules_to_save)(?=\.(weight|bias)$)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,35 +50,56 @@ class Adapter:
             raise Qwen3Error(f"the adapter in {self.location.name} was replaced while it was being read. Load it again")
         return lora
 
+    def adapted_config(self, config: ModelConfig, progress: bool) -> ModelConfig:
+        """With the rows that the adapter gives the embedding and the head."""
+        return _resized(config, self._tensors(self._weights_file(progress), config))
+
+    def _tensors(self, file: Path, config: ModelConfig) -> dict[str, StoredTensor]:
+        """By the model's names. A module that is saved whole may come with its original, which PEFT does not use."""
+        stored = {tensor.name.removeprefix(PREFIX): tensor for tensor in list_tensors(file)}
+        named = {names.plain_name(_WRAPPED.sub("", name)): tensor for name, tensor in sorted(stored.items())}
+        tensors = {n: t for n, t in named.items() if not n.startswith(names.NOT_TEXT) and ".original_module." not in n}
+        # PEFT writes into the one matrix of a tied model, unless it has made a copy to train.
+        for name, other in itertools.permutations(VOCABULARY.values()):
+            is_copy = self.settings.saves(name) and not self.settings.ensure_weight_tying
+            if config.tied_head and name in tensors and not is_copy:
+                tensors.setdefault(other, tensors[name])
+        return tensors
+
     def _matched(self, file: Path, config: ModelConfig) -> Lora:
-        named = {names.plain_name(tensor.name.removeprefix(PREFIX)): tensor for tensor in list_tensors(file)}
-        tensors = {name: tensor for name, tensor in named.items() if not name.startswith(names.NOT_TEXT)}
+        tensors = self._tensors(file, config)
+        config = _resized(config, tensors)
         # Patterns are written for the names that the model had in training.
         layers = next((each.name.partition("layers.")[0] for each in tensors.values() if "layers." in each.name), None)
         stem = "model." if layers is None else layers.removeprefix(PREFIX)
         found: dict[str, list[tuple[int, np.ndarray, np.ndarray, float]]] = {}
-        for module, place in adaptable_modules(config).items():
-            own_name = stem + str(module).removeprefix("model.")
-            # Only older versions of transformers have a router that PEFT takes for a linear module.
-            is_linear = not module.is_router or f"{module}.lora_A.weight" in tensors
-            if is_linear and self.settings.adapts(own_name):
+        vocabulary = {LoraModule(0, name): tensor_places(config).get(tensor) for name, tensor in VOCABULARY.items()}
+        for module, place in (adaptable_modules(config) | vocabulary).items():
+            own_name, (a_name, b_name) = re.sub(r"^model\.", lambda _: stem, str(module)), factor_names(module)
+            if place and self._adapts(module, own_name, is_stored=a_name in tensors):
                 (rank, alpha), (outputs, inputs) = self.settings.rank_and_alpha(own_name), place.shape
-                a = self._take(tensors, f"{module}.lora_A.weight", (rank, inputs))
-                b = self._take(tensors, f"{module}.lora_B.weight", (outputs, rank))
+                turn = -1 if module.name == EMBEDDING_MODULE else 1
+                a = self._take(tensors, a_name, (rank, inputs)[::turn]).transpose((0, 1)[::turn])
+                b = self._take(tensors, b_name, (outputs, rank)[::turn]).transpose((0, 1)[::turn])
                 found.setdefault(module.name, []).append((module.layer, a, b, alpha))
         replaced = {
             name: self._take(tensors, name, place.shape)
             for name, place in tensor_places(config).items()
             if name in tensors and self._is_whole(tensors[name], name)
         }
-        if self.settings.ensure_weight_tying and config.tied_head and names.EMBEDDING in replaced:
-            replaced[names.HEAD] = replaced[names.EMBEDDING]
         if unused := next(iter(tensors.values()), None):
             raise Qwen3Error(f"{unused} has no place in this model. {_why_not(unused)}")
         if not found and not replaced:
             raise Qwen3Error(f"the adapter in {self.location.folder} changes nothing of this model. {ANOTHER_BASE}")
         factors = {name: _stacked(*zip(*each, strict=True)) for name, each in found.items()}
         return Lora(factors, replaced, self.settings.use_rslora)
+
+    def _adapts(self, module: LoraModule, own_name: str, is_stored: bool) -> bool:
+        if module.name in VOCABULARY:  # "all-linear" leaves these out, and tying adds one without naming it.
+            named = self.settings.adapts(own_name) and str(self.settings.target_modules).lower() != ALL_LINEAR
+            return named or (is_stored and self.settings.ensure_weight_tying)
+        # Only older versions of transformers have a router that PEFT takes for a linear module.
+        return (is_stored or not module.is_router) and self.settings.adapts(own_name)
 
     def _weights_file(self, progress: bool) -> Path:
         location, file = self.location, self.location.folder / layout.ADAPTER_WEIGHTS
@@ -81,7 +114,7 @@ class Adapter:
 
     def _is_whole(self, tensor: StoredTensor, name: str) -> bool:
         """PEFT may store the embedding and the head without being asked to."""
-        return name in (names.EMBEDDING, names.HEAD) or self.settings.saves(tensor.name)
+        return name in (*VOCABULARY.values(), "lm_head.bias") or self.settings.saves(tensor.name)
 
     def _take(self, tensors: dict[str, StoredTensor], name: str, shape: tuple[int, ...]) -> Any:
         if (tensor := tensors.pop(name, None)) is None:
@@ -119,6 +152,10 @@ def open_adapter(location: Location) -> Adapter:
     return Adapter(location, read_settings(location.folder / layout.ADAPTER_CONFIG))
 
 
+def _resized(config: ModelConfig, tensors: dict[str, StoredTensor]) -> ModelConfig:
+    return resized(config, {name: tensor.shape for name, tensor in tensors.items()})
+
+
 def _stacked(
     layers: tuple[int, ...], a: tuple[np.ndarray, ...], b: tuple[np.ndarray, ...], alphas: tuple[float, ...]
 ) -> LoraFactors:
@@ -133,6 +170,6 @@ def _stacked(
 def _why_not(tensor: StoredTensor) -> str:
     if tensor.name.endswith(".bias"):
         return f"Biases are read only as part of modules_to_save. {ANOTHER_BASE}"
-    if any(part in tensor.name for part in (".experts.", ".embed_tokens.", ".lm_head.")):
-        return f"{_ONLY_LAYERS}. Merge the adapter with PEFT's merge_and_unload(), and load the result"
+    if ".experts." in tensor.name:
+        return "LoRA on routed experts is not implemented. Merge it with PEFT's merge_and_unload(), and load the result"
     return f"{ANOTHER_BASE}, and that {layout.ADAPTER_CONFIG} names its module"

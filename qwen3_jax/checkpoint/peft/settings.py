@@ -9,12 +9,15 @@ import pydantic
 from qwen3_jax.config.validation import Size, validate
 from qwen3_jax.errors import Qwen3Error, prefixed
 from qwen3_jax.files import read_json_object
+from qwen3_jax.model.parameters.lora import LoraModule
 from qwen3_jax.weights.adapt import ALL_LINEAR, ends_with, matches
 
 PREFIX = "base_model.model."
 """Of every tensor's name."""
 UNFINISHED = "unfinished"
 """The only key of the file while `save_lora` replaces the weights with some of other settings."""
+EMBEDDING_MODULE = "embed_tokens"
+"""PEFT stores its two factors transposed, and so each under the other's letter."""
 
 # What these do either ends with training, or shows in the tensors or in another key.
 _WITHOUT_EFFECT = {
@@ -62,6 +65,13 @@ class AdapterSettings(pydantic.BaseModel, extra="allow"):
         ranks = (rank for key, rank in (self.rank_pattern or {}).items() if ends_with(key, module, "rank_pattern"))
         alphas = (each for key, each in (self.alpha_pattern or {}).items() if ends_with(key, module, "alpha_pattern"))
         return next(ranks, self.r), next(alphas, self.lora_alpha)
+
+
+def factor_names(module: LoraModule) -> tuple[str, str]:
+    """Of `a` and of `b`."""
+    if module.name == EMBEDDING_MODULE:
+        return f"{module}.lora_embedding_B", f"{module}.lora_embedding_A"
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
 
 
 def read_settings(path: Path) -> AdapterSettings:

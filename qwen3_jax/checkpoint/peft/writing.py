@@ -14,7 +14,7 @@ from qwen3_jax.checkpoint.commit import atomic
 from qwen3_jax.checkpoint.commit.destination import explained, resolve_destination
 from qwen3_jax.checkpoint.commit.hosts import on_first_process
 from qwen3_jax.checkpoint.locate.source import Source
-from qwen3_jax.checkpoint.peft.settings import PREFIX, UNFINISHED
+from qwen3_jax.checkpoint.peft.settings import EMBEDDING_MODULE, PREFIX, UNFINISHED, factor_names
 from qwen3_jax.checkpoint.safetensors.writer import write_file
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.interrupts import uninterrupted
@@ -60,12 +60,18 @@ def save_lora(
 
 
 def _tensors(lora: Lora) -> dict[str, np.ndarray]:
-    tensors = dict(lora.replaced)
+    tensors = {_wrapped_name(name, lora): tensor for name, tensor in lora.replaced.items()}
     for name, factors in lora.factors.items():
         for layer, rank, a, b in zip(factors.layers, factors.ranks, factors.a, factors.b, strict=True):
-            module = LoraModule(layer, name)
-            tensors |= {f"{module}.lora_A.weight": a[:rank], f"{module}.lora_B.weight": b[:, :rank]}
+            stored = (a[:rank].T, b[:, :rank].T) if name == EMBEDDING_MODULE else (a[:rank], b[:, :rank])
+            tensors |= zip(factor_names(LoraModule(layer, name)), stored, strict=True)
     return {PREFIX + name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+
+
+def _wrapped_name(tensor: str, lora: Lora) -> str:
+    """An embedding or a head may be both replaced and adapted."""
+    module, _, leaf = tensor.rpartition(".")
+    return f"{module}.base_layer.{leaf}" if module.removeprefix("model.") in lora.factors else tensor
 
 
 def _settings(lora: Lora, base: Source | None) -> dict[str, Any]:
@@ -88,5 +94,5 @@ def _settings(lora: Lora, base: Source | None) -> dict[str, Any]:
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
         "alpha_pattern": {module: own for module, own in alphas.items() if own != alpha},
         "target_modules": list(ranks),
-        "modules_to_save": sorted({tensor.rpartition(".")[0] for tensor in lora.replaced}) or None,
+        "modules_to_save": sorted({tensor.rpartition(".")[0] for tensor in lora.replaced} - ranks.keys()) or None,
     }

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,9 @@ from qwen3_jax.model.parameters.rounding import round_stochastically
 
 ANOTHER_BASE = "Check that the adapter was made for this model"
 NOT_FINITE = "holds NaN or infinity, as after training that has diverged. Use an earlier state of the adapter"
+
+VOCABULARY = {"embed_tokens": names.EMBEDDING, "lm_head": names.HEAD}
+"""The modules outside the layers that can be adapted. Each counts as a stack of one layer, of `[vocab, hidden]`."""
 
 _STATIC = {"static": True}
 
@@ -44,7 +48,7 @@ class Lora:
     """A pytree of an adapter's weights, from `init_lora` or `load_lora`. A matrix gains `alpha / rank * b @ a`."""
 
     factors: dict[str, LoraFactors]
-    """By a module's name within its layer, such as "self_attn.q_proj"."""
+    """By a module's name within its layer, such as "self_attn.q_proj"; or "embed_tokens" or "lm_head"."""
     replaced: dict[str, Array] = dataclasses.field(default_factory=dict)
     """Whole tensors in the place of the model's, such as "lm_head.weight": PEFT's `modules_to_save`."""
     rslora: bool = dataclasses.field(default=False, metadata=_STATIC)
@@ -56,13 +60,13 @@ class Lora:
 
 
 class LoraModule(NamedTuple):
-    """One of transformers' linear modules in a layer."""
+    """One of transformers' linear modules in a layer, or one of `VOCABULARY`."""
 
     layer: int
     name: str
 
     def __str__(self) -> str:
-        return f"model.layers.{self.layer}.{self.name}"
+        return VOCABULARY.get(self.name, f"model.layers.{self.layer}.{self.name}").removesuffix(".weight")
 
     @property
     def is_router(self) -> bool:
@@ -96,6 +100,14 @@ def adaptable_modules(config: ModelConfig) -> dict[LoraModule, TensorPlace]:
     return dict(sorted(modules.items()))
 
 
+def resized(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]) -> ModelConfig:
+    """By an adapter with whole tensors of these shapes, if the embedding and the head are both among them."""
+    embedding, head = (shapes.get(name) for name in VOCABULARY.values())
+    if not embedding or not embedding[0] or (config.has_head and head != embedding):
+        return config
+    return dataclasses.replace(config, vocab_size=embedding[0])
+
+
 def check_lora(lora: Lora, config: ModelConfig | None = None) -> None:
     if not isinstance(lora, Lora):
         raise Qwen3Error(f"lora must be what init_lora or load_lora gives, got {type(lora).__name__}")
@@ -109,10 +121,10 @@ def check_lora(lora: Lora, config: ModelConfig | None = None) -> None:
     if config is None:
         return
     shapes = {tensor: array.shape for tensor, array in lora.replaced.items()}
+    places = tensor_places(resized(config, shapes))
     for name, factors in lora.factors.items():
         tensors = (f"{LoraModule(layer, name)}.weight" for layer in factors.layers)
         shapes |= dict.fromkeys(tensors, (factors.b.shape[-2], factors.a.shape[-1]))
-    places = tensor_places(config)
     for tensor, shape in shapes.items():
         if tensor not in places or places[tensor].shape != shape:
             found = f"is {list(places[tensor].shape)}" if tensor in places else "does not exist"
@@ -128,16 +140,18 @@ def check_finite(lora: Lora) -> None:
 
 
 def replace_tensors(params: dict[str, Any], lora: Lora, config: ModelConfig, mesh: Mesh | None) -> ModelConfig:
-    """Changes `params`, which are by path, and gives their config. As in PEFT, this may untie the head."""
-    if config.tied_head and lora.replaced.keys() & {names.EMBEDDING, names.HEAD}:
+    """Changes `params`, which are by path, and gives their config. This may untie the head, and resize it."""
+    if config.tied_head and (lora.replaced.keys() & VOCABULARY.values() or lora.factors.keys() & VOCABULARY):
         config, params["head"] = dataclasses.replace(config, tied_head=False), params["embedding"]
+    config = resized(config, {tensor: values.shape for tensor, values in lora.replaced.items()})
     changes: dict[str, dict[names.Piece, Array]] = {}
     for tensor, values in lora.replaced.items():
         for path, piece in tensor_places(config)[tensor].pieces:
             changes.setdefault(path, {})[piece] = values
     dtype = params["final_norm/gain"].dtype
     for path, tensors in changes.items():
-        old = params[path]
+        shape = shapes_by_path(config)[path]
+        old = params[path] if params[path].shape == shape else jnp.zeros(shape, dtype)
         params[path] = sharding.remade(mesh, path, _written, old, [*tensors.values()], pieces=(*tensors,), dtype=dtype)
     return config
 
@@ -160,6 +174,10 @@ def low_rank_updates(factors: dict[str, LoraFactors], rslora: bool, config: Mode
     """By the path of each weight. Fused modules, such as q, k and v, stand side by side along the rank."""
     parts: dict[str, list[LowRank]] = {}
     for name, each in factors.items():
+        if name in VOCABULARY:
+            ((path, _),) = tensor_places(config)[VOCABULARY[name]].pieces
+            parts[path] = [LowRank(each.a[0], each.b[0] * _scales(each, rslora))]
+            continue
         places = [tensor_places(config)[f"{LoraModule(layer, name)}.weight"] for layer in each.layers]
         in_stack = np.array([place.pieces[0][1].layer for place in places])
         b = each.b * _scales(each, rslora)[:, None]
@@ -169,7 +187,7 @@ def low_rank_updates(factors: dict[str, LoraFactors], rslora: bool, config: Mode
             stacked = (jnp.zeros((layers, *x.shape[1:]), jnp.float32).at[in_stack].set(x) for x in (each.a, rows))
             parts.setdefault(path, []).append(LowRank(*stacked))
     return {
-        path: LowRank(jnp.concatenate([x.a for x in side], axis=1), jnp.concatenate([x.b for x in side], axis=2))
+        path: LowRank(jnp.concatenate([x.a for x in side], axis=-2), jnp.concatenate([x.b for x in side], axis=-1))
         for path, side in parts.items()
     }
 

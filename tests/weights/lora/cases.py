@@ -41,6 +41,23 @@ ADAPTERS = {
     "fused": ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
 }
 """For each, its base among the stored small models, and the keywords of its `LoraConfig`."""
+_BOTH = ["embed_tokens", "lm_head"]
+VOCABULARY_ADAPTERS = {
+    "embedding-of-tied": ("qwen3-tied", {"target_modules": ["embed_tokens", "q_proj"]}, {}),
+    "embedding-and-head": ("qwen2-sliding", {"target_modules": _BOTH}, {}),
+    "head-of-tied": ("qwen3-tied", {"target_modules": ["lm_head"]}, {"save_embedding_layers": False}),
+    "kept-tied": ("qwen3-tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, {}),
+    "saved-twice": ("qwen3-tied", {"modules_to_save": _BOTH}, {"save_embedding_layers": True}),
+    "head-saved-twice": ("qwen3-tied", {"modules_to_save": ["lm_head"]}, {"save_embedding_layers": True}),
+    "grown": ("qwen2-sliding", {"modules_to_save": _BOTH}, {"rows": 99}),
+    "grown-and-adapted": ("qwen3-tied", {"target_modules": ["embed_tokens"]}, {"rows": 99}),
+    "shrunk": ("qwen3-tied", {}, {"rows": 95, "save_embedding_layers": True}),
+}
+"""The same, with the keywords of `save_pretrained`, and the `rows` that the embedding is resized to."""
+
+
+def last_ids(name):
+    return np.arange(-6, 0)[None] + VOCABULARY_ADAPTERS[name][2].get("rows", 96)
 
 
 def with_noise(lora, seed=0):

@@ -12,11 +12,12 @@ from tests.model.parity.reference import _auto_class, load
 from tests.weights.lora import cases
 
 
-def save_adapter(name, folder):
-    base, options = cases.ADAPTERS[name]
+def save_adapter(folder, base, options, rows=None, **saving):
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(BASES / base)
     model = _auto_class(config).from_pretrained(BASES / base, dtype=torch.float32)
+    if rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=3, lora_dropout=0.1, **options)).eval()
     model.peft_config["default"].base_model_name_or_path = None
     model.base_model.model.name_or_path = None
@@ -24,7 +25,7 @@ def save_adapter(name, folder):
     for param in model.parameters():
         if param.requires_grad:
             param.data += torch.tensor(0.2 * random.standard_normal(param.shape)).float()
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, **saving)
     (folder / "README.md").unlink()
     return model
 
@@ -40,14 +41,24 @@ def outputs(model):
 
 
 @torch.no_grad()
-def logits_with(base, adapter):
-    return peft.PeftModel.from_pretrained(load(base), adapter)(torch.tensor(cases.TOKENS)).logits.numpy()
+def logits_with(base, adapter, rows=None, tokens=cases.TOKENS):
+    model = load(base)
+    if rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    return peft.PeftModel.from_pretrained(model, adapter)(torch.tensor(tokens)).logits.numpy()
 
 
 def main():
     shutil.rmtree(cases.STORED, ignore_errors=True)
-    for name in cases.ADAPTERS:
-        np.savez_compressed(cases.STORED / name, **outputs(save_adapter(name, cases.STORED / name)))
+    for name, case in cases.ADAPTERS.items():
+        np.savez_compressed(cases.STORED / name, **outputs(save_adapter(cases.STORED / name, *case)))
+    store_vocabulary_adapters()
+
+
+def store_vocabulary_adapters():
+    for name, (base, options, saving) in cases.VOCABULARY_ADAPTERS.items():
+        save_adapter(folder := cases.STORED / name, base, options, **saving)
+        np.savez_compressed(folder, logits=logits_with(BASES / base, folder, saving.get("rows"), cases.last_ids(name)))
 
 
 if __name__ == "__main__":

@@ -56,3 +56,29 @@ def test_peft_loads_ours(name, tmp_path, record_property):
         expected = reference.logits_with(base_of(name), qj.save_lora(lora, tmp_path / folder))
         record_property(folder, error := relative_error(qj.merge_lora(model, lora)(cases.TOKENS), expected))
         assert error < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * ("adapted" not in name)) for name in cases.VOCABULARY_ADAPTERS],
+)
+def test_adapters_of_the_embedding_and_the_head(name, tmp_path):
+    base, tokens = BASES / cases.VOCABULARY_ADAPTERS[name][0], cases.last_ids(name)
+    model, expected = qj.load_model(base, "float32"), np.load(cases.STORED / f"{name}.npz")["logits"]
+    lora = qj.load_lora(cases.STORED / name, model)
+    assert relative_error(model.with_lora(lora)(tokens), expected) < 1e-4
+    for folder in (cases.STORED / name, qj.save_lora(lora, tmp_path)):
+        assert relative_error(qj.load_model(base, "float32", adapter=folder)(tokens), expected) < 1e-4
+
+
+@pytest.mark.live
+@pytest.mark.parametrize("name", cases.VOCABULARY_ADAPTERS)
+def test_peft_loads_those_as_we_save_them(name, tmp_path):
+    pytest.importorskip("peft")
+    reference, (base, _, saving) = (
+        importlib.import_module("tests.weights.lora.reference"),
+        cases.VOCABULARY_ADAPTERS[name],
+    )
+    qj.save_lora(qj.load_lora(cases.STORED / name, qj.load_model(BASES / base, "float32")), tmp_path)
+    found = reference.logits_with(BASES / base, tmp_path, saving.get("rows"), cases.last_ids(name))
+    assert relative_error(found, np.load(cases.STORED / f"{name}.npz")["logits"]) < 1e-4

@@ -169,7 +169,8 @@ def test_other_variants_are_refused_by_name(adapter, changes, message):
 @pytest.mark.parametrize(
     ("tensor", "message"),
     [
-        ("lm_head.lora_A.weight", "not for routed experts, the embedding or the head"),
+        ("lm_head.lora_A.weight", "adapter_config.json names its module"),
+        ("model.layers.0.mlp.experts.lora_A.weight", "LoRA on routed experts is not implemented"),
         ("model.layers.0.self_attn.q_proj.base_layer.bias", "Biases are read only"),
         ("score.weight", "made for this model"),
     ],
