@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from benchmarks.gpu.harness import Measure
 from benchmarks.gpu.shapes import config_json
 from pallas_kernels import Matrix
 from qwen3_jax.checkpoint.gguf.blocks import BLOCK_TYPES
+from qwen3_jax.checkpoint.safetensors.quantized.estimate import ExpectedTensor
 from qwen3_jax.checkpoint.tensors.stacks import Stacks
 from qwen3_jax.checkpoint.tensors.stored_weight import Levels
 from qwen3_jax.config import parse_config
@@ -59,7 +59,7 @@ def model_in(size: str, format: str) -> qj.Decoder:
     pieces, tensors = pieces_by_path(config), dict[str, Any]()
     for name, path in {piece.tensor: at for at in pieces for piece in pieces[at]}.items():
         storage = FORMATS[format](name, config.num_layers) if is_matrix(path) else None
-        tensors[name] = SimpleNamespace(name=name, dtype=_F16, storage=storage)
+        tensors[name] = ExpectedTensor(name, storage)
     like = in_dtype(Stacks(tensors, pieces, shapes_by_path(config)).params, jnp.bfloat16)
 
     def make() -> dict[str, Any]:

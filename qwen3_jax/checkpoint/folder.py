@@ -1,6 +1,5 @@
 """A checkpoint that has been found, in any format: first its config, then its weights."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -15,6 +14,7 @@ from qwen3_jax.checkpoint.locate import shards, unsupported_formats
 from qwen3_jax.checkpoint.locate.source import Location, Source, find, is_gguf
 from qwen3_jax.checkpoint.orbax.manifest import Manifest, read_manifest
 from qwen3_jax.checkpoint.peft import Adapter, find_adapter, open_adapter
+from qwen3_jax.checkpoint.safetensors.quantized.estimate import estimated_params
 from qwen3_jax.checkpoint.safetensors.reader import DraftReader, SafetensorsReader
 from qwen3_jax.checkpoint.tensors.named_reader import ModelReader, NamedReader
 from qwen3_jax.checkpoint.tensors.quantizing_reader import QuantizingReader
@@ -28,7 +28,7 @@ from qwen3_jax.errors import Qwen3Error, prefixed
 from qwen3_jax.files import read_json_object
 from qwen3_jax.model.parameters import names
 from qwen3_jax.model.parameters.mtp import mtp_config, mtp_pieces, mtp_shapes
-from qwen3_jax.model.parameters.paths import Abstract, abstract_by_path, narrowed
+from qwen3_jax.model.parameters.paths import Abstract, abstract_by_path, in_dtype, narrowed
 from qwen3_jax.quantization.scheme import Scheme, commonest_levels, optional_scheme, quantized_as
 
 if TYPE_CHECKING:
@@ -69,14 +69,25 @@ class Checkpoint(Location):
     def expected_params(self, dtype: np.dtype, keep_16_bits: bool = False) -> dict[str, Abstract]:
         """By path, as far as they can be told without a download."""
         plain = abstract_by_path(self.config, dtype)
-        if self.gguf or self.quantized:
-            with contextlib.suppress(shards.MissingWeights):
-                stored = params_in(self._as_stored, dtype, keep_16_bits)
-                return {path: stored.get(path, plain[path]) for path in plain}
+        if (self.gguf or self.quantized) and not self.is_estimated:
+            stored = params_in(self._as_stored, dtype, keep_16_bits)
+            return {path: stored.get(path, plain[path]) for path in plain}
+        if packings := read_packings(self.config_fields):
+            return in_dtype(estimated_params(self.config, packings, shards.read_index(self.folder)), dtype)
         declared = self.config_fields.get("dtype") or self.config_fields.get("torch_dtype") or "bfloat16"
         if keep_16_bits and declared in FLOATS:
             plain = narrowed(plain, lambda _: declared)
         return quantized_as(optional_scheme("int4" if self.quantized == "fp4" else self.quantized), plain)
+
+    @property
+    def is_estimated(self) -> bool:
+        """Whether `expected_params` may be off, as only a quantized checkpoint's tensors tell their types."""
+        try:
+            if self.quantized:
+                self._reader(None)
+        except shards.MissingWeights:
+            return True
+        return False
 
     def open_weights(self, progress: bool, scheme: Scheme | None = None) -> Reader:
         """Downloads what a hub snapshot still lacks, and checks the weights against the config without reading them.

@@ -55,8 +55,9 @@ def load_weights(
     """With `keep_16_bits`, matrices that are stored in those are not widened to `dtype`."""
     # Every refusal that the config allows comes before the download. It gives only roughly a quantized model's size.
     sharding.check_mesh(mesh, checkpoint.config)
-    is_rough = checkpoint.quantized and not checkpoint.gguf
-    expected = None if is_rough else quantized_as(scheme, checkpoint.expected_params(dtype, keep_16_bits))
+    expected = (
+        None if checkpoint.is_estimated else quantized_as(scheme, checkpoint.expected_params(dtype, keep_16_bits))
+    )
     if expected:
         require_memory_for(expected, mesh)
     lora = checkpoint.adapter.read(checkpoint.config, progress) if checkpoint.adapter else None

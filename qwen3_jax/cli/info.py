@@ -31,8 +31,8 @@ def info(source: ModelFlags, as_json: JsonFlag = False) -> None:
         unloaded = source.open()
         runtime = unloaded.runtime
         facts |= describe(runtime, unloaded.defaults())
-        if unloaded.widened_types:
-            facts["weights"] += f"; the file's {', '.join(unloaded.widened_types)} matrices are dequantized"
+        if note := unloaded.note_on_size:
+            facts["weights"] += f"; {note}"
         if unloaded.adapter_name:
             how = "beside the quantized weights" if runtime.model.updates else "merged into the weights"
             facts["adapter"] = f"{unloaded.adapter_name}, {how}"

@@ -81,9 +81,11 @@ class Unloaded:
         return self._checkpoint.adapter.location.name if self._checkpoint.adapter else None
 
     @property
-    def widened_types(self) -> list[str]:
-        """Those of a GGUF file's quantized types that load as plain numbers."""
-        return self._checkpoint.gguf.widened if self._checkpoint.gguf else []
+    def note_on_size(self) -> str | None:
+        """Why the weights may take other memory than their files do."""
+        if self._checkpoint.gguf and (widened := self._checkpoint.gguf.widened):
+            return f"the file's {', '.join(widened)} matrices are dequantized"
+        return "an estimate until they are downloaded" if self._checkpoint.is_estimated else None
 
     @property
     def parser(self) -> RequestParser:

@@ -14,6 +14,7 @@ import qwen3_jax as qj
 from pallas_kernels.common.dispatch import noting_choices
 from qwen3_jax.checkpoint.tensors import placement, tensor_file
 from qwen3_jax.cli import main
+from qwen3_jax.model.parameters.lora import LoraFactors
 from qwen3_jax.text.batching import padded
 from tests.checkpoint import support
 from tests.checkpoint.support import same_weights
@@ -260,6 +261,20 @@ def test_an_adapter_on_a_mesh(folders, alone, kind, quantize, tmp_path):
     assert_close(forward(loaded), forward(one.with_lora(lora)))
     merged = qj.merge_lora(model, on_mesh).params
     assert largest_share([merged["head"], merged["layers"]["mlp"]]) == 1 / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source", ["quantized/stored/compressed-hybrid", "quantized/stored/compressed-fp4", "gguf/stored/qwen35.gguf"]
+)
+def test_mixed_stacks_and_an_adapted_head_on_a_mesh(source):
+    path, tokens = support.ROOT / "tests/checkpoint" / source, TOKENS % 64
+    one, model = (qj.load_model(path, "float32", mesh=mesh) for mesh in (None, make_mesh(EXPLICIT, model=2)))
+    assert largest_share(model.params["layers"]["attention"]["qkv"]) == 1 / 2
+    a, b = (np.zeros(shape, np.float32) for shape in ((1, 2, one.config.hidden_size), (1, one.config.vocab_size, 2)))
+    lora = with_noise(qj.Lora(dict.fromkeys(("embed_tokens", "lm_head"), LoraFactors(a, b, (0,), (2,), (2.0,)))))
+    run = jax.jit(lambda model: model.with_lora(lora)(tokens))
+    assert_close(run(model), run(one))
 
 
 def test_meshes_that_do_not_fit(folders):

@@ -21,7 +21,7 @@ def choose_shards(folder: Path, file_names: Iterable[str]) -> list[str]:
     """The index only picks among files: it is often stale or absent, so the files' own headers say what they hold."""
     file_names = list(file_names)
     present = {name for name in file_names if may_hold_the_model(name)}
-    index = _read_index(folder)
+    index = read_index(folder)
     if layout.SINGLE_FILE in present:  # Some quantizers put the MTP head in a file of its own beside it.
         of_the_model = {name for tensor, name in index.items() if not tensor.startswith(MTP)}
         return [layout.SINGLE_FILE, *sorted(present.intersection(index.values()) - of_the_model - {layout.SINGLE_FILE})]
@@ -59,7 +59,7 @@ def _whole_series(name: str) -> frozenset[str]:
     return frozenset(f"{start}{shard:0{len(number)}}{end}" for shard in range(1, int(count) + 1)) | {name}
 
 
-def _read_index(folder: Path) -> dict[str, str]:
+def read_index(folder: Path) -> dict[str, str]:
     try:
         index = read_json_object(folder / layout.SHARD_INDEX).get("weight_map")
     except Qwen3Error:

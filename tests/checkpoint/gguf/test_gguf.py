@@ -1,5 +1,6 @@
 """Files that llama.cpp wrote: see `makers.py`."""
 
+import json
 import tracemalloc
 
 import gguf
@@ -8,6 +9,7 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 
 import qwen3_jax as qj
+from benchmarks.checkpoint.gguf_against_llama_cpp import SCRIPTS
 from pallas_kernels import Matrix, Mixed
 from qwen3_jax.checkpoint.folder import open_checkpoint
 from qwen3_jax.checkpoint.gguf.blocks import BLOCK_TYPES
@@ -19,6 +21,7 @@ from tests.checkpoint import support
 from tests.checkpoint.gguf.cases import PROMPT, STORED, TEXT
 from tests.checkpoint.gguf.support import load, rewritten
 from tests.model.parity.cases import relative_error
+from tests.text import toy
 from tests.weights.quantization.support import plain
 
 DENSE, HYBRID = STORED / "qwen3-Q4_K_M.gguf", STORED / "qwen35moe-Q4_K_M.gguf"
@@ -75,7 +78,7 @@ def test_another_type_is_dequantized_and_info_says_so(tmp_path):
     with pytest.warns(UserWarning, match=f"dequantized.*{UP} is IQ2_XS"):
         model, described = load(path), unloaded(path)
     quantized, widened = model.params["layers"]["mlp"]["up"]["weight"].parts
-    assert isinstance(quantized, Matrix) and described.widened_types == ["IQ2_XS"]
+    assert isinstance(quantized, Matrix) and described.note_on_size == "the file's IQ2_XS matrices are dequantized"
     np.testing.assert_array_equal(widened[0], gguf.dequantize(blocks, Kind.IQ2_XS))
 
 
@@ -105,6 +108,23 @@ def test_the_tokenizer_the_template_and_the_defaults():
     )
     assert {tokenizer.decode([end]) for end in defaults.eos_token_ids} == {"<|im_end|>", "<|endoftext|>"}
     assert (defaults.sampling.temperature, defaults.sampling.top_k, defaults.sampling.top_p) == (0.6, 20, 0.95)
+
+
+@pytest.mark.slow
+def test_qwen3s_vocabulary_gives_the_ids_of_its_own_files(tmp_path):
+    own = qj.Tokenizer(folder := toy.qwen3_tokenizer_folder())
+    added = json.loads((folder / "tokenizer_config.json").read_bytes())["added_tokens_decoder"].values()
+    vocab = json.loads((folder / "vocab.json").read_bytes())
+    keys = {
+        "tokens": [*sorted(vocab, key=vocab.get), *(token["content"] for token in added), "[PAD]"],
+        "token_type": [1] * len(vocab) + [3 if token["special"] else 4 for token in added] + [5],
+        "merges": [line for line in (folder / "merges.txt").read_text("utf-8").splitlines() if "#version" not in line],
+    }
+    path = rewritten("qwen3", tmp_path / "model.gguf", {f"tokenizer.ggml.{key}": each for key, each in keys.items()})
+    ours = qj.Tokenizer((checkpoint := open_checkpoint(path, None)).folder)
+    assert (checkpoint.gguf.source, ours.vocab_size) == (str(path), own.vocab_size)
+    for text in [*SCRIPTS, TEXT, "cafe\u0301", (support.ROOT / "README.md").read_text("utf-8")]:
+        assert ours.encode(text) == own.encode(text)
 
 
 def test_sentencepiece_joins_the_pieces_with_the_best_score_first(tmp_path):

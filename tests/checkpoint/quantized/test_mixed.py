@@ -17,7 +17,7 @@ from qwen3_jax.model.parameters.paths import by_path, nested, tree_bytes
 from qwen3_jax.text.chat.fingerprint import model_fingerprint, widened_fingerprints
 from tests.checkpoint import support
 from tests.checkpoint.quantized.cases import PROMPT, STORED
-from tests.checkpoint.quantized.support import load, matrices, stored_model, weights
+from tests.checkpoint.quantized.support import load, matrices, stored_model, tensors_in, weights
 from tests.model.parity.cases import relative_error
 from tests.weights.quantization.support import plain, random_matrix, temporary_bytes
 
@@ -61,6 +61,21 @@ def test_each_part_keeps_its_own_bits_and_info_knows_the_size():
         ((1, 8, 64), None),
     ]
     assert tree_bytes(open_checkpoint(STORED / HYBRID, None).expected_params(model.dtype)) == tree_bytes(model.params)
+
+
+@pytest.mark.parametrize("name", [HYBRID, "awq-experts", "compressed-fp4"])
+def test_the_index_of_the_shards_gives_the_size_before_a_download(name, tmp_path):
+    (tmp_path / "config.json").write_bytes((STORED / name / "config.json").read_bytes())
+    index = dict.fromkeys(tensors_in(STORED / name), "model-00001-of-00002.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    absent, present = (open_checkpoint(folder, None) for folder in (tmp_path, STORED / name))
+    assert (absent.is_estimated, present.is_estimated) == (True, False)
+    assert len({tree_bytes(each.expected_params(np.dtype(jnp.bfloat16))) for each in (absent, present)}) == 1
+
+
+def test_a_version_3_folder_opens():
+    """The fixture is never written again. It was converted from that checkpoint."""
+    assert support.same_weights(load(STORED.parents[1] / "fixtures/version-3"), stored_model("compressed-fp4"))
 
 
 @pytest.mark.slow

@@ -1,12 +1,9 @@
 """The small files that a trainer saves with an adapter."""
 
 import json
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
-import tokenizers
 
 import qwen3_jax as qj
 from tests.text import toy
@@ -49,10 +46,8 @@ def test_a_resized_embedding_comes_with_its_tokens(llm, tmp_path):  # noqa: F811
     grown = np.random.default_rng(0).standard_normal((rows + 3, hidden), np.float32)
     whole = dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), grown)
     adapter = qj.save_lora(qj.Lora({}, whole), tmp_path, base=llm.source)
-    tokenizer = tokenizers.Tokenizer.from_file(str(Path(llm.source) / "tokenizer.json"))
-    tokenizer.add_special_tokens([f"<new{id}>" for id in range(tokenizer.get_vocab_size(), rows + 3)])
-    tokenizer.save(str(adapter / "tokenizer.json"))
-    shutil.copy(Path(llm.source) / "tokenizer_config.json", adapter)
+    added = [*toy.SPECIAL, *toy.PLAIN, *(f"<new{id}>" for id in range(toy.VOCAB_SIZE, rows + 3))]
+    toy.write_tokenizer(adapter, added_tokens_decoder=dict(enumerate(({"content": t} for t in added), len(toy.TOKENS))))
     (adapter / "generation_config.json").write_text(json.dumps({"eos_token_id": rows + 2}))
     result = qj.load(adapter).generate(f"<new{rows}>", max_new_tokens=4, logit_bias={rows + 2: 100})
     assert (list(result.prompt_ids), result.finish_reason) == ([rows], "stop")
