@@ -61,7 +61,8 @@ def test_each_published_config_is_read():
     quantized |= {"mlx-4bit-zen-eco": ("mlx", 4, 64), "mlx-q8-zen-nano": ("mlx", 8, 64)}
     # The text models' parameters, in billions.
     sizes = {"Qwen3-30B-A3B": 30.5, "Qwen3-Next-80B-A3B": 79.7, "Qwen3.5-27B": 26.9, "Qwen3.5-35B-A3B": 34.7}
-    refused = {"dspark-Qwen3-8B": "DSparkDraftModel", "nvfp4-Qwen3.6-27B": "MIXED_PRECISION"}
+    sizes["nvfp4-Qwen3.6-27B"] = 26.9
+    refused = {"dspark-Qwen3-8B": "DSparkDraftModel"}
     paths = list(REAL.glob("*/*/config.json"))
     assert len(paths) >= 19
     for path in paths:

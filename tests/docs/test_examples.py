@@ -55,6 +55,7 @@ def clone(page, checkpoint, tmp_path):
     """The keywords of `Popen` for a process there. It is also the home directory."""
     for name in CHECKPOINTS:
         shutil.copytree(checkpoint, tmp_path / name)
+    shutil.copy(ROOT / "tests/checkpoint/gguf/stored/qwen3.gguf", tmp_path / "Qwen/Qwen3-8B-GGUF:Q4_K_M")
     for name in ("README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path)
     command = tmp_path / ".venv/bin/qwen3-jax"

@@ -6,7 +6,9 @@ import glob
 import json
 import os
 import re
+import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -34,7 +36,7 @@ _NO_MODEL = re.compile(r"mmproj|^mtp-|imatrix\.gguf", re.IGNORECASE)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GgufLocation(Location):
-    """Its `folder` is a temporary one, with the small files of the checkpoint that it was converted from."""
+    """Its `folder` lasts as long as it does, and has the small files of the checkpoint that it was converted from."""
 
     source: str
     """As the user spelled it."""
@@ -42,7 +44,6 @@ class GgufLocation(Location):
     """The folder or the snapshot that has the files, or will have."""
     files: tuple[str, ...]
     tensors: dict[str, GgufTensor] = dataclasses.field(repr=False)
-    keeps_folder: Any = dataclasses.field(repr=False)
 
     @property
     def name(self) -> str:
@@ -116,10 +117,12 @@ def _opened(source: str, origin: Location, files: tuple[str, ...]) -> GgufLocati
             raise Qwen3Error(f"general.type is {kind!r:.40}. Name a whole model")
         config = config_of(keys, {name: tensor.entry for name, tensor in tensors.items()}, read)
         contents = {layout.CONFIG: json.dumps(config, indent=2)} | text_files(keys)
-    folder = Path((keeper := tempfile.TemporaryDirectory(prefix="qwen3-jax-gguf-")).name)
+    folder = Path(tempfile.mkdtemp(prefix="qwen3-jax-gguf-"))
+    location = GgufLocation(folder, source=source, origin=origin, files=files, tensors=tensors)
+    weakref.finalize(location, shutil.rmtree, folder, ignore_errors=True)
     for name, text in contents.items():
         (folder / name).write_text(text, encoding="utf-8")
-    return GgufLocation(folder, source=source, origin=origin, files=files, tensors=tensors, keeps_folder=keeper)
+    return location
 
 
 def _header(origin: Location, name: str) -> Header:

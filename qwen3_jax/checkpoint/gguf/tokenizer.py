@@ -89,7 +89,11 @@ def text_files(keys: Mapping[str, Any]) -> dict[str, str]:
     except Exception as error:  # tokenizers raises nothing narrower.
         raise Qwen3Error(f"its vocabulary is damaged ({error}). Download or copy it again") from None
     names = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
-    config: dict[str, Any] = {key: vocabulary.spelling(name) for key, name in names.items()}
+    # Naming an ordinary token here would make it a special one, which text is cut at.
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    config: dict[str, Any] = {
+        key: token for key, name in names.items() if (token := vocabulary.spelling(name)) in added
+    }
     templates = {
         key[len(_TEMPLATE) + 1 :] or "default": keys[key] for key in keys if f"{key}.".startswith(f"{_TEMPLATE}.")
     }

@@ -26,7 +26,7 @@ class ExpectedTensor(NamedTuple):
 def estimated_params(config: ModelConfig, packings: tuple[Packing, ...], index: Iterable[str]) -> dict[str, Abstract]:
     """A module has the narrowest packing whose tensors the index lists. Without one, all of the layers' are packed."""
     listed, pieces = {*map(names.plain_name, index)}, names.pieces_by_path(config)
-    narrowest_first = sorted(packings, key=lambda packing: packing.bits)
+    narrowest_first = sorted(packings, key=lambda packing: (packing.bits, -len(_needed(packing))))
 
     def expected(path: str, piece: names.Piece) -> Any:
         module = piece.tensor.removesuffix("weight")
