@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float32, Int32
+from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
 from pallas_kernels.common import operands, samples
 from pallas_kernels.common.dispatch import Implementation, uses_kernel
@@ -14,6 +14,7 @@ from pallas_kernels.common.samples import Tokens
 from pallas_kernels.common.trials import Trial
 from pallas_kernels.delta_step import reference
 from pallas_kernels.gpu import limits
+from pallas_kernels.gpu.tiles import DELTA_CHUNK
 
 _FEW_IN_A_ROW = 16
 """Up to this many are faster one after another than in the chunks of the tensor cores."""
@@ -32,8 +33,9 @@ def delta_step(
     eps: float,
     places: Int32[Array, " batch"] | None = None,
     operand_dtype: DTypeLike = jnp.float32,
+    out_dtype: DTypeLike = jnp.float32,
     implementation: Implementation = "xla",
-) -> tuple[Float32[Array, "batch tokens key_heads group value_dim"], Array, Array]:
+) -> tuple[Float[Array, "batch tokens key_heads group value_dim"], Array, Array]:
     """The heads' outputs, and `past` and `state`, which have taken in each row's first `active` tokens.
 
     A key head's inputs are its query and key, then its value heads' values, gates, strengths and steps. The outputs
@@ -50,18 +52,18 @@ def delta_step(
     if places is not None:
         places = jnp.clip(operands.per_row("places", places, batch), 0, states - 1)
 
-    has_16_bits, may_continue = dtype in (jnp.bfloat16, jnp.float16), places is not None and tokens > 1
-    in_chunks = may_continue or (tokens > _FEW_IN_A_ROW and has_16_bits)
+    in_chunks = tokens > _FEW_IN_A_ROW and dtype in (jnp.bfloat16, jnp.float16)
     reason = limits.unsupported_delta_net(key_dim, value_dim, width)
-    is_slow = implementation != "pallas" and tokens > _FEW_IN_A_ROW and batch * tokens > _FEW_TOKENS
-    if (in_chunks or is_slow) and not has_16_bits:
-        reason = f"DeltaNet's kernel for prompts needs bfloat16 or float16 operands, got {dtype}"
+    if implementation != "pallas" and not in_chunks and tokens > _FEW_IN_A_ROW and batch * tokens > _FEW_TOKENS:
+        reason = f"in {dtype}, DeltaNet's kernel is slower than XLA for more than {_FEW_TOKENS} tokens of prompts"
+    if in_chunks and places is not None and tokens % DELTA_CHUNK:
+        reason = f"rows that may continue each other need a multiple of {DELTA_CHUNK} tokens, got {tokens}"
     form = Tokens(200, dtype.name) if in_chunks else Tokens.like(tokens, jnp.float32, forms=(1, 8))
 
     run: Callable[..., tuple[Array, Array, Array]] = reference.delta_step
     trial = Trial(delta_step, samples.delta_inputs, (form, group, width, key_dim))
     if uses_kernel("delta_step", implementation, reason, trial):
-        from pallas_kernels.delta_step import chunk_kernels, kernel
+        from pallas_kernels.delta_step import kernel
 
-        run = functools.partial(chunk_kernels.delta_step, dtype=dtype) if in_chunks else kernel.delta_step
-    return run(inputs, past, state, operands.layer_index(layer, layers), counts, places, weights, eps)
+        run = functools.partial(kernel.delta_step, chunks_dtype=dtype if in_chunks else None)
+    return run(inputs, past, state, operands.layer_index(layer, layers), counts, places, weights, eps, out_dtype)

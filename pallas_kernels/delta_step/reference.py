@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.common.delta_rule import delta_rule, unit
@@ -28,6 +29,7 @@ def delta_step(
     places: Array | None,
     weights: DeltaWeights,
     eps: float,
+    out_dtype: DTypeLike,
 ) -> tuple[Array, Array, Array]:
     stacks, weights = Recurrent(past, state), of_layer(weights, layer)
 
@@ -45,7 +47,7 @@ def delta_step(
     else:  # One by one, as a row may continue the one before it.
         stacks, outs = lax.scan(run_rows, stacks, (inputs[:, None], counts[:, None], places[:, None]))
         out = outs[:, 0]
-    return out, stacks.conv, stacks.state
+    return out.astype(out_dtype), stacks.conv, stacks.state
 
 
 def delta_net(
@@ -72,7 +74,7 @@ def delta_net(
         log_decay = jnp.where((segment_ids != jnp.roll(segment_ids, 1, axis=1))[:, None, None], _FORGET, log_decay)
     rule = delta_rule if time == 1 else chunked
     out, state = rule(unit(q) * key_dim**-0.5, unit(k), v, strength, log_decay, before.state)
-    return jnp.moveaxis(gated_norm(out, gate, weights.gain, eps), 3, 1), Recurrent(conv, state)
+    return jnp.moveaxis(normalize(out, weights.gain, eps) * jax.nn.silu(gate), 3, 1), Recurrent(conv, state)
 
 
 def parts(inputs: Array, group: int, value_dim: int) -> list[Array]:
@@ -83,10 +85,6 @@ def parts(inputs: Array, group: int, value_dim: int) -> list[Array]:
 def gates(strength: Array, step: Array, real: Array, rate: Array, step_bias: Array) -> tuple[Array, Array]:
     """The strengths and the log-decays. Padding neither writes to the state nor lets it decay."""
     return jnp.where(real, jax.nn.sigmoid(strength), 0), jnp.where(real, -rate * jax.nn.softplus(step + step_bias), 0)
-
-
-def gated_norm(out: Array, gate: Array, gain: Array, eps: float) -> Array:
-    return normalize(out, gain, eps) * jax.nn.silu(gate)
 
 
 def _convolve(

@@ -19,34 +19,32 @@ from pallas_kernels.gpu.matmul.projection import swiglu
 from pallas_kernels.gpu.tiles import DELTA_HEAD_DIM
 
 BY_THREAD = layouts.tiled([WARPS], [LANES])
-COLUMN_BY_THREAD = layouts.tiled([1, WARPS], [1, LANES])
 _IN_EACH_WARP = layouts.tiled([1], [LANES], DELTA_HEAD_DIM // LANES)
 
 
-def vector_at(row: Ref, number: int) -> Ref:
+def vector_at(row: Ref, number: Array | int) -> Ref:
     return row.at[pl.ds(number * DELTA_HEAD_DIM, DELTA_HEAD_DIM)]
 
 
-def dot(first_smem: Ref, second_smem: Ref) -> Array:
+def _dot(first_smem: Ref, second_smem: Ref) -> Array:
     return (layouts.load(first_smem, _IN_EACH_WARP) * layouts.load(second_smem, _IN_EACH_WARP)).sum()
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Convolution:
-    """Of vector `number` of a key head: its query, its key, or one of its values."""
+    """Of one vector of a key head: its query, its key, or one of its values."""
 
-    number: int = dataclasses.field(metadata={"static": True})
     past: Sequence[Array]
     taps: Sequence[Array]
 
     @staticmethod
-    def load(past_gmem: Ref, taps_gmem: Ref, number: int) -> "Convolution":
+    def load(past_gmem: Ref, taps_gmem: Ref, number: Array | int) -> "Convolution":
         past, taps = (
             [layouts.load(vector_at(rows.at[row], number), BY_THREAD) for row in range(rows.shape[0])]
             for rows in (past_gmem, taps_gmem)
         )
-        return Convolution(number, past, taps)
+        return Convolution(past, taps)
 
     def __call__(self, x: Array) -> Array:
         first, *rest = (value * tap for value, tap in zip([*self.past, x], self.taps, strict=True))
@@ -59,9 +57,9 @@ class Convolution:
             past = [jnp.where(active, new, old) for new, old in zip(past, self.past, strict=True)]
         return dataclasses.replace(self, past=past)
 
-    def store(self, past_gmem: Ref) -> None:
+    def store(self, past_gmem: Ref, number: int) -> None:
         for row, vector in enumerate(self.past):
-            layouts.store(vector_at(past_gmem.at[row], self.number), vector)
+            layouts.store(vector_at(past_gmem.at[row], number), vector)
 
 
 @jax.tree_util.register_dataclass
@@ -88,11 +86,11 @@ class Columns:
         zeros = layouts.full(v.shape, 0, layout.reduce(0))
         strength = layouts.sigmoid(zeros + strength)
         decay = jnp.exp(-self.rate * _softplus(zeros + step + self.step_bias))
-        q_scale, k_scale = (lax.rsqrt(dot(ref, ref) + UNIT_EPS) for ref in (q_smem, k_smem))
+        q_scale, k_scale = (lax.rsqrt(_dot(ref, ref) + UNIT_EPS) for ref in (q_smem, k_smem))
 
         recalled, answer = ((self.state * down_the_rows(ref)).sum(axis=0) * decay for ref in (k_smem, q_smem))
         change = strength * (v - recalled * k_scale) * k_scale
-        out = (answer + change * dot(q_smem, k_smem)) * (q_scale * DELTA_HEAD_DIM**-0.5)
+        out = (answer + change * _dot(q_smem, k_smem)) * (q_scale * DELTA_HEAD_DIM**-0.5)
         kept, written = (layouts.spread(x, (1,), shape, layout) for x in (decay, change))
         return out, self.state * kept + down_the_rows(k_smem) * written
 

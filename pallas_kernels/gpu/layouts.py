@@ -124,6 +124,12 @@ def full(shape: Sequence[int], value: float, layout: Layout) -> jax.Array:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
+def unravel(index: jax.Array, shape: Sequence[int]) -> list[jax.Array]:
+    """`jnp.unravel_index` of a scalar that is in range."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return [lax.rem(lax.div(index, stride), size) for stride, size in zip(strides, shape, strict=True)]
+
+
 def reciprocal(x: jax.Array) -> jax.Array:
     """Of positive numbers. A division is a dozen dependent instructions and a branch."""
     return jnp.square(lax.rsqrt(x))

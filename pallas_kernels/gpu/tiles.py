@@ -17,6 +17,8 @@ EXPERT_WEIGHT_ROWS = 128
 """That a block of the experts' kernel multiplies, of all matrices together: as many as its accumulators hold."""
 DELTA_HEAD_DIM = 128
 """Of the keys and values that DeltaNet's kernels take: a channel for each thread."""
+DELTA_CHUNK = 64
+"""Tokens that DeltaNet's kernels for prompts take at once: the rows of one operand of the tensor cores."""
 
 
 def round_up(size: int, multiple: int) -> int:

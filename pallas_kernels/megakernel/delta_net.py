@@ -85,9 +85,9 @@ class DeltaNetShare:
             first = (head * group + member) * DELTA_HEAD_DIM + strip * STATE_COLUMNS
             self.block.send(to, pl.ds(first, STATE_COLUMNS), out, layer)
             pl.when(self.active)(functools.partial(layouts.store, state_gmem, state))
-        for convolution, x in zip(convolutions, vectors, strict=True):
-            store = functools.partial(convolution.after(x, self.active).store, self.new_past_gmem.at[layer, 0, head])
-            pl.when(strip == convolution.number % _STRIPS)(store)
+        for number, (convolution, x) in enumerate(zip(convolutions, vectors, strict=True)):
+            after, new_past = convolution.after(x, self.active), self.new_past_gmem.at[layer, 0, head]
+            pl.when(strip == number % _STRIPS)(functools.partial(after.store, new_past, number))
 
     def _each_strip(self, body: Callable[[jax.Array, jax.Array], None]) -> None:
         @pl.loop(self.block.index, self.heads * _STRIPS, step=self.block.plan.blocks)

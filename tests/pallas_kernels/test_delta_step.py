@@ -108,6 +108,7 @@ def test_the_chunks_are_the_reference(wrap, heads, group, counts, time, dtype):
     ("implementation", "time", "bound"),
     [
         ("xla", 4, support.ROUNDING["float32"]),
+        pytest.param("pallas", 4, support.ROUNDING["float32"], marks=pytest.mark.gpu),
         pytest.param("pallas", 128, 2 * support.ROUNDING["bfloat16"], marks=pytest.mark.gpu),
     ],
 )

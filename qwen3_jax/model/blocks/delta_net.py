@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.common.operands import of_layer
@@ -43,7 +44,9 @@ class GatedDeltaNet(nnx.Module):
             if layer is None:  # The operation has one index for the state and for these small weights.
                 layers = len(cache.state)
                 weights = jax.tree.map(lambda part: jnp.broadcast_to(part, (layers, *part.shape)), weights)
-            mixed, cache = self._step(heads, cache, inputs.layer.cache, context.counts, weights, compute)
+            mixed, cache = self._step(
+                heads, cache, inputs.layer.cache, context.counts, weights, compute, self.out.input_dtype(context)
+            )
         return self.out(mixed.reshape(batch, time, -1), layer, compute, residual=inputs.residual), cache
 
     def replay(
@@ -70,7 +73,14 @@ class GatedDeltaNet(nnx.Module):
         return DeltaWeights(taps, jnp.exp(log_rate).reshape(by_head), step_bias.reshape(by_head), self.norm.scale)
 
     def _step(
-        self, heads: Array, cache: Recurrent, layer: Array, counts: Array, weights: DeltaWeights, compute: Compute
+        self,
+        heads: Array,
+        cache: Recurrent,
+        layer: Array,
+        counts: Array,
+        weights: DeltaWeights,
+        compute: Compute,
+        out_dtype: DTypeLike = jnp.float32,
     ) -> tuple[Array, Recurrent]:
         mixed, *after = delta_step(
             heads,
@@ -81,6 +91,7 @@ class GatedDeltaNet(nnx.Module):
             weights,
             eps=self.norm.eps,
             operand_dtype=compute.dtype,
+            out_dtype=out_dtype,
             implementation=compute.implementation,
         )
         return mixed, Recurrent(*after)

@@ -1,4 +1,4 @@
-"""The first launch: a block for each chunk and key head, which convolves it and solves its triangular systems."""
+"""A block for each chunk and key head convolves it, and solves its triangular systems."""
 
 from typing import NamedTuple
 
@@ -9,18 +9,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.delta_rule import UNIT_EPS
-from pallas_kernels.delta_step.chunk_kernels.operands import CHUNK, Chunks, Rows
+from pallas_kernels.common.operands import of_layer
+from pallas_kernels.common.recurrent import DeltaWeights
+from pallas_kernels.delta_step import reference
+from pallas_kernels.delta_step.kernel.operands import Chunks, DeltaRows
 from pallas_kernels.gpu import copies, layouts, tensor_cores
-from pallas_kernels.gpu.delta import COLUMN_BY_THREAD
-from pallas_kernels.gpu.layouts import Ref
+from pallas_kernels.gpu.layouts import LANES, WARPS, Ref
 from pallas_kernels.gpu.matmul.projection import swiglu
 from pallas_kernels.gpu.tensor_cores import BY_ROW, PRODUCT, operand_buffer, product
+from pallas_kernels.gpu.tiles import DELTA_CHUNK as CHUNK
 from pallas_kernels.gpu.tiles import DELTA_HEAD_DIM
 
+_BY_CHANNEL = layouts.tiled([1, WARPS], [1, LANES])
 _SQUARE = (CHUNK, CHUNK)
+_LEAST_LOG_DECAY = -30.0
+"""It leaves nothing that float32 can see, and keeps a chunk's running sums small enough to subtract."""
 
 
-class _Buffers(NamedTuple):
+class PrepareBuffers(NamedTuple):
     convolved: Ref
     keys: Ref
     queries: Ref
@@ -28,17 +34,15 @@ class _Buffers(NamedTuple):
     inverse: Ref
 
 
-def prepare(
-    tokens: Array, past: Array, taps: Array, strengths: Array, log_decays: Array, rows: Rows, dtype: jnp.dtype
-) -> Chunks:
-    """`tokens` is all rows' inputs, end to end. `strengths` has the order of `Chunks.log_decays`."""
+def prepare(tokens: Array, rows: DeltaRows, weights: DeltaWeights, past_ref: Ref, dtype: jnp.dtype) -> Chunks:
+    strengths, log_decays = _gates(tokens, rows, of_layer(weights, rows.layer[0]))
     chunks, heads, value_heads = len(tokens) // CHUNK, tokens.shape[1], len(log_decays)
     shapes = (
         (chunks * heads, 2 * CHUNK, DELTA_HEAD_DIM),
         (value_heads, CHUNK, DELTA_HEAD_DIM),
         (value_heads, 2 * CHUNK, CHUNK),
     )
-    buffers = _Buffers(
+    buffers = PrepareBuffers(
         plgpu.SMEM((CHUNK, DELTA_HEAD_DIM), jnp.float32),
         *[operand_buffer((CHUNK, DELTA_HEAD_DIM), dtype)] * 2,
         *[operand_buffer(_SQUARE, jnp.float16)] * 2,
@@ -51,8 +55,19 @@ def prepare(
         grid_names=("job",),
         compiler_params=layouts.COMPILER_PARAMS,
         kernel_name="delta_prepare",
-    )(tokens, past, taps, strengths, log_decays, rows)
+    )(tokens, past_ref, weights.taps, strengths, log_decays, rows)
     return Chunks(keys_and_queries, values, mixes, log_decays)
+
+
+def _gates(tokens: Array, rows: DeltaRows, weights: DeltaWeights) -> tuple[Array, Array]:
+    """The strengths and `Chunks.log_decays`, in the same order. They are so few that XLA computes them."""
+    real = (jnp.arange(rows.time) < rows.counts[:, None]).reshape(-1, 1, 1)
+    *_, strength, step = reference.parts(tokens, weights.rate.shape[1], DELTA_HEAD_DIM)
+    strength, log_decay = (
+        part.reshape(-1, CHUNK, weights.rate.size).mT.reshape(-1, CHUNK)
+        for part in reference.gates(strength, step, real, weights.rate, weights.step_bias)
+    )
+    return strength, jnp.maximum(log_decay, _LEAST_LOG_DECAY).cumsum(-1)
 
 
 def _prepare(
@@ -61,30 +76,26 @@ def _prepare(
     taps_gmem: Ref,
     strengths_gmem: Ref,
     log_decays_gmem: Ref,
-    rows_gmem: Rows,
+    rows_gmem: DeltaRows,
     keys_and_queries_gmem: Ref,
     values_gmem: Ref,
     mixes_gmem: Ref,
-    smem: _Buffers,
+    smem: PrepareBuffers,
 ) -> None:
     job, heads, group = lax.axis_index("job"), tokens_gmem.shape[1], taps_gmem.shape[3] // DELTA_HEAD_DIM - 2
-    start, head, time = (
-        lax.div(job, heads) * CHUNK,
-        lax.rem(job, heads),
-        tokens_gmem.shape[0] // rows_gmem.counts.shape[0],
-    )
-    row, earlier, layer = lax.div(start, time), lax.rem(start, time), rows_gmem.layer[0]
-    real, opens = rows_gmem.counts[row] - earlier, (earlier == 0) & (rows_gmem.spans[row] > 0)
-    past, taps = past_gmem.at[layer, rows_gmem.places[row], head], taps_gmem.at[layer, head]
+    row, chunk, head = layouts.unravel(job, (rows_gmem.batch, rows_gmem.time // CHUNK, heads))
+    (layer, place), start = rows_gmem.state_of(row), lax.div(job, heads) * CHUNK
+    real, opens = rows_gmem.counts[row] - chunk * CHUNK, (chunk == 0) & (rows_gmem.spans[row] > 0)
+    past, taps = past_gmem.at[layer, place, head], taps_gmem.at[layer, head]
 
     def convolved(number: Array | int) -> Array:
         """The query, the key, or one of the values. Padding gives zeros."""
         channels, width = pl.ds(number * DELTA_HEAD_DIM, DELTA_HEAD_DIM), taps.shape[0]
-        x = layouts.load(tokens_gmem.at[pl.ds(start, CHUNK), head, channels], COLUMN_BY_THREAD)
+        x = layouts.load(tokens_gmem.at[pl.ds(start, CHUNK), head, channels], _BY_CHANNEL)
         before = lax.cond(
             opens,
-            lambda: layouts.load(past.at[:, channels], COLUMN_BY_THREAD),
-            lambda: layouts.load(tokens_gmem.at[pl.ds(start - width + 1, width - 1), head, channels], COLUMN_BY_THREAD),
+            lambda: layouts.load(past.at[:, channels], _BY_CHANNEL),
+            lambda: layouts.load(tokens_gmem.at[pl.ds(start - width + 1, width - 1), head, channels], _BY_CHANNEL),
         )
         smem.convolved[...] = _convolve(jnp.concatenate([before, x]), taps.at[:, channels])
         token = plgpu.broadcasted_iota(jnp.int32, x.shape, 0, layout=BY_ROW)
@@ -109,9 +120,9 @@ def _prepare(
 
 def _convolve(line: Array, taps_gmem: Ref) -> Array:
     """`line` is the chunk after the tokens before it. A thread has all of a channel, so a shift costs nothing."""
-    taps = (layouts.load(taps_gmem.at[i], COLUMN_BY_THREAD.reduce(0)) for i in range(taps_gmem.shape[0]))
+    taps = (layouts.load(taps_gmem.at[i], _BY_CHANNEL.reduce(0)) for i in range(taps_gmem.shape[0]))
     first, *rest = (
-        line[i : i + CHUNK] * layouts.spread(tap, [1], (CHUNK, DELTA_HEAD_DIM), COLUMN_BY_THREAD)
+        line[i : i + CHUNK] * layouts.spread(tap, [1], (CHUNK, DELTA_HEAD_DIM), _BY_CHANNEL)
         for i, tap in enumerate(taps)
     )
     return swiglu(sum(rest, first), 1.0)
@@ -122,7 +133,7 @@ def _unit(x: Array) -> Array:
 
 
 def _mix(
-    overlaps: Array, scores: Array, strengths_gmem: Ref, log_decays_gmem: Ref, mixes_gmem: Ref, smem: _Buffers
+    overlaps: Array, scores: Array, strengths_gmem: Ref, log_decays_gmem: Ref, mixes_gmem: Ref, smem: PrepareBuffers
 ) -> None:
     """One value head's `Chunks.mixes`, from the keys' products with themselves and with the queries."""
     token, other = (tensor_cores.iota(_SQUARE, axis) for axis in (0, 1))
@@ -136,7 +147,7 @@ def _mix(
     layouts.store(mixes_gmem.at[:CHUNK], (inverse * others_strength).astype(mixes_gmem.dtype))
 
 
-def _inverse_of_identity_minus(below: Array, smem: _Buffers) -> Array:
+def _inverse_of_identity_minus(below: Array, smem: PrepareBuffers) -> Array:
     """By joining the inverses of ever larger diagonal blocks in pairs.
 
     No entry passes 1, so float16 has the range. With bfloat16's few digits, the errors of repeated keys would add up.
