@@ -54,6 +54,7 @@ CASES = {
     "no groups, tiny cache": Case(5, 8, (0, 3), (5, 5), q_heads=3, kv_heads=3, head_dim=64),
     "odd capacity": Case(1, 131, (130, 0), (1, 1)),
     "int8": Case(256, 700, (444, 0, 63), (256, 100, 2), int8=True),
+    "int8, long": Case(130, 4352, (4200,), (130,), int8=True, page_size=64),
     "int8, tiny cache": Case(3, 3, (0,), (3,), head_dim=64, dtype="float16", int8=True),
     "odd capacity, many tokens": Case(130, 131, (1,), (130,)),
     "small pages": Case(256, 768, (444, 0), (256, 100), page_size=64),
@@ -107,6 +108,16 @@ def test_kernel_computes_attention_with_the_same_bits_each_time(name):
     assert_is_attention(got, *operands)
     for _ in range(5):
         np.testing.assert_array_equal(run(), got)
+
+
+@pytest.mark.gpu
+def test_the_pieces_of_a_prompt_share_their_int8_pages():
+    case = Case(384, 512, (70, 0), (300, 100), int8=True, page_size=64)
+    q, kv, _, _, layer = on_pages(case, operands := case.operands())
+    kv = dataclasses.replace(kv, page_table=kv.page_table[[0, 0, 0, 1]])
+    offsets, counts = np.int32([70, 198, 326, 0]), np.int32([128, 128, 44, 100])
+    got = jax.jit(attend)(q.reshape(6, 128, *q.shape[2:])[:4], kv, offsets, counts, layer)
+    assert_is_attention(np.concatenate([got, np.zeros_like(got[:2])]).reshape(q.shape), *operands)
 
 
 @needs_mosaic
