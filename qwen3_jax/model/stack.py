@@ -37,6 +37,8 @@ def scan_layers(
     kinds = ["delta_net" if linear else "attention" for linear in config.layer_group]
     groups = config.num_layers // len(kinds)
     stacks = {kind: _of_kind(layers, kind, np.array(config.layers_with(kind))) for kind in kinds if in_place}
+    if len(kinds) > 1 and context.compute.implementation != "xla":
+        step = jax.jit(step)  # So that the kernels of a group's like layers are traced and lowered once.
 
     # XLA can read a matrix in place for a matrix product only if its index is a count of the loop's turns.
     def run_group(counted: tuple[Carry, Array], group: Any) -> tuple[tuple[Carry, Array], Activations]:
