@@ -31,7 +31,9 @@ def trials() -> list[Trial]:
         dtype, counts = ("bfloat16", (1, 16, 32, 256)) if weights.scaling else (weights.values, (1, 32, 128))
         found += [Trial(project, samples.projection, (Tokens(count, dtype), weights, 0)) for count in counts]
     for weights in (_BFLOAT16, _INT4):
-        found += [Trial(run_experts, samples.experts, (Tokens(count, "bfloat16"), weights)) for count in (1, 16, 256)]
+        found += [
+            Trial(run_experts, samples.experts, (Tokens(count, "bfloat16"), weights)) for count in (1, 2, 16, 256)
+        ]
     for group, cache in _CACHES:
         one, few, many = (Tokens(count, "bfloat16" if cache.dtype == "int8" else cache.dtype) for count in (1, 16, 200))
         found += [

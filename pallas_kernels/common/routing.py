@@ -10,6 +10,7 @@ from jaxtyping import Array, Float32, Int32
 from pallas_kernels.common.device import profile
 
 _MOST_COUNTED_CHOICES = 2048
+"""Past this, sorting them by expert is less work than a GPU saves in launches."""
 _MOST_COMPARISONS = 2**25
 """Past this, a sort is faster than counting."""
 _MOST_COUNTED_ROWS = 8
@@ -32,11 +33,9 @@ def route(
 
 class Assignment(NamedTuple):
     owners: Int32[Array, " blocks"]
-    """Each block's expert."""
+    """Each block's expert, or the count of experts if it is empty."""
     places: Int32[Array, "tokens chosen"]
     """Where each choice went, counting through all blocks' rows."""
-    used: Int32[Array, ""]
-    """The blocks after these are empty."""
 
 
 def in_blocks(chosen: Int32[Array, "tokens chosen"], experts: int, rows: int) -> Assignment:
@@ -44,20 +43,19 @@ def in_blocks(chosen: Int32[Array, "tokens chosen"], experts: int, rows: int) ->
     choices, flat = chosen.size, chosen.reshape(-1)
     index = jnp.arange(choices)
     if rows == 1:
-        return Assignment(flat, index.reshape(chosen.shape), jnp.int32(choices))
+        return Assignment(flat, index.reshape(chosen.shape))
 
     blocks = jnp.arange((choices + min(experts, choices) * (rows - 1)) // rows)
-    counts_first = profile().platform == "gpu" and choices <= _MOST_COUNTED_CHOICES
-    owners, places, used = (_pack_by_counting if counts_first else _pack_by_sorting)(flat, blocks, experts, rows)
-    return Assignment(owners, places.reshape(chosen.shape), used)
+    by_counting = profile().platform == "gpu" and choices <= _MOST_COUNTED_CHOICES
+    owners, places = (_pack_by_counting if by_counting else _pack_by_sorting)(flat, blocks, experts, rows)
+    return Assignment(owners, places.reshape(chosen.shape))
 
 
 def _pack_by_sorting(flat: Array, blocks: Array, experts: int, rows: int) -> Assignment:
     index, counts, order = jnp.arange(len(flat)), jnp.bincount(flat, length=experts), jnp.argsort(flat)
     padding = -counts % rows
     places = jnp.zeros_like(index).at[order].set(index + (padding.cumsum() - padding)[flat[order]], unique_indices=True)
-    ends = (counts + padding).cumsum()
-    return Assignment(jnp.minimum((blocks[:, None] * rows >= ends).sum(-1), experts - 1), places, ends[-1] // rows)
+    return Assignment((blocks[:, None] * rows >= (counts + padding).cumsum()).sum(-1), places)
 
 
 def _pack_by_counting(flat: Array, blocks: Array, experts: int, rows: int) -> Assignment:
@@ -65,7 +63,7 @@ def _pack_by_counting(flat: Array, blocks: Array, experts: int, rows: int) -> As
     is_same_and_earlier = (flat == flat[:, None]) & jnp.tri(len(flat), dtype=bool)
     row = (is_same_and_earlier.sum(-1) - 1) % rows
     block = ((row == 0) & (is_same_and_earlier | (flat < flat[:, None]))).sum(-1) - 1
-    return Assignment(jnp.where(block == blocks[:, None], flat, 0).max(-1), block * rows + row, (row == 0).sum())
+    return Assignment(jnp.where(block == blocks[:, None], flat, experts).min(-1), block * rows + row)
 
 
 def top_k_by_sorting(x: Float32[Array, "batch width"], k: int) -> tuple[Array, Array]:

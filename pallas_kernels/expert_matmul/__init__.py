@@ -1,7 +1,7 @@
 """Tokens through their chosen experts, with the experts' weights read in place."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -15,7 +15,9 @@ from pallas_kernels.common.mixed import Mixed, PartAt
 from pallas_kernels.common.samples import Tokens, WeightFormat
 from pallas_kernels.common.trials import Trial
 from pallas_kernels.expert_matmul import reference
+from pallas_kernels.expert_matmul.reference import Experts
 from pallas_kernels.gpu import limits, tiles
+from pallas_kernels.gpu.matmul.tiling import Cut
 from pallas_kernels.matmul.reference import normalize
 
 
@@ -39,6 +41,16 @@ def why_unsupported(tokens: int, gate: Matrix, up: Matrix, down: Matrix, dtype: 
     )
 
 
+def can_share(tokens: int, routed: Sequence[object], shared: Sequence[object]) -> bool:
+    """Whether the kernel can run these matrices of a shared expert in its launches for those of the routed ones."""
+    return tokens > 1 and all(
+        isinstance(many, Matrix)
+        and isinstance(one, Matrix)
+        and (Cut.of(many), many.shape[-2]) == (Cut.of(one), one.shape[-2])
+        for many, one in zip(routed, shared, strict=True)
+    )
+
+
 def run_experts(
     x: Float[Array, "tokens hidden"],
     chosen: Int32[Array, "tokens chosen"],
@@ -47,6 +59,7 @@ def run_experts(
     down: Float[Array, "*layers experts hidden width"] | Matrix | Mixed,
     *,
     layer: ArrayLike | None,
+    shared: Sequence[Array | Matrix] | None = None,
     gain: Float[Array, "*layers hidden"] | None = None,
     eps: float = 1e-6,
     operand_dtype: DTypeLike | None = None,
@@ -54,27 +67,33 @@ def run_experts(
 ) -> Float32[Array, "tokens chosen hidden"]:
     """Each token's SwiGLU by each of its experts. `x` is first normalised and rounded as in `project`.
 
+    `shared` is the gate, up and down of an expert that all tokens have. Its result comes after the chosen ones'.
     The kernels need stacks, and a `layer`. With several tokens of bfloat16, they round the results to that too.
     If one stack is `Mixed`, all three are, in the same pattern.
     """
     if isinstance(gate, Mixed) or isinstance(up, Mixed) or isinstance(down, Mixed):
+        if shared is not None:
+            raise ValueError("Mixed experts take no shared one")
         options: dict = {"eps": eps, "operand_dtype": operand_dtype or jnp.bfloat16, "implementation": implementation}
         return _run_mixed(functools.partial(run_experts, x, chosen, **options), (gate, up, down), layer, gain)
-    gate, up, down = map(operands.check_matrix, ("gate", "up", "down"), (gate, up, down))
+    up = operands.check_matrix("up", up)
     if len(up.shape) != (3 if layer is None else 4) or chosen.ndim != 2 or not chosen.size:
         raise ValueError(
             "up must be [layers, experts, width, hidden], and chosen must have a token and an expert for it; "
             f"got shapes {up.shape} and {chosen.shape}"
         )
-    *layers, experts, width, hidden = up.shape
+    *layers, experts, _, hidden = up.shape
     operands.check_shape("x", x, (len(chosen), hidden))
-    operands.check_shape("gate", gate, up.shape)
-    operands.check_shape("down", down, (*layers, experts, hidden, width))
+    gate, up, down = routed = _checked((gate, up, down), (*layers, experts), hidden)
+    for_all = None if shared is None else _checked(shared, layers, hidden, "the shared ")
     dtype = operands.operand_type(up, operand_dtype)
     index = None if layer is None else operands.layer_index(layer, layers[0])
     reason = "the experts' kernels need stacks" if index is None else why_unsupported(len(x), gate, up, down, dtype)
+    if for_all is not None and not can_share(len(x), routed, for_all):
+        reason = "the experts' kernel takes a shared expert only for several tokens, and if it is like the others"
 
-    trial = Trial(run_experts, samples.experts, (Tokens.like(len(x), dtype, forms=(1, 16, 256)), WeightFormat.of(up)))
+    form = Tokens.like(len(x), dtype, forms=(1, 2) if chosen.size <= experts else (1, 16, 256))
+    trial = Trial(run_experts, samples.experts, (form, WeightFormat.of(up)))
     if uses_kernel("run_experts", implementation, reason, trial):
         assert index is not None
         if len(x) == 1:
@@ -82,10 +101,19 @@ def run_experts(
             return project(project(x, up, chosen[0], gain=gain, eps=eps, gate=gate), down, chosen[0])[None]
         from pallas_kernels.expert_matmul import kernel
 
-        return kernel.run_experts(x, chosen.clip(0, experts - 1), gate, up, down, index, gain, eps, dtype)
-    gain, gate, up, down = operands.of_layer((gain, gate, up, down), index)
+        return kernel.run_experts(x, chosen, routed, for_all, index, gain, eps, dtype)
+    gain, routed, for_all = operands.of_layer((gain, routed, for_all), index)
     x = jnp.asarray(x if gain is None else normalize(x, gain, eps), dtype)
-    return reference.run_experts(x, chosen.clip(0, experts - 1), gate, up, down)
+    return reference.run_experts(x, chosen.clip(0, experts - 1), routed, for_all)
+
+
+def _checked(matrices: Sequence[Array | Matrix], stack: Sequence[int], hidden: int, prefix: str = "") -> Experts:
+    names = [prefix + name for name in Experts._fields]
+    experts = Experts(*map(operands.check_matrix, names, matrices))
+    inward = experts.up.shape[-2], hidden
+    for name, matrix, sides in zip(names, experts, (inward, inward, inward[::-1]), strict=True):
+        operands.check_shape(name, matrix, (*stack, *sides))
+    return experts
 
 
 def _run_mixed(run: Callable[..., Array], stacks: tuple, layer: ArrayLike | None, gain: Array | None) -> Array:

@@ -3,6 +3,8 @@
 `lax.ragged_dot` would say this in a line, but on a CPU it multiplies every token by every expert.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -16,22 +18,33 @@ from pallas_kernels.common.multiply import GPU_FEW_TOKENS, multiply
 _MOST_BLOCK_ROWS = 512
 
 
+class Experts(NamedTuple):
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+    def __call__(self, x: Float[Array, "rows hidden"]) -> Float32[Array, "rows hidden"]:
+        """Of a single expert."""
+        return multiply((jax.nn.silu(multiply(x, self.gate)) * multiply(x, self.up)).astype(x.dtype), self.down)
+
+
 def run_experts(
-    x: Float[Array, "tokens hidden"], chosen: Int32[Array, "tokens chosen"], gate: Matrix, up: Matrix, down: Matrix
+    x: Float[Array, "tokens hidden"], chosen: Int32[Array, "tokens chosen"], routed: Experts, shared: Experts | None
 ) -> Float32[Array, "tokens chosen hidden"]:
     def run(block: tuple[Array, Array]) -> Float32[Array, "rows hidden"]:
-        expert, rows = block[0], x[block[1]]
-        activation = jax.nn.silu(multiply(rows, gate.at(expert))) * multiply(rows, up.at(expert))
-        return multiply(activation.astype(x.dtype), down.at(expert))
+        return Experts(*(matrix.at(block[0]) for matrix in routed))(x[block[1]])
 
-    experts = up.shape[0]
+    experts = routed.up.shape[0]
     rows = block_rows(chosen.size, experts)
-    owners, places, _ = routing.in_blocks(chosen, experts, rows)
+    owners, places = routing.in_blocks(chosen, experts, rows)
     tokens = jnp.zeros(len(owners) * rows, jnp.int32).at[places].set(jnp.arange(len(x))[:, None], unique_indices=True)
-    widens = rows > GPU_FEW_TOKENS and any(matrix.quantized for matrix in (gate, up, down))
+    widens = rows > GPU_FEW_TOKENS and any(matrix.quantized for matrix in routed)
     # Weights that must be dequantized go one expert at a time: they are there to save memory.
     at_once = None if widens or not (most := profile().expert_blocks) else min(most, len(owners))
-    return lax.map(run, (owners, tokens.reshape(-1, rows)), batch_size=at_once).reshape(-1, x.shape[-1])[places]
+    out = lax.map(run, (owners.clip(max=experts - 1), tokens.reshape(-1, rows)), batch_size=at_once).reshape(
+        -1, x.shape[-1]
+    )[places]
+    return out if shared is None else jnp.concatenate([out, shared(x)[:, None]], axis=1)
 
 
 def block_rows(choices: int, experts: int) -> int:

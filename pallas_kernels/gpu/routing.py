@@ -9,19 +9,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gpu import layouts
 from pallas_kernels.gpu.layouts import LANES, Layout
 
-BY_CHOICE = layouts.tiled([1], [LANES])
 
-
-def by_expert(count: int) -> Layout:
+def in_each_warp(count: int) -> Layout:
+    """For a vector of so many experts or choices."""
     lanes = math.gcd(count, LANES)
     return layouts.tiled([1], [lanes], math.gcd(count // lanes, 4))
 
 
-def choose(scores: Array, wanted: int) -> tuple[Array, Array]:
-    """The best experts, one in each of the first lanes; and for each expert, whether it is among them."""
+def choose(scores: Array, wanted: int, lanes: int = LANES) -> tuple[Array, Array]:
+    """The best experts, in the first of so many `lanes`; and for each expert, whether it is among them."""
     count = len(scores)
-    keys, place = _in_order(scores), count - plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=by_expert(count))
-    choice = plgpu.broadcasted_iota(jnp.int32, (LANES,), 0, layout=BY_CHOICE)
+    keys, place = _in_order(scores), count - plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=in_each_warp(count))
+    choice = plgpu.broadcasted_iota(jnp.int32, (lanes,), 0, layout=in_each_warp(lanes))
     chosen = choice * 0
     for turn in range(wanted):
         winner = jnp.where(keys == keys.max(), place, 0).max()

@@ -56,7 +56,9 @@ class MixtureShare:
     def route(self, layer: jax.Array, scores_box: Ref) -> None:
         """Every block finds the same experts."""
         smem = self.block.smem
-        [scores] = mailbox.receive([self.block.own_copy(scores_box)], [routing.by_expert(scores_box.shape[1])], layer)
+        [scores] = mailbox.receive(
+            [self.block.own_copy(scores_box)], [routing.in_each_warp(scores_box.shape[1])], layer
+        )
         chosen, is_chosen = routing.choose(scores, self.experts.chosen)
         layouts.store(smem.chosen, chosen)
         plgpu.barrier_arrive(smem.routed)

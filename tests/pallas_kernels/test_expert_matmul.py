@@ -62,6 +62,29 @@ def test_each_token_gets_its_own_experts(wrap, implementation, tokens, hidden, w
     assert support.relative_error(wrap(run(implementation))(*arrays), in_float64(*arrays)) < support.ROUNDING[dtype]
 
 
+@pytest.mark.parametrize(
+    ("wrap", "implementation", "tokens", "chosen"),
+    [
+        (jax.jit, "xla", 3, 2),
+        pytest.param(support.interpreted, "pallas", 9, 1, marks=[support.needs_mosaic, pytest.mark.slow]),
+        on_gpu(11, 1),
+        on_gpu(3, 3),
+        on_gpu(300, 3),
+    ],
+)
+def test_a_shared_expert_comes_last(wrap, implementation, tokens, chosen):
+    """Nearly all tokens have the same first expert, which so takes several blocks."""
+    x, experts, *stacks = operands(tokens, 128, 64, "bfloat16")
+    shared, experts = experts[0, -1], experts[:, :chosen]
+    experts[1:, 0], gain = experts[1, 0], support.normal(np.random.default_rng(1), (2, 128), "float32")
+    got = wrap(functools.partial(run(implementation), shared=[stack[:, shared] for stack in stacks], gain=gain))(
+        x, experts, *stacks
+    )
+    x = x / np.sqrt(np.square(x.astype(np.float64)).mean(1, keepdims=True)) * gain[1]
+    want = in_float64(x.astype(jnp.bfloat16), np.column_stack([experts, np.full(tokens, shared)]), *stacks)
+    assert support.relative_error(got, want) < support.ROUNDING["bfloat16"]
+
+
 @support.needs_mosaic
 def test_the_largest_blocks_lower():
     assert "expert_matmul" in support.lower_for_cuda(run("pallas"), *operands(600, 256, 128, "bfloat16"))

@@ -24,6 +24,7 @@ def on_gpu(*case):
         on_gpu(5, 512, 10, True),
         on_gpu(33, 60, 4, False),
         on_gpu(2, 4, 4, False),
+        on_gpu(3, 8, 1, False),
     ],
 )
 def test_the_best_experts_are_chosen_and_ties_go_to_the_first(
@@ -42,7 +43,7 @@ def test_the_best_experts_are_chosen_and_ties_go_to_the_first(
 def test_each_choice_gets_a_row_of_its_own_in_a_block_of_its_expert(platform, monkeypatch):
     tune(monkeypatch, platform=platform)
     chosen = np.argsort(np.random.default_rng(0).random((40, 9)) * np.arange(1, 10) ** 2)[:, :3].astype(np.int32)
-    owners, places, used = map(np.asarray, jax.jit(lambda chosen: routing.in_blocks(chosen, 10, rows=8))(chosen))
+    owners, places = map(np.asarray, jax.jit(lambda chosen: routing.in_blocks(chosen, 10, rows=8))(chosen))
     assert len(np.unique(places)) == chosen.size
     np.testing.assert_array_equal(owners[places // 8], chosen)
-    assert used == places.max() // 8 + 1 == (-(-np.bincount(chosen.ravel()) // 8)).sum()
+    assert (owners < 10).sum() == (-(-np.bincount(chosen.ravel()) // 8)).sum()

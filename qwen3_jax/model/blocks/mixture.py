@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from pallas_kernels.expert_matmul import run_experts
+from pallas_kernels.expert_matmul import can_share, run_experts
 from pallas_kernels.expert_route import route
 from qwen3_jax.config import ExpertsConfig
 from qwen3_jax.model.blocks.block import BlockInputs, Residual
@@ -32,17 +32,29 @@ class Mixture(nnx.Module):
             implementation=compute.implementation,
         )
         rows, fused_norm = norm.fused(rows, layer)
+        routed = [self.experts[name].matrix for name in _EXPERT_MATRICES]
+        shared = self._shared_among(routed, len(rows))
         outputs = run_experts(
             rows,
             chosen,
-            *(self.experts[name].matrix for name in _EXPERT_MATRICES),
+            *routed,
             layer=layer,
+            shared=shared,
             **fused_norm,
             operand_dtype=compute.dtype,
             implementation=compute.implementation,
         )
-        y = (shares[..., None] * outputs).sum(1).reshape(x.shape)
+        y = (shares[..., None] * outputs[:, : self.shape.chosen]).sum(1).reshape(x.shape)
         if self.shared is not None and self.shared_gate is not None:
-            shared, _ = self.shared(inputs._replace(residual=None))
-            y += jax.nn.sigmoid(self.shared_gate(x, layer, compute, norm=norm)) * shared
+            for_all = outputs[:, -1].reshape(x.shape) if shared else self.shared(inputs._replace(residual=None))[0]
+            y += jax.nn.sigmoid(self.shared_gate(x, layer, compute, norm=norm)) * for_all
         return y if inputs.residual is None else inputs.residual + y, cache
+
+    def _shared_among(self, routed: list, tokens: int) -> list | None:
+        """The shared expert's matrices, if it can run as one more of the routed ones."""
+        if self.shared is None:
+            return None
+        linears = [getattr(self.shared, name) for name in _EXPERT_MATRICES]
+        matrices = [linear.matrix for linear in linears]
+        is_plain = all(linear.update is None and linear.bias is None for linear in linears)
+        return matrices if is_plain and can_share(tokens, routed, matrices) else None
