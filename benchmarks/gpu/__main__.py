@@ -94,10 +94,20 @@ GROUPS = {
         Job("formats.steps", ("8b", "NVFP4", "auto", (1, 8)), 11),
         *(Job("formats.steps", ("35b-a3b", format), 26) for format in ("int4", "partly int4")),
     ],
+    "hybrids": [
+        Job("hybrids.steps", ("hybrid-9b", None, ("prefill 4096", "32 rows")), 29),
+        Job("hybrids.steps", ("35b-a3b", "int4", ("prefill 4096", "4 tokens", "32 rows")), 31),
+        Job("hybrids.steps", ("27b", "int4", ("prefill 4096", "1 token")), 24),
+    ],
+    "many-hybrids": [
+        Job("batching.mixed", arguments, 77) for arguments in (("hybrid-9b",), ("35b-a3b", "int4"), ("27b", "int4"))
+    ],
     "linear": [Job("linear.linear_layer", (), 6)],
     "training": [
         Job("training_peer.forward_and_gradient", ("0.6b", 4096), 16),
         Job("training.forward_and_gradient", ("0.6b", 4096), 17),
+        Job("training_peer.forward_and_gradient", ("hybrid-0.8b", 4096), 22),
+        Job("training.long_gradient", ("hybrid-0.8b", 4096), 10),
         Job("training.lora_step", ("8b", "int4", 4096), 17),
         Job("training.long_gradient", ("0.6b", 32768), 16),
     ],

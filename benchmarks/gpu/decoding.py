@@ -43,7 +43,8 @@ def step_timer(
     prompt = random_prompt(model, batch, context - LEAD_IN + 1)
     cache = model.init_cache(batch, capacity or context + TOKENS + 64)
     backend = "xla" if options["backend"] == "xla" else "pallas"
-    _, cache = qj.prefill(model, prompt[:, :-1], cache, backend=backend, donate=True)
+    if context > LEAD_IN:
+        _, cache = qj.prefill(model, prompt[:, :-1], cache, backend=backend, donate=True)
     snapshot = cache.snapshot()
 
     def run(count: int) -> np.ndarray:

@@ -9,6 +9,7 @@ from jax import lax
 
 import qwen3_jax as qj
 from benchmarks.gpu.decoding import (
+    LEAD_IN,
     QWEN3_SAMPLING,
     check_tokens,
     model_of,
@@ -26,7 +27,7 @@ def steps(size: str, weights: str | None, names: tuple[str, ...]) -> Measure:
     model, sampled = model_of(size, weights), {"sampling": QWEN3_SAMPLING, "key": jax.random.key(0)}
     cases = {
         "prefill 4096": functools.partial(prefill_timer, model, 4096, "pallas"),
-        "32 rows": functools.partial(step_timer, model, 16, 32, backend="pallas", **sampled),
+        "32 rows": functools.partial(step_timer, model, LEAD_IN, 32, backend="pallas", **sampled),
         "4 tokens": functools.partial(few_tokens_timer, model, 4),
         "1 token": functools.partial(step_timer, model, 128, backend="megakernel"),
     }
@@ -34,21 +35,22 @@ def steps(size: str, weights: str | None, names: tuple[str, ...]) -> Measure:
 
 
 def few_tokens_timer(model: qj.Decoder, count: int) -> Callable[[], float]:
-    """A call of `prefill` at a context of 1,024, among several in a scan."""
+    """A call of `prefill` at a context of 1,024, among several in a scan. The same calls fill the cache."""
     prompt = random_prompt(model, 1, _CONTEXT + _CALLS * count)
-    _, cache = qj.prefill(model, prompt[:, :_CONTEXT], model.init_cache(1, prompt.shape[1]), backend="pallas")
-    chunks = prompt[:, _CONTEXT:].reshape(_CALLS, 1, count)
+    cache, (*earlier, timed) = model.init_cache(1, prompt.shape[1]), prompt.reshape(-1, _CALLS, 1, count)
 
     @jax.jit
-    def calls(model: qj.Decoder, cache: qj.Cache, chunks: jax.Array) -> jax.Array:
+    def calls(model: qj.Decoder, cache: qj.Cache, chunks: jax.Array) -> tuple[qj.Cache, jax.Array]:
         def call(cache: qj.Cache, tokens: jax.Array) -> tuple[qj.Cache, jax.Array]:
             logits, cache = qj.prefill(model, tokens, cache, backend="pallas")
             return cache, logits.argmax(-1)
 
-        return lax.scan(call, cache, chunks)[1]
+        return lax.scan(call, cache, chunks)
 
-    checked = np.asarray(calls(model, cache, chunks))
-    check_tokens(model, prompt, checked[-1:])
-    return lambda: (
-        1e3 / _CALLS * median_seconds(lambda: np.testing.assert_equal(np.asarray(calls(model, cache, chunks)), checked))
-    )
+    def run() -> np.ndarray:
+        return np.asarray(calls(model, cache, timed)[1])
+
+    for chunks in earlier:
+        cache, _ = calls(model, cache, chunks)
+    check_tokens(model, prompt, (checked := run())[-1:])
+    return lambda: 1e3 / _CALLS * median_seconds(lambda: np.testing.assert_equal(run(), checked))

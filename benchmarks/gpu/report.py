@@ -37,6 +37,12 @@ _STEP_TARGETS = (
     ("8b int4 batch 8", 3.2, 2.4),
     ("0.6b 1x128 adapter", 1.4, 1.1),
     ("0.6b 8x128 adapter", 1.6, 1.25),
+    ("hybrid-9b prefill 4096", 130, 112),
+    ("hybrid-9b 32 rows", 7.5, 6.9),
+    ("27b int4 prefill 4096", 440, 390),
+    ("35b-a3b int4 prefill 4096", 105, 75),
+    ("35b-a3b int4 4 tokens", 3.5, 2.7),
+    ("35b-a3b int4 32 rows", 8.0, 6.5),
     ("lookup round", 6.8, 5.9),
     ("small round", 9.0, 7.8),
     ("dflash round", 8.5, 7.2),
@@ -149,6 +155,8 @@ def _targets(f: Figures) -> Iterator[Target]:
         yield Target(f"{size}, speed over eager transformers'", f[f"{size} 1x128 transformers eager"] / ours, times, 1)
     for size, must, aim in (("0.6b", 20_500, 23_000), ("8b", 7_700, 9_000)):
         yield Target(f"{size}, the mixed workload, tokens a second", f[f"{size} mixed tokens/s"], "{:,.0f}", must, aim)
+    kept = f["hybrid-9b mixed tokens/s"] / f["8b mixed tokens/s"]
+    yield Target("the 9B hybrid, the mixed workload, of the 8B's speed", kept, times, 0.85, 1)
     for name, must, aim in _TRAFFIC_TARGETS:
         yield Target(name, f[name], "{:.3g}", must, aim, True)
     for name in [name for name in f if name.startswith("server longest wait")]:

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 import qwen3_jax as qj
+from benchmarks.gpu.decoding import model_of
 from benchmarks.gpu.harness import Figures, Measure, median_seconds
 
 _LOGIT_TOLERANCE, _GRADIENT_TOLERANCE = 0.05, 0.1
@@ -81,7 +82,7 @@ def forward_and_gradient(size: str, length: int) -> Measure:
 
 
 def long_gradient(size: str, length: int) -> Measure:
-    model = qj.random_model(f"qwen3-{size}", dtype="bfloat16")
+    model = model_of(size)
     run = functools.partial(jax.jit(jax.value_and_grad(_loss)), model, _tokens(model, length))
     loss, gradient = jax.device_get(run())
     assert abs(loss - np.log(model.config.vocab_size)) < 2, loss
