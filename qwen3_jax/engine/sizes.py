@@ -52,7 +52,9 @@ class Sizes:
         page_bytes, state_bytes = tree_bytes(page.kv) // ways, _STATE_COPIES * tree_bytes(page.recurrent) // ways
         budget = share_of_memory * free_memory(served)
         rows = tuple(count for count in rows if count == 1 or count * state_bytes <= budget / 2)
-        affordable = int((budget - rows[-1] * state_bytes) / page_bytes / (_ALL_POOLS if grows else 1))
+        # The attention kernel of a prefill reads one layer of an int8 pool in 16 bits, from a buffer of its own.
+        widened = 4 * page.kv.keys.size // len(page.kv.keys) // ways if page.kv.quantized and not on_cpu else 0
+        affordable = int((budget - rows[-1] * state_bytes) / (page_bytes * (_ALL_POOLS if grows else 1) + widened))
         largest = _rounded(min(max(affordable, 1), 2 * rows[-1] * pages_for(served.model.config.max_context)))
         return cls(rows, chunks, _pool_sizes(largest, on_cpu) if grows else (largest,), page_bytes)
 
