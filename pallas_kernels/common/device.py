@@ -32,8 +32,10 @@ class Profile:
     """The engine's, of which each compiles a program."""
     chunk_sizes: tuple[tuple[int, int], ...] = ((1, 128), (8, 128), (32, 128))
     """The rows and width of the engine's chunks of prompts, likewise."""
-    verify_cost: float = 1.25
-    """Of a step that checks a draft's few tokens, in steps of one token. See docs/speculation.md."""
+    several_tokens_cost: float = 0.25
+    """What a step of several tokens takes for each weight beyond reading it, in bytes that it could read instead."""
+    token_cost: float = 0.01
+    """And what each of its tokens adds. `benchmarks/step_costs.py` measures both."""
     waits_at_branches: bool = False
     """Whether the device waits for the host at each branch and at each test of a loop's condition."""
 
@@ -60,7 +62,8 @@ PROFILES = {
         prefill_tokens=1024,
         batch_sizes=(1, 4, 16, 32),
         chunk_sizes=((1, 16), (1, 64), (4, 64)),
-        verify_cost=1.8,
+        several_tokens_cost=1.0,
+        token_cost=0.15,
     ),
 }
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,27 @@ from pallas_kernels.common.key_values import PAGE_STEP
 from qwen3_jax import sharding
 
 PAGE_SIZE = PAGE_STEP
+NO_TABLE = np.zeros((1, 1), np.int32)
+"""A placeholder, which tells a mesh that these are pages and not rows."""
+
+
+class Pool(NamedTuple):
+    kv: KeyValues
+    draft: KeyValues | None
+    """A draft's own keys and values, in the same pages as the model's. Its table is `NO_TABLE`."""
+
+    def each(self, change: Callable[[KeyValues], KeyValues]) -> "Pool":
+        return Pool(change(self.kv), self.draft and change(self.draft))
+
+    def with_table(self, table: Any) -> "Pool":
+        return self._replace(kv=with_table(self.kv, table))
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def with_table(pool: KeyValues, table: Any = None) -> KeyValues:
-    """Without a `table` it gets a placeholder, which tells a mesh that these are pages and not rows."""
-    table = np.zeros((1, 1), np.int32) if table is None else table
+def with_table(pool: KeyValues, table: Any = NO_TABLE) -> KeyValues:
     return dataclasses.replace(pool, page_table=table)
 
 

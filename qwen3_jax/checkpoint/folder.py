@@ -170,7 +170,9 @@ def open_checkpoint(
     manifest = read_manifest(location.folder)
     path = location.folder / layout.CONFIG
     if is_dflash(fields := read_json_object(path)):
-        raise Qwen3Error(f"{location.name} is a DFlash draft. Load the model that it is for, and pass it as draft=")
+        raise Qwen3Error(
+            f"{location.name} is a DFlash or DSpark draft. Load the model that it is for, and pass it as draft="
+        )
     config = read_config(path, rope_scaling)
     if not fields.get("quantization_config") and (own := location.folder / layout.MODELOPT_CONFIG).exists():
         with prefixed(own):

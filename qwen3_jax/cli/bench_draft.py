@@ -37,10 +37,11 @@ def bench_draft(
 
 def compare(llm: LLM, prompt: Prompt, options: Options, repeats: int, draft_tokens: int | None) -> dict[str, Any]:
     """Speeds are of whole calls, with the reading of the prompt. The two sides take turns, and first compile."""
+    without = llm.with_draft(None)
 
     def run(drafts: bool) -> Completion:
         # Each of these has a prefix cache of its own, so the prompt is read every time.
-        fresh = llm.with_draft(llm.draft, draft_tokens) if drafts else llm.with_draft(None)
+        fresh = llm.with_draft(llm.draft, draft_tokens) if drafts else without.with_draft(None)
         return fresh.generate(prompt, **options)
 
     def speed(results: tuple[Completion, ...]) -> float:

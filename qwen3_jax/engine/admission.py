@@ -12,7 +12,7 @@ from qwen3_jax.generation.speculation.choosing import declines
 
 def admit(served: ServedModel, sequences: list[Sequence], sizes: Sizes, cache_memory: float) -> None:
     if served.draft is not None:
-        declines(logits_fn=any(each.logits_fn for each in sequences), grammar=any(each.matcher for each in sequences))
+        declines(logits_fn=any(each.logits_fn for each in sequences))
     for together in _together(served, sequences):
         for sequence in together:
             sequence.served = served

@@ -160,27 +160,22 @@ class EngineCore:
             return False
         shape, sequences = found
 
-        # How far a draft gets is known only afterwards, so its launch is the only one in flight.
-        if (shape.draft or any(launch.steps and launch.shape.draft for launch in self._in_flight)) and self._drain():
-            return True
         if not (batch and batch.can_go_on(shape, sequences)):
             # A new batch is made from what the host knows.
             if self._is_in_flight([*sequences, *(batch.sequences if batch else ())], decoding=True):
                 return False
             batch = None
-        ahead = sum(launch.steps for launch in self._in_flight if sequences[0] in launch.sequences)
+        ahead = sum(launch.most_tokens for launch in self._in_flight if sequences[0] in launch.sequences)
         if all(sequence.remaining <= ahead for sequence in sequences):
             return False
 
-        speculation = served.speculation(shape.rows) if shape.draft else None
-        beyond = speculation.width if speculation else 0  # How far a draft's last round may go past the steps.
-        steps = min(self._pacing.steps(shape, sequences, ahead, self.scheduler), shape.most_steps - beyond)
+        steps = min(self._pacing.steps(shape, sequences, ahead, self.scheduler), shape.most_steps - shape.draft_width)
         if sequences[0].lockstep:  # No row may run on while another pauses.
             steps = min([steps, *(each.pause_at - each.generated - ahead for each in sequences if each.pause_at)])
             if steps <= 0:
                 return False
         for sequence in sequences:
-            if (room := self.scheduler.reserve(sequence, ahead + steps + beyond)) is not Room.FOUND:
+            if (room := self.scheduler.reserve(sequence, ahead + steps + shape.draft_width)) is not Room.FOUND:
                 return room is Room.NONE and (self._drain() or self._make_room(sequence))
         if self.runner.pool_pages != shape.pool_pages:  # It has grown, and needs other programs.
             return True
@@ -196,18 +191,13 @@ class EngineCore:
         wanted = self._decode_shape(sequences)
         if sequences[0].lockstep:
             return ready_shape(wanted, sequences, ())
-        if self._is_shared:
-            return ready_shape(
-                wanted, sequences, [(rows, 1) for rows in self.sizes.rows], batch.shape if batch else None
-            )
-        # A caller that has the engine to itself would rather wait for its draft.
-        return ready_shape(wanted, sequences, (), batch.shape if batch and not wanted.draft else None)
+        sizes = [(rows, 1) for rows in self.sizes.rows] if self._is_shared else []
+        return ready_shape(wanted, sequences, sizes, batch.shape if batch else None)
 
     def _decode_shape(self, sequences: list[Sequence]) -> DecodeShape:
         fitting = next((rows for rows in self.sizes.rows if rows >= len(sequences)), self.sizes.rows[-1])
         rows = lockstep.rows if (lockstep := sequences[0].lockstep) else fitting
-        capacity = self.runner.drafts.capacity(sequences, rows)
-        return shapes.decode_shape(sequences[0].served, sequences, rows, self.runner.pool_pages, capacity)
+        return shapes.decode_shape(sequences[0].served, sequences, rows, self.runner.pool_pages)
 
     @property
     def _is_shared(self) -> bool:

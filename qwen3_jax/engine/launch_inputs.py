@@ -10,13 +10,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from pallas_kernels.common.recurrent import Recurrent
+from qwen3_jax.cache.pool import PAGE_SIZE
 from qwen3_jax.engine import programs
 from qwen3_jax.engine.sequence import Sequence
 from qwen3_jax.engine.served_model import ServedModel
 from qwen3_jax.engine.shapes import DecodeShape, PrefillShape, Shape
 from qwen3_jax.generation.results import FinishReason, Output
 from qwen3_jax.generation.sampling_params import LogitsFn, SamplingBatch, SamplingParams, sampling_batch
+from qwen3_jax.generation.speculation.draft_length import Pace
 from qwen3_jax.sampling.penalties import IN_OUTPUT, IN_PROMPT, has_penalty
 
 ByRow = list[Sequence | None]
@@ -47,12 +48,12 @@ def adapters(served: ServedModel, shape: Shape, sequences: ByRow) -> np.ndarray 
 
 
 def prompt_tokens(shape: PrefillShape, chunks: list[Chunk | None]) -> tuple[np.ndarray, ...]:
-    """With where each row's start, and their counts."""
-    tokens, (starts, counts) = np.zeros((shape.rows, shape.width), np.int32), np.zeros((2, shape.rows), np.int32)
+    """With where each row's start, and their counts. After those comes the token that follows, for a draft."""
+    tokens, (starts, counts) = np.zeros((shape.rows, shape.width + 1), np.int32), np.zeros((2, shape.rows), np.int32)
     for row, chunk in enumerate(chunks):
         if chunk:
             starts[row], counts[row] = chunk.start, chunk.end - chunk.start
-            tokens[row, : counts[row]] = chunk.sequence.tokens[chunk.start : chunk.end]
+            tokens[row, : counts[row] + 1] = chunk.sequence.tokens[chunk.start : chunk.end + 1]
     return tokens, starts, counts
 
 
@@ -64,6 +65,22 @@ def row_columns(shape: DecodeShape, sequences: ByRow) -> np.ndarray:
         for each in _padded(shape, sequences)
     ]
     return np.array(rows, np.int32).T.copy()
+
+
+def texts(served: ServedModel, shape: DecodeShape, sequences: ByRow) -> np.ndarray | None:
+    """For a draft that searches them."""
+    if not (served.draft and served.draft.searches_text and shape.draft_width):
+        return None
+    tokens = np.zeros((shape.rows, shape.row_pages * PAGE_SIZE), np.int32)
+    for row, sequence in zip(tokens, sequences, strict=False):
+        if sequence:
+            row[: len(sequence.tokens)] = sequence.tokens[: len(row)]
+    return tokens
+
+
+def pace(shape: DecodeShape, sequences: ByRow) -> Pace | None:
+    rows = (sequence.pace if sequence else Pace.first(1) for sequence in _padded(shape, sequences))
+    return Pace(*map(np.concatenate, zip(*rows, strict=True))) if shape.draft else None
 
 
 def history_entries(sequences: ByRow) -> Iterator[np.ndarray]:
@@ -95,8 +112,8 @@ def empty_output(served: ServedModel, shape: DecodeShape) -> Output:
 
 
 def states(served: ServedModel, shape: Shape, sequences: ByRow) -> list[Any]:
-    """For a hybrid, each row's recurrent state, or the future of it."""
-    empty: Recurrent | None = served.empty_page.recurrent
+    """Each row's `RowState`, or the future of it, if there are any."""
+    empty = served.empty_state
     return [(each and each.recurrent) or empty for each in _padded(shape, sequences)] if empty else []
 
 

@@ -1,6 +1,5 @@
 """From a shape to its compiled program; and while that compiles, to another that is ready."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import Future
@@ -11,16 +10,15 @@ import numpy as np
 
 from qwen3_jax import sharding
 from qwen3_jax.backends import compiler
-from qwen3_jax.cache.pool import PAGE_SIZE
-from qwen3_jax.engine import compiling, launch_inputs, programs
+from qwen3_jax.cache.pool import NO_TABLE, Pool, with_table
+from qwen3_jax.engine import compiling, grammars, launch_inputs, programs
 from qwen3_jax.engine.compiling import abstract, compiled
+from qwen3_jax.engine.grammars import GrammarPrograms
+from qwen3_jax.engine.programs import Rows
 from qwen3_jax.engine.sequence import Sequence
 from qwen3_jax.engine.served_model import ServedModel
 from qwen3_jax.engine.shapes import DecodeShape, Shape, can_run
-from qwen3_jax.generation.speculation.draft import Text
-from qwen3_jax.generation.speculation.draft_cache import empty_draft_cache
-from qwen3_jax.generation.speculation.draft_length import Pace
-from qwen3_jax.generation.speculation.round import Drafting, Speculation
+from qwen3_jax.generation.speculation.round import Masks
 
 AnyShape = TypeVar("AnyShape", bound=Shape)
 
@@ -28,10 +26,10 @@ AnyShape = TypeVar("AnyShape", bound=Shape)
 class DecodePrograms(NamedTuple):
     first_rows: Callable[..., Any]
     count_tokens: Callable[..., Any]
-    split_rows: Callable[..., Any] | None
-    step: Callable[..., Any]
-    """`decode`, or with a grammar `forward`."""
-    choose: Callable[..., Any] | None
+    row_states: Callable[..., Any] | None
+    catch_up: Callable[..., Any] | None
+    step: Any
+    """`decode`, or with a grammar `GrammarPrograms`."""
 
 
 def program_for(served: ServedModel, shape: Shape, sequences: Collection[Sequence] = ()) -> Future:
@@ -60,10 +58,8 @@ def ready_shape(
         if type(shape) is not type(wanted) or (shape.rows, shape.width) not in sizes:
             return False
         if isinstance(shape, DecodeShape):
-            return not (shape.draft or shape.logits_fn) and shape.backend == served.backend_for(
-                shape.rows, shape.adapters
-            )
-        return shape.draft == wanted.draft and shape.backend == served.backend_for(1, shape.adapters)
+            return not shape.logits_fn and shape.backend == served.backend_for(shape.rows, shape.adapters)
+        return shape.backend == served.backend_for(1, shape.adapters)
 
     if (program := program_for(served, wanted, sequences)).done():
         compiling.result(program)
@@ -84,45 +80,51 @@ def _model_key(served: ServedModel) -> Hashable:
 def _prepare_prefill(served: ServedModel, shape: Any, _: list[Sequence]) -> Callable[[], Any]:
     inputs = served.place((launch_inputs.adapters(served, shape, []), *launch_inputs.prompt_tokens(shape, [])))
     arguments = abstract((_pool(served, shape), *inputs, launch_inputs.states(served, shape, [])))
-    function = functools.partial(programs.prefill, draft_layers=shape.draft)
-    return functools.partial(
-        _model_compiler(served, shape, shape.rows * shape.width), function, *arguments, donated=[1]
-    )
+    with_model = _model_compiler(served, shape, shape.rows * shape.width)
+    return functools.partial(with_model, programs.prefill, *arguments, donated=[1])
 
 
 def _prepare_decode(served: ServedModel, shape: Any, sequences: list[Sequence]) -> Callable[[], DecodePrograms]:
-    speculation = served.speculation(shape.rows) if shape.draft else None
-    with_model = _model_compiler(served, shape, shape.rows * (speculation.width + 1 if speculation else 1))
-    mesh, vocab_size, pool = served.model.mesh, served.model.config.vocab_size, _pool(served, shape)
-    words, entries = -(-vocab_size // 32), np.zeros((3, launch_inputs.HISTORY_ENTRIES), np.int32)
-    small = launch_inputs.row_columns(shape, []), entries, np.zeros((shape.rows, words), np.uint32), np.int32(0)
-    columns, entries, masks, steps, adapters = abstract(
-        served.place((*small, launch_inputs.adapters(served, shape, [])))
-    )
+    with_model = _model_compiler(served, shape, shape.rows * (shape.draft_width + 1))
+    mesh, config, pool, draft = served.model.mesh, served.model.config, _pool(served, shape), abstract(served.draft)
+    entries = np.zeros((3, launch_inputs.HISTORY_ENTRIES), np.int32)
+    block = shape.rows, shape.draft_width + 1, -(-config.vocab_size // 32)
+    masks = np.zeros(block[::2], np.uint32), Masks(np.zeros(block, np.uint32), np.zeros(shape.rows, np.int32))
+    small = entries, masks if shape.grammar else None, np.int32(0), launch_inputs.adapters(served, shape, [])
+    entries, masks, steps, adapters = abstract(served.place(small))
     params = abstract(launch_inputs.params(served, shape, [*sequences] if shape.logits_fn else []))
     output = abstract(launch_inputs.empty_output(served, shape)) if shape.grammar else None
     states = abstract(launch_inputs.states(served, shape, []))
-    drafts = abstract((speculation, speculation and _drafting(served, speculation, shape)))
+    by_row = launch_inputs.row_columns(shape, []), launch_inputs.texts(served, shape, []), launch_inputs.pace(shape, [])
+    columns, texts, pace = abstract(served.place(by_row))
 
     def without_model(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         program = functools.partial(sharding.run_sharded, mesh, function)
         return compiled(program, *arguments, compiler_options=compiler.beside_launches(shape.backend), **options)
 
+    def with_grammars(rows: Rows) -> GrammarPrograms:
+        forward = with_model(grammars.forward, pool, rows, adapters, donated=[1, 2])
+        choose = with_model(grammars.choose, rows, output, params, forward.out_info[2], masks[0], donated=[1, 2])
+        if not shape.draft_width:
+            return GrammarPrograms(forward, choose)
+        propose = with_model(grammars.propose, pool, rows, params, donated=[1, 2])
+        check = with_model(grammars.check, pool, rows, adapters, propose.out_info[2], donated=[1])
+        arguments = pool, rows, adapters, output, params, propose.out_info[2], check.out_info[1], masks[1]
+        return GrammarPrograms(
+            forward, choose, propose, check, with_model(grammars.conclude, *arguments, donated=[1, 2, 4])
+        )
+
     def compile_all() -> DecodePrograms:
-        first_rows = without_model(functools.partial(programs.first_rows, vocab_size), columns, states)
+        first_rows = without_model(functools.partial(programs.first_rows, config, draft), columns, states, texts, pace)
         rows = first_rows.out_info
         if shape.grammar:
-            step = with_model(programs.forward, pool, rows, adapters, donated=[1, 2])
-            arguments = rows, output, params, step.out_info[2], masks
-            choose = without_model(programs.choose, *arguments, donate_argnums=(0, 1))
+            step = with_grammars(rows)
         else:
-            step, choose = (
-                with_model(programs.decode, pool, rows, adapters, params, steps, *drafts, donated=[1, 2, 7]),
-                None,
-            )
+            step = with_model(programs.decode, pool, rows, adapters, params, steps, donated=[1, 2])
         count_tokens = without_model(programs.count_tokens, rows.history, entries, donate_argnums=0)
-        split_rows = without_model(programs.split_rows, rows.recurrent) if states else None
-        return DecodePrograms(first_rows, count_tokens, split_rows, step, choose)
+        row_states = without_model(programs.row_states, rows) if states else None
+        catch_up = with_model(programs.catch_up, pool, rows, donated=[1, 2]) if pool.draft else None
+        return DecodePrograms(first_rows, count_tokens, row_states, catch_up, step)
 
     return compile_all
 
@@ -143,15 +145,9 @@ def _model_compiler(served: ServedModel, shape: Shape, token_count: int) -> Call
     return compile_one
 
 
-def _pool(served: ServedModel, shape: Shape) -> Any:
+def _pool(served: ServedModel, shape: Shape) -> Pool:
     def grown(part: Any) -> Any:
         return part.update(shape=(part.shape[0], shape.pool_pages, *part.shape[2:]))
 
-    table = abstract(served.place(launch_inputs.page_table(shape, [])))
-    return dataclasses.replace(abstract(served.empty_page.kv).map(grown), page_table=table)
-
-
-def _drafting(served: ServedModel, speculation: Speculation, shape: DecodeShape) -> Drafting:
-    text = Text(np.zeros((shape.rows, shape.row_pages * PAGE_SIZE), np.int32), np.zeros(shape.rows, np.int32))  # type: ignore[arg-type]
-    cache = empty_draft_cache(served.model, speculation.draft, shape.rows, shape.draft_capacity)
-    return Drafting(served.place(text), served.place(Pace.first(shape.rows)), cache)
+    table, placeholder = abstract(served.place((launch_inputs.page_table(shape, []), NO_TABLE)))
+    return abstract(served.empty_pool).each(lambda kv: with_table(kv.map(grown), placeholder)).with_table(table)

@@ -7,23 +7,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float32, Int32, UInt32
+from jaxtyping import Array, Bool, Int32
 
-from pallas_kernels import KeyValues
 from pallas_kernels.common.recurrent import Recurrent
 from qwen3_jax.cache import Cache
-from qwen3_jax.engine.served_model import Constants
+from qwen3_jax.cache.pool import Pool, with_table
+from qwen3_jax.config import ModelConfig
+from qwen3_jax.engine.served_model import Constants, RowState
 from qwen3_jax.engine.shapes import DecodeShape, PrefillShape, Shape
 from qwen3_jax.generation import loop
-from qwen3_jax.generation.next_token import choose_token
 from qwen3_jax.generation.results import FinishReason, Output
 from qwen3_jax.generation.sampling_params import SamplingBatch
-from qwen3_jax.generation.speculation.draft import map_rows
-from qwen3_jax.generation.speculation.round import Drafting, Speculation
+from qwen3_jax.generation.speculation.draft import Draft, DraftCache, Passage, Text, map_rows
+from qwen3_jax.generation.speculation.draft_length import Pace
+from qwen3_jax.generation.speculation.drafting import Drafting, extend
+from qwen3_jax.generation.speculation.round import Speculation
 from qwen3_jax.generation.state import State
-from qwen3_jax.generation.step import residuals_of, step, token_limit
+from qwen3_jax.generation.step import FOR_DRAFT, step
 from qwen3_jax.model import Decoder
-from qwen3_jax.sampling import Logits
 from qwen3_jax.sampling.penalties import History
 
 Adapters = Bool[Array, "batch adapters"] | None
@@ -39,29 +40,50 @@ class Rows(NamedTuple):
     finish_reasons: Int32[Array, " batch"]
     history: History
     recurrent: Recurrent | None
+    drafting: Drafting | None
+    """Without the draft's keys and values, which are in the pool."""
 
 
 def prefill(
     shape: PrefillShape,
     constants: Constants,
-    pool: KeyValues,
+    pool: Pool,
     adapters: Adapters,
-    tokens: Int32[Array, "rows width"],
+    tokens: Int32[Array, "rows width+1"],
     starts: Int32[Array, " rows"],
     counts: Int32[Array, " rows"],
-    states: list[Recurrent],
-    draft_layers: tuple[int, ...],
-) -> tuple[KeyValues, list[Recurrent], Float32[Array, "rows width features"] | None, Array]:
-    """Also gives the residual streams that a draft wants, and a number for the host to wait for."""
-    model, cache = _model(constants, adapters), _cache(shape, constants, pool, starts, concat_rows(states))
-    record = ("residual",) if draft_layers else ()
-    x, cache, recorded = step(model, shape.backend, tokens, counts, cache, record, head=False)
-    residuals = residuals_of(model, recorded, draft_layers) if draft_layers else None
-    return cache.kv, split_rows(cache.recurrent), residuals, x[0, 0, 0]
+    states: list[RowState],
+) -> tuple[Pool, list[RowState], Array]:
+    """Also gives a number for the host to wait for."""
+    model, draft, state = model_of(constants, adapters), constants.draft, _concat_rows(states)
+    cache, draft_cache = _cache(shape, constants, pool, starts, state.recurrent), _draft_cache(pool, state.draft)
+    layers = draft.layers if draft else ()
+    x, cache, recorded = step(model, shape.backend, tokens[:, :-1], counts, cache, head=False, layers=layers)
+    if draft:
+        passage = Passage(tokens, recorded.get(FOR_DRAFT), starts, counts)
+        draft_cache = extend(draft, model, shape.backend, draft_cache, passage)
+    return _pool(cache, draft_cache), _split_rows(RowState(cache.recurrent, draft_cache.state)), x[0, 0, 0]
 
 
-def first_rows(vocab_size: int, columns: Int32[Array, "4 batch"], states: list[Recurrent]) -> Rows:
-    return Rows(*columns, jnp.zeros((columns.shape[1], vocab_size), jnp.int32), concat_rows(states))  # type: ignore[call-arg]
+def first_rows(
+    config: ModelConfig,
+    draft: Draft | None,
+    columns: Int32[Array, "4 batch"],
+    states: list[RowState],
+    texts: Int32[Array, "batch capacity"] | None,
+    pace: Pace,
+) -> Rows:
+    """`draft` needs no weights."""
+    (token, _, lengths, _), state, drafting = columns, _concat_rows(states), None
+    if draft:
+        text, draft_cache = Text(texts, lengths + 1, token), DraftCache(None, state.draft)
+        drafting = Drafting.first(draft, config.hidden_size, text, pace, draft_cache)
+    history = jnp.zeros((len(token), config.vocab_size), jnp.int32)
+    return Rows(*columns, history, state.recurrent, drafting)  # type: ignore[call-arg]
+
+
+def row_states(rows: Rows) -> list[RowState]:
+    return _split_rows(RowState(rows.recurrent, rows.drafting and rows.drafting.cache.state))
 
 
 def count_tokens(history: History, entries: Int32[Array, "3 entries"]) -> History:
@@ -72,47 +94,26 @@ def count_tokens(history: History, entries: Int32[Array, "3 entries"]) -> Histor
 def decode(
     shape: DecodeShape,
     constants: Constants,
-    pool: KeyValues,
+    pool: Pool,
     rows: Rows,
     adapters: Adapters,
     params: SamplingBatch,
     steps: Int32[Array, ""],
-    speculation: Speculation | None,
-    drafting: Drafting | None,
-) -> tuple[KeyValues, Rows, Output, Drafting | None]:
+) -> tuple[Pool, Rows, Output]:
     """Up to `steps` of the one loop."""
-    state = _state(_without_leavers(rows, pool), empty_output(shape, constants.model.config.vocab_size))
-    cache = _cache(shape, constants, pool, rows.lengths, rows.recurrent)
+    model, speculation = model_of(constants, adapters), speculation_of(shape, constants)
+    state, cache, drafting = unpacked(shape, constants, pool, rows)
     state, cache, drafting = loop.run_steps(
-        _model(constants, adapters), shape.backend, shape.burst, params, state, cache, steps, speculation, drafting
+        model, shape.backend, shape.burst, params, state, cache, steps, speculation, drafting
     )
-    return cache.kv, _rows(state, cache.lengths, cache.recurrent), state.output, drafting
+    return *packed(state, cache, drafting), state.output
 
 
-def forward(
-    shape: DecodeShape, constants: Constants, pool: KeyValues, rows: Rows, adapters: Adapters
-) -> tuple[KeyValues, Rows, tuple[Logits, Bool[Array, " batch"]]]:
-    """The first half of a step with a grammar. It needs no mask, so the device runs it while the host makes those."""
-    model, rows = _model(constants, adapters), _without_leavers(rows, pool)
-    cache = _cache(shape, constants, pool, rows.lengths, rows.recurrent)
-    running = rows.finish_reasons == FinishReason.RUNNING
-    logits, cache, _ = step(model, shape.backend, rows.token[:, None], running, cache)
-    is_full = cache.lengths >= token_limit(model, cache)
-    return cache.kv, rows._replace(lengths=cache.lengths, recurrent=cache.recurrent), (logits[:, 0], is_full)
-
-
-def choose(
-    rows: Rows,
-    output: Output,
-    params: SamplingBatch,
-    forwarded: tuple[Logits, Bool[Array, " batch"]],
-    masks: UInt32[Array, "batch words"],
-) -> tuple[Rows, Output, Int32[Array, " batch"]]:
-    """The second half. It also gives each row's token if the row goes on, and else -1."""
-    assert params.allowed is not None
-    (logits, is_full), params = forwarded, dataclasses.replace(params, allowed=masks & params.allowed)
-    state, _ = choose_token(params, _state(rows, output), logits, {}, is_full, branch=True)
-    return _rows(state, rows.lengths, rows.recurrent), state.output, jnp.where(state.running, state.token, -1)
+def catch_up(shape: DecodeShape, constants: Constants, pool: Pool, rows: Rows) -> tuple[Pool, Rows]:
+    """The draft reads its backlog, so that the rows' pages and states are whole."""
+    state, cache, drafting = unpacked(shape, constants, pool, rows)
+    assert constants.draft and drafting
+    return packed(state, cache, drafting.caught_up(constants.draft, constants.model, shape.backend))
 
 
 def empty_output(shape: DecodeShape, vocab_size: int, zeros: Callable[..., Any] = jnp.zeros) -> Output:
@@ -131,39 +132,62 @@ def empty_output(shape: DecodeShape, vocab_size: int, zeros: Callable[..., Any] 
     )
 
 
-def concat_rows(rows: list[Any]) -> Any:
-    """A batch of states or of draft caches, in new buffers."""
-    return map_rows(lambda axis, *parts: jnp.concatenate(parts, axis).copy(), *rows) if rows else None
-
-
-def split_rows(batch: Any) -> list[Any]:
-    if batch is None:
-        return []
-    by_leaf = map_rows(lambda axis, leaf: [part.copy() for part in jnp.split(leaf, leaf.shape[axis], axis)], batch)
-    return jax.tree.transpose(jax.tree.structure(batch), None, by_leaf)
-
-
-def _model(constants: Constants, adapters: Adapters) -> Decoder:
+def model_of(constants: Constants, adapters: Adapters) -> Decoder:
     return constants.model if adapters is None else constants.model.with_updates(constants.adapters, adapters)
 
 
-def _cache(shape: Shape, constants: Constants, pool: KeyValues, lengths: Array, recurrent: Recurrent | None) -> Cache:
-    window, keep_first = (shape.window.size, shape.window.keep_first) if shape.window else (None, 0)
-    return Cache(pool, lengths, constants.key_balance, window, keep_first, recurrent)
+def speculation_of(shape: DecodeShape, constants: Constants) -> Speculation | None:
+    return Speculation(constants.draft, *shape.draft) if constants.draft and shape.draft else None
 
 
-def _without_leavers(rows: Rows, pool: KeyValues) -> Rows:
-    """The host ends a row by giving it no pages."""
-    assert pool.page_table is not None
-    has_left = pool.page_table[:, 0] < 0
-    return rows._replace(finish_reasons=jnp.where(has_left, np.int32(FinishReason.LENGTH), rows.finish_reasons))
+def unpacked(
+    shape: DecodeShape, constants: Constants, pool: Pool, rows: Rows, output: Output | None = None
+) -> tuple[State, Cache, Drafting | None]:
+    """What the loop carries. The host ends a row by giving it no pages."""
+    assert pool.kv.page_table is not None
+    reasons = jnp.where(pool.kv.page_table[:, 0] < 0, np.int32(FinishReason.LENGTH), rows.finish_reasons)
+    output = output or empty_output(shape, constants.model.config.vocab_size)
+    state = state_of(rows._replace(finish_reasons=reasons), output)
+    drafting = rows.drafting and rows.drafting._replace(cache=_draft_cache(pool, rows.drafting.cache.state))
+    return state, _cache(shape, constants, pool, rows.lengths, rows.recurrent), drafting
 
 
-def _state(rows: Rows, output: Output) -> State:
+def packed(state: State, cache: Cache, drafting: Drafting | None) -> tuple[Pool, Rows]:
+    pool = _pool(cache, drafting.cache if drafting else DraftCache())
+    drafting = drafting and drafting._replace(cache=drafting.cache._replace(kv=None))
+    return pool, rows_of(state, cache.lengths, cache.recurrent, drafting)
+
+
+def state_of(rows: Rows, output: Output) -> State:
     return State(
         rows.generated, rows.token, rows.history, dataclasses.replace(output, finish_reasons=rows.finish_reasons)
     )
 
 
-def _rows(state: State, lengths: Array, recurrent: Recurrent | None) -> Rows:
-    return Rows(state.token, state.generated, lengths, state.output.finish_reasons, state.history, recurrent)
+def rows_of(state: State, lengths: Array, recurrent: Recurrent | None, drafting: Drafting | None) -> Rows:
+    return Rows(state.token, state.generated, lengths, state.output.finish_reasons, state.history, recurrent, drafting)
+
+
+def _concat_rows(states: list[RowState]) -> RowState:
+    """In new buffers."""
+    return map_rows(lambda axis, *parts: jnp.concatenate(parts, axis).copy(), *states) if states else RowState(None)
+
+
+def _split_rows(batch: RowState) -> list[RowState]:
+    if not jax.tree.leaves(batch):
+        return []
+    by_leaf = map_rows(lambda axis, leaf: [part.copy() for part in jnp.split(leaf, leaf.shape[axis], axis)], batch)
+    return jax.tree.transpose(jax.tree.structure(batch), None, by_leaf)
+
+
+def _cache(shape: Shape, constants: Constants, pool: Pool, lengths: Array, recurrent: Recurrent | None) -> Cache:
+    window, keep_first = (shape.window.size, shape.window.keep_first) if shape.window else (None, 0)
+    return Cache(pool.kv, lengths, constants.key_balance, window, keep_first, recurrent)
+
+
+def _draft_cache(pool: Pool, state: Any) -> DraftCache:
+    return DraftCache(pool.draft and with_table(pool.draft, pool.kv.page_table), state)
+
+
+def _pool(cache: Cache, draft_cache: DraftCache) -> Pool:
+    return Pool(cache.kv, draft_cache.kv and with_table(draft_cache.kv))

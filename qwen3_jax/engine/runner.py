@@ -15,24 +15,22 @@ import jax
 import numpy as np
 
 from pallas_kernels import KeyValues
-from pallas_kernels.common.recurrent import Recurrent
 from qwen3_jax.cache import pool
 from qwen3_jax.engine import launch_inputs
-from qwen3_jax.engine.drafts import Drafts
+from qwen3_jax.engine.grammars import GrammarLaunch
 from qwen3_jax.engine.launch_inputs import ByRow, Chunk
 from qwen3_jax.engine.program_cache import DecodePrograms, program_for
 from qwen3_jax.engine.programs import Rows
 from qwen3_jax.engine.sequence import Sequence
-from qwen3_jax.engine.served_model import ServedModel
+from qwen3_jax.engine.served_model import RowState, ServedModel
 from qwen3_jax.engine.shapes import DecodeShape, PrefillShape, Shape, in_larger_pool
 from qwen3_jax.engine.sizes import Sizes, free_memory
 from qwen3_jax.engine.threads import Workers
 from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.sampling_params import SamplingBatch
+from qwen3_jax.generation.speculation.draft_length import Pace
 
 Result = TypeVar("Result")
-
-_ANY_ID = 2**32 - 1
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,17 +42,20 @@ class Batch:
     sequences: ByRow
     params: SamplingBatch
     rows: Rows = dataclasses.field(init=False)
-    """Only the device's thread touches it."""
+    """Only the device's thread touches it, and the next."""
+    drafts: bool = False
+    """With grammars: whether a round is due."""
+    catch_up: Callable[[], None] | None = None
+    """Has the draft read what the last launch may have left of its backlog."""
 
     @property
     def members(self) -> list[Sequence]:
         return [sequence for sequence in self.sequences if sequence and not sequence.must_leave]
 
     def can_go_on(self, shape: DecodeShape, sequences: list[Sequence]) -> bool:
-        """A draft and a `logits_fn` are shown each row's whole text, which only the host has."""
-        return (
-            shape.rows == self.shape.rows and not (shape.draft or shape.logits_fn) and {*sequences} == {*self.members}
-        )
+        """A `logits_fn` is shown each row's whole text, which only the host has. A draft may hold rows of text."""
+        fits = shape.rows == self.shape.rows and (not shape.draft or shape.row_pages == self.shape.row_pages)
+        return fits and not shape.logits_fn and {*sequences} == {*self.members}
 
 
 class Launch(NamedTuple):
@@ -66,10 +67,15 @@ class Launch(NamedTuple):
     """For decoding, its `Output`."""
     queued_at: float
 
+    @property
+    def most_tokens(self) -> int:
+        """That it gives a row."""
+        return self.steps + self.shape.draft_width if isinstance(self.shape, DecodeShape) else 0
+
 
 class Runner:
     def __init__(self, sizes: Sizes):
-        self.sizes, self.pool_pages, self.drafts = sizes, 0, Drafts()
+        self.sizes, self.pool_pages = sizes, 0
         self.batches: dict[Hashable, Batch] = {}
         """By group."""
         self._too_large = math.inf
@@ -91,11 +97,9 @@ class Runner:
         before, after = launch_inputs.states(served, shape, sequences), _new_states(served, sequences)
 
         def run() -> Any:
-            pages = pool.with_table(self._pool, table)
-            self._pool, states, residuals, done = program(served.constants[0], pages, *inputs, _results(before))
+            pages = self._pool.with_table(table)
+            self._pool, states, done = program(served.constants[0], pages, *inputs, _results(before))
             _fill(after, states)
-            if shape.draft:
-                self.drafts.extend(chunks, residuals)
             return done
 
         return Launch(shape, sequences, 0, self._submit(run), time.perf_counter())
@@ -106,14 +110,16 @@ class Runner:
             self.dissolve(other)
         served = _served(sequences)
         batch = self.batches[group] = Batch(shape, programs, sequences, launch_inputs.params(served, shape, sequences))
-        columns = served.place(launch_inputs.row_columns(shape, sequences))
+        columns, texts = served.place(
+            (launch_inputs.row_columns(shape, sequences), launch_inputs.texts(served, shape, sequences))
+        )
         entries = served.place(list(launch_inputs.history_entries(sequences)))
-        states = launch_inputs.states(served, shape, sequences)
+        states, members = launch_inputs.states(served, shape, sequences), sequences.copy()
         for sequence in filter(None, sequences):
             sequence.recurrent = None
 
         def run() -> None:
-            batch.rows = programs.first_rows(columns, _results(states))
+            batch.rows = programs.first_rows(columns, _results(states), texts, launch_inputs.pace(shape, members))
             for some in entries:
                 batch.rows = batch.rows._replace(history=programs.count_tokens(batch.rows.history, some))
 
@@ -121,57 +127,49 @@ class Runner:
         return batch
 
     def decode(self, batch: Batch, shape: DecodeShape, programs: DecodePrograms, steps: int) -> Launch:
-        """A draft's launch must be the only one in flight."""
         batch.shape, served = shape, _served(batch.sequences)
         # One that must leave gets no pages, which ends its row.
-        sequences = [None if each and each.must_leave and not shape.draft else each for each in batch.sequences]
+        sequences = [None if each and each.must_leave else each for each in batch.sequences]
+        if sequences != batch.sequences:
+            self._catch_up(batch)
+        pages = launch_inputs.page_table(shape, sequences)
         table, adapters, count = served.place(
-            (
-                launch_inputs.page_table(shape, sequences),
-                launch_inputs.adapters(served, shape, sequences),
-                np.int32(steps),
-            )
+            (pages, launch_inputs.adapters(served, shape, sequences), np.int32(steps))
         )
         constants = served.constants[0]
-        speculation = served.speculation(shape.rows) if shape.draft else None
-        drafting = speculation and self.drafts.start([*filter(None, sequences)], shape)
         empty = launch_inputs.empty_output(served, shape) if shape.grammar else None
 
         def run() -> Output:
-            pages = pool.with_table(self._pool, table)
-            self._pool, batch.rows, output, drafted = programs.step(
-                constants, pages, batch.rows, adapters, batch.params, count, speculation, drafting
-            )
-            if drafted:
-                self.drafts.keep([*filter(None, sequences)], drafted)
+            arguments = self._pool.with_table(table), batch.rows, adapters, batch.params, count
+            self._pool, batch.rows, output = programs.step(constants, *arguments)
             return output
 
         def run_with_grammars() -> Output:
-            assert empty and programs.choose and batch.params.allowed is not None
+            assert empty
             matchers = {row: each.matcher for row, each in enumerate(sequences) if each and each.matcher}
-            self._pool, output, chosen = pool.with_table(self._pool, table), empty, None
-            for _ in range(steps):
-                self._pool, batch.rows, forwarded = programs.step(constants, self._pool, batch.rows, adapters)
-                if chosen is not None and not _advance_matchers(matchers, chosen):
-                    return output
-                masks = np.full((shape.rows, batch.params.allowed.shape[1]), _ANY_ID, np.uint32)
-                for row, matcher in matchers.items():
-                    masks[row] = matcher.allowed()
-                batch.rows, output, chosen = programs.choose(batch.rows, output, batch.params, forwarded, masks)
-                chosen.copy_to_host_async()
-            _advance_matchers(matchers, chosen)
-            return output
+            carried = self._pool.with_table(table), batch.rows, empty, batch.drafts
+            launch = GrammarLaunch(shape, programs.step, constants, adapters, batch.params, matchers, *carried)
+            launch.run(steps)
+            self._pool, batch.rows, batch.drafts = launch.pool, launch.rows, launch.drafts
+            return launch.output
 
+        def catch_up() -> None:
+            assert programs.catch_up
+            self._pool, batch.rows = programs.catch_up(constants, self._pool.with_table(pages), batch.rows)
+
+        batch.catch_up = catch_up if programs.catch_up else None
         result = self._submit(run_with_grammars if shape.grammar else run)
         return Launch(shape, sequences, steps, result, time.perf_counter())
 
     def dissolve(self, group: Hashable) -> None:
         batch = self.batches.pop(group)
+        self._catch_up(batch)
         self._take_states(batch, batch.sequences)
 
     def vacate(self, sequence: Sequence, *, keep_state: bool) -> None:
         for group, batch in list(self.batches.items()):
             if sequence in batch.sequences:
+                self._catch_up(batch)
                 if keep_state:
                     self._take_states(batch, [each if each is sequence else None for each in batch.sequences])
                 batch.sequences[batch.sequences.index(sequence)] = None
@@ -195,10 +193,14 @@ class Runner:
         ]
         if not all(program.done() for program in programs):
             return None
+        for batch in self.batches.values():
+            self._catch_up(batch)
 
         def run() -> Exception | None:
             try:
-                self._pool = jax.block_until_ready(pool.grown(self._pool or served.empty_page.kv, size))
+                self._pool = jax.block_until_ready(
+                    (self._pool or served.empty_pool).each(lambda kv: pool.grown(kv, size))
+                )
             except Exception as error:  # The old pool is still whole.
                 return error
             return None
@@ -214,20 +216,36 @@ class Runner:
         return size
 
     def copy_page(self, source: int, target: int) -> None:
-        self._update_pool(lambda: pool.copy_page(self._pool, np.int32(source), np.int32(target)))
+        self._update_pool(lambda: self._pool.each(lambda kv: pool.copy_page(kv, np.int32(source), np.int32(target))))
 
     def write_pages(self, row: KeyValues, pages: list[int]) -> None:
-        self._update_pool(lambda: pool.row_to_pages(self._pool, row, pages))
+        self._update_pool(lambda: self._pool._replace(kv=pool.row_to_pages(self._pool.kv, row, pages)))
 
     def read_pages(self, pages: list[int]) -> Future[KeyValues]:
-        return self._submit(lambda: pool.pages_to_row(self._pool, pages))
+        return self._submit(lambda: pool.pages_to_row(self._pool.kv, pages))
+
+    def _catch_up(self, batch: Batch) -> None:
+        """Before any of its rows loses its pages, which others may then start from, and before the pool grows."""
+        if batch.catch_up:
+            self._submit(batch.catch_up)
+            batch.catch_up = None
 
     def _take_states(self, batch: Batch, sequences: ByRow) -> None:
-        if split_rows := batch.programs.split_rows:
-            states = _new_states(_served(sequences), sequences)
-            self._submit(lambda: _fill(states, split_rows(batch.rows.recurrent)))
+        members = {row: sequence for row, sequence in enumerate(sequences) if sequence}
 
-    def _update_pool(self, update: Callable[[], KeyValues]) -> None:
+        def take_paces() -> None:
+            assert batch.rows.drafting
+            pace = jax.device_get(batch.rows.drafting.pace)
+            for row, sequence in members.items():
+                sequence.pace = Pace(*(part[row : row + 1] for part in pace))
+
+        if row_states := batch.programs.row_states:
+            states = _new_states(_served(sequences), sequences)
+            self._submit(lambda: _fill(states, row_states(batch.rows)))
+        if batch.shape.draft_width:
+            self._submit(take_paces)
+
+    def _update_pool(self, update: Callable[[], pool.Pool]) -> None:
         def run() -> None:
             self._pool = update()
 
@@ -250,29 +268,20 @@ def _served(sequences: ByRow) -> ServedModel:
     return next(filter(None, sequences)).served
 
 
-def _new_states(served: ServedModel, sequences: ByRow) -> dict[int, Future[Recurrent]]:
-    """By row. Each of a hybrid's sequences gets the future of its next state."""
-    futures: dict[int, Future[Recurrent]] = {}
+def _new_states(served: ServedModel, sequences: ByRow) -> dict[int, Future[RowState]]:
+    """By row. Each sequence that has a state gets the future of its next."""
+    futures: dict[int, Future[RowState]] = {}
     for row, sequence in enumerate(sequences):
-        if sequence and served.empty_page.recurrent:
+        if sequence and served.empty_state:
             sequence.recurrent = futures[row] = Future()
     return futures
 
 
-def _fill(futures: dict[int, Future[Recurrent]], states: list[Recurrent]) -> None:
+def _fill(futures: dict[int, Future[RowState]], states: list[RowState]) -> None:
     for row, future in futures.items():
         future.set_result(states[row])
 
 
-def _results(states: list[Any]) -> list[Recurrent]:
+def _results(states: list[Any]) -> list[RowState]:
     """On the device's thread, where all earlier work has been done."""
     return [state.result(timeout=0) if isinstance(state, Future) else state for state in states]
-
-
-def _advance_matchers(matchers: dict[int, Any], chosen: Any) -> bool:
-    """Also says whether any row goes on."""
-    tokens = np.asarray(chosen).tolist()
-    for row, matcher in matchers.items():
-        if tokens[row] >= 0:
-            matcher.take(tokens[row])
-    return max(tokens) >= 0

@@ -12,13 +12,13 @@ import numpy as np
 from jaxtyping import UInt32
 
 from pallas_kernels import KeyValues
-from pallas_kernels.common.recurrent import Recurrent
 from qwen3_jax.cache.pool import PAGE_SIZE
-from qwen3_jax.engine.served_model import ServedModel
+from qwen3_jax.engine.served_model import RowState, ServedModel
 from qwen3_jax.generation import FinishReason
 from qwen3_jax.generation.sampling_params import LogitsFn, SamplingParams
+from qwen3_jax.generation.speculation.draft_length import Pace
 
-Snapshots = dict[int, Future[Recurrent]]
+Snapshots = dict[int, Future[RowState]]
 """A hybrid's recurrent states, by the count of tokens that each has taken in. The device may still be making them."""
 
 
@@ -29,6 +29,9 @@ class GrammarMatcher(Protocol):
 
     def allowed(self) -> UInt32[np.ndarray, " words"]:
         """The ids that may come next, as `as_bits` gives them. With none, the row ends as at NaN logits."""
+
+    def allowed_along(self, tokens: list[int]) -> list[UInt32[np.ndarray, " words"]]:
+        """`allowed` now, and as it would be after each of these, for as far as they can follow. It takes none."""
 
     def take(self, token: int) -> None:
         """Hears of each token after which the row goes on."""
@@ -117,8 +120,10 @@ class Sequence:
     is_trusted: bool = True
     forced: dict[int, int] = field(init=False, default_factory=dict)
     """As in `SamplingParams`, up to the next pause."""
-    recurrent: Future[Recurrent] | None = None
+    recurrent: Future[RowState] | None = None
     """Its state while it has no row in a batch."""
+    pace: Pace = field(default_factory=lambda: Pace.first(1), repr=False)
+    """Of its draft, as its last batch left it. Only the device's thread touches it."""
     snapshot_points: set[int] = field(init=False, default_factory=set)
     snapshots: Snapshots = field(init=False, default_factory=dict)
     """For a chat."""

@@ -12,22 +12,22 @@ import numpy as np
 from jaxtyping import Array
 
 from pallas_kernels.common.matrix import LowRank
+from pallas_kernels.common.recurrent import Recurrent
 from qwen3_jax.backends import Backend, choose_backend
 from qwen3_jax.cache import Cache, place_like
-from qwen3_jax.cache.pool import PAGE_SIZE, pages_for
+from qwen3_jax.cache.pool import PAGE_SIZE, Pool, pages_for
 from qwen3_jax.cache.window import Window
 from qwen3_jax.engine.compiling import signature
 from qwen3_jax.generation.edits_by_row import edits_by_row
 from qwen3_jax.generation.loop import burst_length
-from qwen3_jax.generation.speculation.choosing import AnyDraft, speculation_for
-from qwen3_jax.generation.speculation.round import Speculation
+from qwen3_jax.generation.speculation.choosing import speculation_for
+from qwen3_jax.generation.speculation.draft import Draft, DraftCache
+from qwen3_jax.generation.speculation.draft_length import Costs
+from qwen3_jax.generation.speculation.prompt import empty_draft_cache
 from qwen3_jax.model import Decoder
 from qwen3_jax.weights.named_adapters import NamedAdapters
 
 Value = TypeVar("Value")
-
-MOST_DRAFTING_ROWS = 8
-"""A larger batch already shares each pass over the weights among as many tokens as a draft could add."""
 
 
 class Constants(NamedTuple):
@@ -36,6 +36,22 @@ class Constants(NamedTuple):
     model: Decoder
     key_balance: Array | None
     adapters: dict[str, LowRank]
+    draft: Draft | None
+
+
+class RowState(NamedTuple):
+    """What a sequence keeps outside its pages."""
+
+    recurrent: Recurrent | None
+    draft: Any = None
+    """As in `DraftCache`."""
+
+
+class DraftPlan(NamedTuple):
+    """A `Speculation` without its weights."""
+
+    costs: Costs
+    width: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,31 +66,48 @@ class ServedModel:
     allowed: np.ndarray | None = None
     """The ids that stand for text, as bits."""
     adapters: NamedAdapters = dataclasses.field(default_factory=NamedAdapters)
-    draft: AnyDraft | None = None
+    draft: Draft | None = None
     draft_tokens: int | None = None
     whole_pages: bool = False
     """Whether sequences start only from whole pages of others. Otherwise a count of cached tokens, or the speed, would
     let one client guess another's prompt a token at a time."""
     jax_settings: str = dataclasses.field(default_factory=lambda: repr(jax.config.values))
     """A program depends on some, such as the precision of products."""
-    _speculations: dict[int, Speculation] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def constants(self) -> tuple[list[Any], Any]:
         """Flattened, which takes too long to do for each launch."""
-        return jax.tree.flatten(Constants(self.model, self.empty_page.key_balance, self.adapters.updates))
+        return jax.tree.flatten(Constants(self.model, self.empty_page.key_balance, self.adapters.updates, self.draft))
 
     @property
     def signature(self) -> Hashable:
         """Models share programs if this is the same."""
         return self._remembered(
-            "signature", lambda: (signature(self.constants), signature(self.empty_page), self.window)
+            "signature", lambda: (signature(self.constants), signature(self.empty_page), self.window, self.draft_tokens)
         )
 
     @property
     def empty_page(self) -> Cache:
         """It also has the model's `key_balance`, and the recurrent state that a row starts with."""
         return self._remembered("empty page", lambda: self.model.init_cache(1, PAGE_SIZE, self.kv_dtype))
+
+    @property
+    def empty_pool(self) -> Pool:
+        """Of one page."""
+        return Pool(self.empty_page.kv, self._empty_draft_page.kv)
+
+    @property
+    def empty_state(self) -> RowState | None:
+        """None if pages are all that a sequence needs."""
+        state = RowState(self.empty_page.recurrent, self._empty_draft_page.state)
+        return None if all(part is None for part in state) else state
+
+    @property
+    def _empty_draft_page(self) -> DraftCache:
+        def make() -> DraftCache:
+            return empty_draft_cache(self.model, self.draft, 1, PAGE_SIZE) if self.draft else DraftCache()
+
+        return self._remembered("empty draft page", make)
 
     @property
     def burst(self) -> int:
@@ -91,11 +124,12 @@ class ServedModel:
 
         return self._remembered((rows, adapted), choose)
 
-    def speculation(self, rows: int) -> Speculation | None:
-        if self.draft is not None and rows <= MOST_DRAFTING_ROWS and rows not in self._speculations:
-            backend = self.backend_for(rows)
-            self._speculations[rows] = speculation_for(self.model, backend, self.draft, self.draft_tokens, rows)
-        return self._speculations.get(rows)
+    def draft_plan(self, rows: int) -> DraftPlan | None:
+        def plan(draft: Draft) -> DraftPlan:
+            speculation = speculation_for(self.model, draft, self.draft_tokens, rows)
+            return DraftPlan(speculation.costs, speculation.width)
+
+        return self._remembered(("draft", rows), functools.partial(plan, self.draft)) if self.draft else None
 
     def pages_for(self, tokens: int) -> int:
         return pages_for(min(tokens, self.window.capacity) if self.window else tokens)

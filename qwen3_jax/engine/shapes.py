@@ -4,13 +4,12 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
-from pallas_kernels.gpu.tiles import round_up
 from qwen3_jax.backends import Backend
 from qwen3_jax.cache.pool import pages_for
 from qwen3_jax.cache.window import Window
 from qwen3_jax.engine.compiling import signature
 from qwen3_jax.engine.sequence import Sequence
-from qwen3_jax.engine.served_model import ServedModel
+from qwen3_jax.engine.served_model import DraftPlan, ServedModel
 from qwen3_jax.engine.sizes import Sizes
 from qwen3_jax.generation.sampling_params import TableWidths
 
@@ -19,7 +18,6 @@ MOST_STEPS = 256
 _MOST_ALTERNATIVES = 4096 * TableWidths().alternatives
 """In a launch's output, over all its rows and steps."""
 _FEWEST_EARLIER_TOKENS = 1024
-_SMALLEST_DRAFT_CAPACITY, _DRAFT_GROWTH = 2048, 4
 _FIRST_ROWS = 32
 """The batch size that a server compiles before it is ready."""
 
@@ -37,8 +35,6 @@ class Shape:
     window: Window | None
     adapters: bool
     """Whether any row has one of the named adapters."""
-    draft: Any = None
-    """For a prefill, the layers whose streams the draft wants. For decoding, the signature of a `Speculation`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,27 +48,29 @@ class DecodeShape(Shape):
     burst: int
     tables: TableWidths
     grammar: bool
-    draft_capacity: int = 0
+    draft: DraftPlan | None
     logits_fn: Hashable = None
     earlier_tokens: int = 0
     """How many new tokens of each row a `logits_fn` can be shown."""
 
+    @property
+    def draft_width(self) -> int:
+        """Also how far a launch's last round may go past its steps."""
+        return self.draft.width if self.draft else 0
+
 
 def prefill_shape(served: ServedModel, sequences: list[Sequence], rows: int, width: int, pages: int) -> PrefillShape:
-    speculation = served.speculation(1)
-    layers = speculation.draft.layers if speculation else ()
-    return PrefillShape(rows=rows, width=width, draft=layers, **_shared_fields(served, sequences, 1, pages))
+    return PrefillShape(rows=rows, width=width, **_shared_fields(served, sequences, 1, pages))
 
 
-def decode_shape(served: ServedModel, sequences: list[Sequence], rows: int, pages: int, capacity: int) -> DecodeShape:
-    """With a `capacity` for the draft's cache, it drafts."""
-    tables = TableWidths.fitting([sequence.params for sequence in sequences])
-    speculation = served.speculation(rows) if capacity else None
-    fewest_steps = 2 * (speculation.width + 1) if speculation else 1
+def decode_shape(served: ServedModel, sequences: list[Sequence], rows: int, pages: int) -> DecodeShape:
+    tables, draft = TableWidths.fitting([sequence.params for sequence in sequences]), served.draft_plan(rows)
+    if draft and any(sequence.lockstep for sequence in sequences):
+        draft = draft._replace(width=0)
+    fewest_steps = 2 * (draft.width + 1) if draft else 1
     shape = DecodeShape(
         rows=rows,
-        draft=speculation and signature(speculation),
-        draft_capacity=capacity,
+        draft=draft,
         most_steps=max(min(_MOST_ALTERNATIVES // (rows * tables.alternatives), MOST_STEPS), fewest_steps),
         burst=served.burst,
         tables=tables,
@@ -87,13 +85,9 @@ def decode_shape(served: ServedModel, sequences: list[Sequence], rows: int, page
 
 def usual_shapes(served: ServedModel, sizes: Sizes, pages: int) -> list[Shape]:
     """All that a server's requests need in a pool of this size, with the most needed first."""
-
-    def decoding(rows: int) -> DecodeShape:
-        return decode_shape(served, [], rows, pages, draft_capacity(served, []) if served.speculation(rows) else 0)
-
     prefills = [prefill_shape(served, [], rows, width, pages) for rows, width in sizes.chunks]
-    plain = [decoding(rows) for rows in sizes.rows]
-    grammars = [dataclasses.replace(decode_shape(served, [], rows, pages, 0), grammar=True) for rows in sizes.rows]
+    plain = [decode_shape(served, [], rows, pages) for rows in sizes.rows]
+    grammars = [dataclasses.replace(shape, grammar=True) for shape in plain]
     first = [prefills[:2][-1], min(plain, key=lambda shape: abs(shape.rows - _FIRST_ROWS))]
     found = list(dict.fromkeys([*first, *prefills, *plain, *grammars]))
     if not served.adapters.names:
@@ -115,15 +109,7 @@ def can_run(shape: Shape, sequence: Sequence) -> bool:
         return False
     if not isinstance(shape, DecodeShape):
         return True
-    fits_draft = not shape.draft or draft_capacity(served, [sequence]) <= shape.draft_capacity
-    return fits_draft and (shape.grammar or not sequence.matcher) and shape.tables == sequence.params.table_widths
-
-
-def draft_capacity(served: ServedModel, sequences: list[Sequence]) -> int:
-    needed, capacity = _longest(sequences) + MOST_STEPS, _SMALLEST_DRAFT_CAPACITY
-    while capacity < needed:
-        capacity *= _DRAFT_GROWTH
-    return min(capacity, round_up(served.model.config.max_context, 256))
+    return (shape.grammar or not sequence.matcher) and shape.tables == sequence.params.table_widths
 
 
 def _shared_fields(served: ServedModel, sequences: list[Sequence], rows: int, pages: int) -> dict[str, Any]:

@@ -43,13 +43,14 @@ class Sizes:
         rows, chunks = profile().batch_sizes, profile().chunk_sizes
         # A state takes its tokens in order, and the kernel widens all of an int8 cache's row for each row of a chunk.
         # A window's slots take turns, so it cannot hold two pieces of a prompt at once.
-        if page.recurrent or served.window or (page.kv.quantized and not on_cpu):
+        if served.empty_state or served.window or (page.kv.quantized and not on_cpu):
             chunks = tuple((1, count * width) for count, width in chunks)
         if served.backend == "megakernel":
             rows = (1,)
 
         ways = sharding.cache_ways(mesh, 1)
-        page_bytes, state_bytes = tree_bytes(page.kv) // ways, _STATE_COPIES * tree_bytes(page.recurrent) // ways
+        page_bytes = tree_bytes(served.empty_pool) // ways
+        state_bytes = _STATE_COPIES * tree_bytes(served.empty_state) // ways
         budget = share_of_memory * free_memory(served)
         rows = tuple(count for count in rows if count == 1 or count * state_bytes <= budget / 2)
         # The attention kernel of a prefill reads one layer of an int8 pool in 16 bits, from a buffer of its own.

@@ -22,11 +22,13 @@ from qwen3_jax.generation.next_token import choose_token
 from qwen3_jax.generation.prefill import no_residual, prefill_prompt
 from qwen3_jax.generation.results import SCORE_FIELDS, Output
 from qwen3_jax.generation.sampling_params import LogitsFn, SamplingBatch, checked_params
-from qwen3_jax.generation.speculation.choosing import AnyDraft, check_draft, declines, speculation_for
-from qwen3_jax.generation.speculation.draft_cache import empty_draft_cache, first_drafting, prefill_with_draft
-from qwen3_jax.generation.speculation.round import Drafting, Speculation, draft_counts, run_round, steps_to_wait
+from qwen3_jax.generation.speculation.choosing import AnyDraft, as_draft, check_draft, declines, speculation_for
+from qwen3_jax.generation.speculation.draft import Text
+from qwen3_jax.generation.speculation.drafting import Drafting
+from qwen3_jax.generation.speculation.prompt import first_drafting, prefill_with_draft
+from qwen3_jax.generation.speculation.round import Speculation, draft_counts, run_round, steps_to_wait
 from qwen3_jax.generation.state import State, first_state, ids_in_prompt, require_output_memory
-from qwen3_jax.generation.step import step, token_limit
+from qwen3_jax.generation.step import FOR_DRAFT, free_slots, step, token_limit
 from qwen3_jax.model import Decoder, vocab_size
 from qwen3_jax.model.hooks import checked_sites
 from qwen3_jax.sampling import Sampling, is_greedy, may_need_no_branch
@@ -43,7 +45,7 @@ class Run:
     state: State
     cache: Cache
     prompt_end: Float32[Array, "prompts hidden"] | None
-    """The residual stream at each prompt's last token. None if activations are recorded, as then the loop reads it."""
+    """The residual stream at each prompt's last token. None if the loop reads that, to record it or for a draft."""
     starts_there: bool
     """Whether the first new token is yet to be chosen from `prompt_end`, which spares a pass over the weights."""
     speculation: Speculation | None = None
@@ -90,33 +92,27 @@ def start(
     cache = writable_cache(model, cache, tokens, lengths, max_new_tokens, **cache_options)
     require_output_memory(model, cache, n, max_new_tokens, logprobs, record)
 
-    speculation = draft_cache = drafting = None
-    if draft is not None and not declines(window=cache.window, record=record, logits_fn=params.logits_fn):
-        speculation = speculation_for(model, chosen, draft, draft_tokens, cache.batch * n)
-        draft_cache = empty_draft_cache(model, speculation.draft, cache.batch, cache.capacity)
-
     overflows = lengths > token_limit(model, cache) - inputs.on_host(cache.lengths)
-    # A prompt of one token is left to the loop, so that going on from a cache gives what an unbroken run does.
-    starts_there = tokens.shape[1] > 1 and not record
-    if tokens.shape[1] == 1:
+    last = inputs.namespace(tokens, lengths).take_along_axis(tokens, lengths[:, None] - 1, axis=1)[:, 0]
+    speculation = drafting = prompt_end = None
+    if draft is not None and not declines(window=cache.window, record=record, logits_fn=params.logits_fn):
+        speculation = speculation_for(model, as_draft(draft), draft_tokens, cache.batch * n, narrows=not draft_tokens)
+    if speculation and speculation.width:
+        cache, draft_cache = prefill_with_draft(model, chosen, speculation.draft, tokens, lengths, cache, progress)
+        drafting = first_drafting(model, speculation.draft, Text(tokens, lengths, last), draft_cache, cache.capacity, n)  # type: ignore[arg-type]
+    elif tokens.shape[1] == 1:  # It is left to the loop, so that going on from a cache gives what an unbroken run does.
         prompt_end = no_residual(model, cache)
-    elif speculation and speculation.draft.layers:
-        prompt_end, cache, draft_cache = prefill_with_draft(
-            speculation.draft, draft_cache, model, chosen, tokens, lengths, cache, progress
-        )
     else:
         prompt_end, cache = prefill_prompt(model, chosen, tokens, lengths - bool(record), cache, progress=progress)
-    if speculation:
-        drafting = first_drafting(model, tokens, lengths, draft_cache, cache.capacity, n)
+    starts_there = tokens.shape[1] > 1 and not (record or drafting)
     if n > 1:
         cache = cache.repeat(n)
-    last = inputs.namespace(tokens, lengths).take_along_axis(tokens, lengths[:, None] - 1, axis=1)[:, 0]
     in_prompt = ids_in_prompt(tokens, lengths, vocab)
     state = first_state(model, cache, last, in_prompt, overflows, max_new_tokens, logprobs, record, draft is not None)
     run = Run(
         chosen, burst_length(model), jax.device_put(params), state, cache, None if record else prompt_end, starts_there
     )
-    return dataclasses.replace(run, speculation=speculation, drafting=drafting)
+    return dataclasses.replace(run, speculation=speculation if drafting else None, drafting=drafting)
 
 
 def advance(model: Decoder, run: Run, steps: int = 2**31 - 1) -> Run:
@@ -189,18 +185,23 @@ def run_steps(
         return _plain_steps(model, backend, burst, params, carry)[:3]
 
     def drafts(carry: _Carry) -> Array:
-        return (carry.steps > 0) & draft_counts(model, speculation, params, *carry[:3]).any()
+        counts = draft_counts(speculation, params, carry.state, free_slots(model, carry.cache), carry.drafting)
+        return (carry.steps > 0) & counts.any()
 
     def next_round(before: _Carry) -> _Carry:
         state, cache, drafting = run_round(model, backend, speculation, params, *before[:3])
         return _Carry(state, cache, drafting, before.steps - (state.generated - before.state.generated).max())
 
     def rounds_then_pause(carry: _Carry) -> _Carry:
-        carry = lax.while_loop(drafts, next_round, carry)
-        pause = jnp.minimum(jnp.maximum(steps_to_wait(carry.state, carry.drafting), burst), carry.steps)
-        return _plain_steps(model, backend, burst, params, carry._replace(steps=pause))._replace(
-            steps=carry.steps - pause
-        )
+        needed = drafts(carry) | (carry.drafting.room < burst)
+        carry = carry._replace(drafting=carry.drafting.caught_up(speculation.draft, model, backend, needed))
+        pause = carry.steps
+        if speculation.width:
+            carry = lax.while_loop(drafts, next_round, carry)
+            pause = jnp.minimum(jnp.maximum(steps_to_wait(carry.state, carry.drafting), burst), carry.steps)
+        pause = jnp.minimum(pause, carry.drafting.room)
+        after = _plain_steps(model, backend, burst, params, carry._replace(steps=pause), speculation.draft.layers)
+        return after._replace(steps=carry.steps - pause)
 
     return lax.while_loop(lambda carry: _has_steps(params, carry, 1), rounds_then_pause, carry)[:3]
 
@@ -211,12 +212,13 @@ def _has_steps(params: SamplingBatch, carry: _Carry, needed: int) -> Array:
     ).any()
 
 
-def _plain_steps(model: Decoder, backend: Backend, burst: int, params: SamplingBatch, carry: _Carry) -> _Carry:
-    """In bursts with no branch in them for as long as that works, and the rest one by one."""
+def _plain_steps(
+    model: Decoder, backend: Backend, burst: int, params: SamplingBatch, carry: _Carry, layers: tuple[int, ...] = ()
+) -> _Carry:
+    """In bursts with no branch in them for as long as that works, and the rest one by one. `layers` are a draft's."""
 
     def next_token(params: SamplingBatch, carry: _Carry, branch: bool) -> _Carry:
-        state, cache, moved = _next_token(model, backend, params, carry.state, carry.cache, branch=branch)
-        return _Carry(state, cache, carry.drafting, carry.steps - moved.any())
+        return _next_token(model, backend, params, carry, layers, branch=branch)
 
     def in_bursts(simpler: SamplingBatch, suits: Array, carry: _Carry) -> _Carry:
         def run_burst(before: _Carry) -> tuple[_Carry, Array]:
@@ -272,19 +274,21 @@ def _first_token(model: Decoder, params: SamplingBatch, state: State, cache: Cac
 
 
 # Each loop calls this, and as a jitted function it is traced and lowered once.
-_step = jax.jit(step, static_argnums=(1, 5))
+_step = jax.jit(step, static_argnames=("backend", "record", "layers"))
 
 
 def _next_token(
-    model: Decoder, backend: Backend, params: SamplingBatch, state: State, cache: Cache, *, branch: bool
-) -> tuple[State, Cache, Array]:
-    """One step, and which rows it moved: none, if the choice needs a `branch` that it may not take.
+    model: Decoder, backend: Backend, params: SamplingBatch, carry: _Carry, layers: tuple[int, ...], *, branch: bool
+) -> _Carry:
+    """One step. It moves no row if the choice needs a `branch` that it may not take.
 
     Unless the cache has a recurrent state, the step can then be run again: it would fill its slot in the same way.
     """
+    state, cache, drafting, steps = carry
     logits, after, recorded = _step(
-        model, backend, state.token[:, None], state.running, cache, tuple(state.output.activations)
+        model, backend, state.token[:, None], state.running, cache, tuple(state.output.activations), layers=layers
     )
     full = after.lengths >= token_limit(model, cache)
     state, moved = choose_token(params, state, logits[:, 0], recorded, full, branch=branch)
-    return state, dataclasses.replace(after, lengths=cache.lengths + moved), moved
+    drafting = drafting and drafting.after_step(state.token, moved, recorded.get(FOR_DRAFT))
+    return _Carry(state, dataclasses.replace(after, lengths=cache.lengths + moved), drafting, steps - moved.any())

@@ -56,10 +56,10 @@ def choose_token(
 
 def draw(params: SamplingBatch, state: State, logits: Logits, *, branch: bool, rows: ArrayLike = True) -> Sample:
     keys = None if params.keys is None else token_keys(params.keys, state.generated)
-    return sample(_adjusted(logits, params, state), params.sampling, keys, rows=rows, branch=branch)
+    return sample(adjusted(logits, params, state), params.sampling, keys, rows=rows, branch=branch)
 
 
-def _adjusted(logits: Logits, params: SamplingBatch, state: State) -> Logits:
+def adjusted(logits: Logits, params: SamplingBatch, state: State) -> Logits:
     logits = _biased(logits, params.biases_before_penalties, state)
     logits = _biased(penalize(logits, params.sampling, state.history), params.biases, state)
     if params.logits_fn is not None:

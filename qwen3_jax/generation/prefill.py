@@ -10,7 +10,7 @@ from qwen3_jax.backends import Backend, choose_backend, compiler
 from qwen3_jax.cache import Cache, place_like
 from qwen3_jax.generation.capacity import given_cache, writable_cache
 from qwen3_jax.generation.chunks import Progress, scan_chunks
-from qwen3_jax.generation.step import residuals_of, step_within_limit, token_limit
+from qwen3_jax.generation.step import step_within_limit, token_limit
 from qwen3_jax.inputs import Ints
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model import Decoder, vocab_size
@@ -58,7 +58,7 @@ def prefill_prompt(
     """The residual stream at each row's last token, and the cache, whose old buffers are used up."""
 
     def read(carry: _LastAndCache, chunks: list[Ints], counts: Ints) -> tuple[_LastAndCache, None]:
-        return prefill_chunk(model, backend, chunks[0], counts, *carry, (), token_count=chunks[0].size)[:2], None
+        return _prefill_chunk(model, backend, chunks[0], counts, *carry, token_count=chunks[0].size), None
 
     last = no_residual(model, cache)
     held = inputs.on_host(cache.lengths)
@@ -72,17 +72,14 @@ def no_residual(model: Decoder, cache: Cache) -> Float32[Array, "batch hidden"]:
     return place_like(np.zeros((cache.batch, model.config.hidden_size), np.float32), cache.lengths)
 
 
-@compiler.jit(static_argnames=("backend", "layers"), donate_argnames="cache")
+@compiler.jit(static_argnames="backend", donate_argnames="cache")
 @sharding.on_mesh
-def prefill_chunk(
-    model: Decoder, backend: Backend, tokens: Array, counts: Array, last: Array, cache: Cache, layers: tuple[int, ...]
-) -> tuple[Array, Cache, Array | None]:
-    """Also gives the residual streams after any `layers`, for a draft."""
-    record = ("residual",) if layers else ()
-    x, cache, recorded = step_within_limit(model, backend, tokens, counts, cache, record, head=False)
-    residuals = residuals_of(model, recorded, layers) if layers else None
+def _prefill_chunk(
+    model: Decoder, backend: Backend, tokens: Array, counts: Array, last: Array, cache: Cache
+) -> _LastAndCache:
+    x, cache, _ = step_within_limit(model, backend, tokens, counts, cache, head=False)
     newest = jnp.take_along_axis(x, (counts - 1).clip(0)[:, None, None], axis=1)[:, 0]
-    return jnp.where(counts[:, None] > 0, newest, last), cache, residuals
+    return jnp.where(counts[:, None] > 0, newest, last), cache
 
 
 _unembed = jax.jit(Decoder.unembed)

@@ -53,6 +53,9 @@ class SamplingBatch:
     logprobs: Bool[Any, " batch"] | None = None
     """Which rows want them. With None, all do if the output has room for any."""
 
+    def restricted(self, masks: UInt32[Array, "batch words"]) -> Self:
+        return dataclasses.replace(self, allowed=masks if self.allowed is None else masks & self.allowed)
+
     def needs_extras(self, generated: Int32[Array, " batch"]) -> Bool[Array, " batch"]:
         """Whether a row has any bias left to apply, or wants log-probabilities."""
         assert self.biases and self.biases_before_penalties and self.logprobs is not None

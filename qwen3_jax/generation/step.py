@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,8 @@ from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.context import Context
 from qwen3_jax.model.hooks import DELTA_INPUTS, Activations
+
+FOR_DRAFT = "for_draft"
 
 
 class Stepped(NamedTuple):
@@ -32,9 +34,14 @@ def step(
     cache: Cache,
     record: tuple[str, ...] = (),
     head: bool = True,
+    layers: tuple[int, ...] = (),
 ) -> Stepped:
-    """Appends each row's first `counts` tokens, which must fit. Without `head`, it stops after the last layer."""
-    return run_on(backend, functools.partial(_step, record=record, head=head), model, tokens, counts, cache)
+    """Appends each row's first `counts` tokens, which must fit. Without `head`, it stops after the last layer.
+
+    The `residuals_of` any `layers` are recorded as `FOR_DRAFT`.
+    """
+    run = functools.partial(_step, record=record, head=head, layers=layers)
+    return run_on(backend, run, model, tokens, counts, cache)
 
 
 def step_within_limit(
@@ -46,22 +53,27 @@ def step_within_limit(
     record: tuple[str, ...] = (),
     *,
     head: bool,
+    layers: tuple[int, ...] = (),
 ) -> Stepped:
     """`step`, in which the tokens that do not fit are dropped, and give NaN."""
-    free = (token_limit(model, cache) - cache.lengths).clip(0)
-    after = step(model, backend, tokens, jnp.minimum(counts, free), cache, record, head)
+    free = free_slots(model, cache).clip(0)
+    after = step(model, backend, tokens, jnp.minimum(counts, free), cache, record, head, layers)
     return after._replace(x=jnp.where((jnp.arange(tokens.shape[1]) < free[:, None])[..., None], after.x, jnp.nan))
 
 
-def residuals_of(model: Decoder, recorded: Activations, layers: tuple[int, ...]) -> Float32[Array, "batch time all"]:
-    """The streams after these layers, side by side. As in `transformers`, the last layer's has had the final norm."""
-    streams, last = recorded["residual"], model.config.num_layers - 1
+def residuals_of(model: Decoder, streams: Any, layers: tuple[int, ...]) -> Float32[Array, "batch time all"]:
+    """The `streams` after these layers, side by side. As in `transformers`, the last's has had the final norm."""
+    last = model.config.num_layers - 1
     return jnp.concatenate([model.final_norm(streams[i]) if i == last else streams[i] for i in layers], axis=-1)
 
 
 def token_limit(model: Decoder, cache: Cache) -> int:
     """How many tokens a row of this cache can read."""
     return min(cache.capacity, model.config.max_context) if cache.window is None else np.iinfo(np.int32).max
+
+
+def free_slots(model: Decoder, cache: Cache) -> Int32[Array, " batch"]:
+    return token_limit(model, cache) - cache.lengths
 
 
 def needed_to_rewind(model: Decoder) -> tuple[str, ...]:
@@ -78,16 +90,27 @@ def rewind(model: Decoder, backend: Backend, before: Snapshot, after: Stepped, k
 
 
 def _step(
-    backend: Backend, model: Decoder, tokens: Array, counts: Array, cache: Cache, record: tuple[str, ...], head: bool
+    backend: Backend,
+    model: Decoder,
+    tokens: Array,
+    counts: Array,
+    cache: Cache,
+    record: tuple[str, ...],
+    head: bool,
+    layers: tuple[int, ...],
 ) -> Stepped:
     time, counts = tokens.shape[1], counts.astype(jnp.int32)
     context = Context.after(model.config, cache, counts, time, model.compute(backend.implementation))
     recorded: Activations = {}
-    if backend.name == "megakernel" and tokens.size == 1 and head and not record:
+    if backend.name == "megakernel" and tokens.size == 1 and head and not (record or layers):
         logits, after = megakernel.run(model, tokens[0], context.position, cache)
         x = logits[None]
     else:
-        x, after, recorded = model.run_layers(model.embed(tokens), context, cache, record=record)
+        last = model.config.num_layers - 1
+        inner = ("residual",) if set(layers) - {last} else ()  # To record is to keep the stream of every layer.
+        x, after, recorded = model.run_layers(model.embed(tokens), context, cache, record=record + inner)
+        if layers:
+            recorded[FOR_DRAFT] = residuals_of(model, recorded.pop("residual") if inner else {last: x}, layers)
         x = model.unembed(x, implementation=backend.implementation) if head else x
     return Stepped(x, dataclasses.replace(after, lengths=cache.lengths + counts), recorded)
 

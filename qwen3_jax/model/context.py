@@ -59,8 +59,6 @@ class Context:
     """The tokens' slots and RoPE angles, as the kernels take them."""
     compute: Compute
     segment_ids: Int32[Array, "batch time"] | None = None
-    filled_slots: Bool[Array, "batch capacity"] | None = None
-    """Of a cache that has gaps, as a draft's may."""
     window: Window | None = dataclasses.field(default=None, metadata=_STATIC)
     """That of a streaming cache."""
 

@@ -1,16 +1,18 @@
 """The memory that a model's weights take, and would take in fewer bits."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from jax.sharding import Mesh
 
 from pallas_kernels.common.matrix import Matrix
 from qwen3_jax import sharding
+from qwen3_jax.config import ModelConfig
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.memory import require_memory
 from qwen3_jax.model.decoder import Decoder
-from qwen3_jax.model.parameters.paths import Abstract, is_quantized, tree_bytes
+from qwen3_jax.model.parameters.paths import Abstract, Params, is_quantized, tree_bytes
 from qwen3_jax.quantization.parts import in_parts
 from qwen3_jax.quantization.scheme import Scheme, levels_name, quantized_as
 
@@ -44,10 +46,13 @@ def storage(params: Mapping[str, Abstract]) -> str:
 
 
 def step_weight_bytes(model: Decoder, tokens: int = 1) -> int:
-    """What a step reads: no embedding that is not also the head, and at most the experts that it can choose."""
-    config, params = model.config, model.params
-    unread = 0 if config.tied_head else tree_bytes(params["embedding"])
+    return read_by_a_step(model.config, model.params, tokens, tree_bytes)
+
+
+def read_by_a_step(config: ModelConfig, params: Params, tokens: int, size: Callable[[Any], int]) -> int:
+    """The `size` of what it reads: no embedding that is not also the head, and only the experts that it can choose."""
+    unread = 0 if config.tied_head else size(params.get("embedding"))
     if experts := config.experts:
         idle = max(0, experts.count - tokens * experts.chosen)
-        unread += tree_bytes(params["layers"]["mlp"]["experts"]) * idle // experts.count
-    return tree_bytes(params) - unread
+        unread += size(params["layers"]["mlp"]["experts"]) * idle // experts.count
+    return size(params) - unread

@@ -33,7 +33,7 @@ class Layer(nnx.Module):
             """`x + block(norm(x))`. The block's last projection does the sum, unless a hook must come before it."""
             hooked = hooks.wants(site)
             inputs = BlockInputs(x, norm, None if hooked else x, context, index, hooks)
-            y, state = run_block(part, getattr(self, part), inputs, state)
+            y, state = self.run_block(part, inputs, state)
             return x + hooks(site, y) if hooked else y, state
 
         kv, recurrent = (None, None) if cache is None else (cache.kv, cache.recurrent)
@@ -43,6 +43,9 @@ class Layer(nnx.Module):
             x, recurrent = add("attention", "delta_net", self.attention_norm, x, recurrent)
         x, _ = add("mlp", "mlp", self.mlp_norm, x, None)
         return hooks("residual", x), cache and dataclasses.replace(cache, kv=cast(KeyValues, kv), recurrent=recurrent)
+
+    def run_block(self, part: str, inputs: BlockInputs, cache: BlockCache) -> tuple[Residual, BlockCache]:
+        return run_block(part, getattr(self, part), inputs, cache)
 
     def __init__(self, config: ModelConfig, params: Params):
         self.attention_norm = Norm(config.norm, config.norm_eps, **params["attention_norm"])

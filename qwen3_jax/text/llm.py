@@ -7,11 +7,13 @@ import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any, Self, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 import numpy as np
 
 from qwen3_jax.checkpoint.companions import Companions, find_companions
+from qwen3_jax.checkpoint.draft import MtpCheckpoint, load_draft_weights
+from qwen3_jax.checkpoint.folder import open_checkpoint
 from qwen3_jax.checkpoint.locate.source import Location
 from qwen3_jax.checkpoint.sentence_transformers import Pipeline, read_pipeline
 from qwen3_jax.errors import Qwen3Error
@@ -74,8 +76,11 @@ class LLM:
     def draft(self) -> AnyDraft | None:
         return self._runtime.draft
 
-    def with_draft(self, draft: AnyDraft | None, draft_tokens: int | None = None) -> Self:
-        """This model with another draft, as `qj.generate` takes it, or with none."""
+    def with_draft(self, draft: AnyDraft | Literal["mtp"] | None, draft_tokens: int | None = None) -> Self:
+        """This model with another draft, as `qj.generate` takes it, with its checkpoint's "mtp" head, or with none."""
+        if isinstance(draft, str) and draft == "mtp":
+            files = MtpCheckpoint(open_checkpoint(self.companions.model, None))
+            draft = load_draft_weights(files, self.model, self._runtime.options.progress)
         other = copy.copy(self)
         other._runtime = self._runtime.with_draft(draft, draft_tokens)
         return other

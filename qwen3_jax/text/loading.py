@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec
 import jax
 
 from qwen3_jax.backends import choose_backend
-from qwen3_jax.checkpoint.draft import DraftCheckpoint, load_draft_weights, open_draft
+from qwen3_jax.checkpoint.draft import DraftCheckpoint, MtpCheckpoint, load_draft_weights, open_draft
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.load import load_weights
 from qwen3_jax.config import ModelConfig
@@ -69,7 +69,8 @@ class Unloaded:
         self._draft_files: DraftCheckpoint | None = None
         draft: Any = options.draft
         if isinstance(draft, str | os.PathLike) and draft not in ("lookup", ""):
-            self._draft_files = open_draft(draft, self.runtime.model)
+            is_own = draft == "mtp"
+            self._draft_files = MtpCheckpoint(self._checkpoint) if is_own else open_draft(draft, self.runtime.model)
             draft = "lookup"  # It stands in until the files are read.
         self.runtime = self.runtime.with_draft(draft, options.draft_tokens)
         if self.runtime.draft is None:
@@ -107,7 +108,7 @@ class Unloaded:
         """Made at first use, as describing or timing a model needs no tokenizer."""
         settings = self._checkpoint.companions, self._checkpoint.adapted_config(self._options.progress), self._options
         parser = parser_of(*settings)
-        if self._draft_files:
+        if isinstance(self._draft_files, Checkpoint):
             _check_tokenizer(self._draft_files, parser.tokenizer)
         return with_named_adapters({} if self._options.adapters is None else self._options.adapters, parser, *settings)
 
@@ -123,8 +124,8 @@ class Unloaded:
         return runtime
 
 
-def _check_tokenizer(draft: DraftCheckpoint, tokenizer: Tokenizer) -> None:
-    """DFlash has none, and a smaller model needs none."""
+def _check_tokenizer(draft: Checkpoint, tokenizer: Tokenizer) -> None:
+    """A smaller model needs none."""
     folder = draft.folder
     has_one = any((folder / name).exists() for name in ("tokenizer.json", "vocab.json"))
     if has_one and (token := first_difference(tokenizer, Tokenizer(folder))) is not None:

@@ -17,7 +17,7 @@ from qwen3_jax.dtypes import resolve_kv_dtype
 from qwen3_jax.engine import Engine, ServedModel, WeightsWatch
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation.sampling_params import as_bits
-from qwen3_jax.generation.speculation.choosing import AnyDraft, check_draft, declines
+from qwen3_jax.generation.speculation.choosing import AnyDraft, as_draft, check_draft, declines
 from qwen3_jax.model import Decoder, Lora
 from qwen3_jax.text.options.loading import LoadOptions
 from qwen3_jax.weights.named_adapters import NamedAdapters
@@ -56,7 +56,10 @@ class Runtime:
         check_draft(self.model, draft, draft_tokens)
         if draft is not None and declines(window=self.options.window):
             draft = draft_tokens = None
-        return dataclasses.replace(self, draft=draft, draft_tokens=draft_tokens).with_model(self.model)
+        engine = self.engine
+        if _draft_storage(draft) != _draft_storage(self.draft):
+            engine = Engine(engine.cache_memory, engine.prefix_cache)
+        return dataclasses.replace(self, draft=draft, draft_tokens=draft_tokens, engine=engine).with_model(self.model)
 
     def with_adapters(self, adapters: Mapping[str, Lora]) -> Self:
         return dataclasses.replace(self, adapters=NamedAdapters.of(self.model, adapters)).with_model(self.model)
@@ -97,7 +100,7 @@ class Runtime:
             window=None if self.options.window is None else Window(self.options.window, self.keep_first),
             allowed=_text_ids(tokenizer_size or model.config.vocab_size, model.config.vocab_size),
             adapters=self.adapters,
-            draft=self.draft,
+            draft=None if self.draft is None else as_draft(self.draft),
             draft_tokens=self.draft_tokens,
             whole_pages=self.whole_pages,
         )
@@ -124,3 +127,8 @@ def _text_ids(tokenizer_size: int, model_size: int) -> np.ndarray:
 def _storage(model: Decoder) -> tuple:
     gain = model.final_norm.gain.get_value()
     return model.dtype, model.mesh, gain.devices() if isinstance(gain, jax.Array) and not inputs.traced(gain) else None
+
+
+def _draft_storage(draft: AnyDraft | None) -> list[Any]:
+    """Its keys and values lie in the pool too."""
+    return [] if draft is None else jax.tree.leaves(jax.eval_shape(lambda own: own.empty(1, 1), as_draft(draft)))

@@ -25,15 +25,27 @@ def test_faulty_weights_of_a_draft_are_refused_before_the_models_are_read(target
         qj.load(target, draft=draft)
 
 
-def test_a_draft_is_quantized_apart_from_its_model(target, tmp_path):
-    llm = qj.load(target, quantize="int8", draft=target)
-    assert (llm.model.quantized, llm.draft.quantized) == (True, False)
-    for draft in (qj.load_model(target, quantize="int8"), qj.convert(target, tmp_path / "int8", quantize="int8")):
-        assert support.same_weights(qj.load(target, draft=draft).draft, llm.model)
+def test_a_quantized_models_draft_is_rounded_unless_it_is_quantized_or_an_object(target, tmp_path):
+    model, in_8_bits = qj.load_model(target), qj.load_model(target, quantize="int8")
+    assert support.same_weights(qj.load(target, quantize="int4", draft=target).draft, in_8_bits)
+    assert qj.load(target, quantize="int4", draft=model).draft is model
+    assert not qj.load_draft(target, model).quantized
+    in_4_bits = qj.convert(target, tmp_path / "int4", quantize="int4")
+    assert support.same_weights(qj.load_draft(in_4_bits, in_8_bits), qj.load_model(in_4_bits))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dspark-deepseek", "dflash2"])
+def test_so_are_the_matrices_of_dflashs_kin(name):
+    model = qj.load_model(reference.TARGET, quantize="int4")
+    draft = qj.load_draft(reference.STORED / name, model)
+    assert all(param.values.dtype == "int8" for path, param in draft.params.items() if path.endswith("/weight"))
+    got, want = (qj.generate(model, [[1, 2]], max_new_tokens=9, draft=each) for each in (draft, None))
+    assert (got.tokens.tolist(), bool(got.drafted_tokens[0])) == (want.tokens.tolist(), True)
 
 
 def test_dflash_is_no_model():
-    with pytest.raises(qj.Qwen3Error, match=r"is a DFlash draft.*draft="):
+    with pytest.raises(qj.Qwen3Error, match=r"is a DFlash or DSpark draft.*draft="):
         qj.load(DFLASH)
 
 

@@ -124,7 +124,7 @@ def test_the_pool_stays_within_its_share_and_can_be_given_back(toy_folder, monke
     tune(monkeypatch, batch_sizes=(4,), chunk_sizes=((1, 64),))
     llm = qj.load(toy_folder, dtype="float32", cache_memory=0.25)
     llm.generate(REQUESTS[:4])
-    keys = weakref.ref(llm._runtime.engine._core.runner._pool.keys)
+    keys = weakref.ref(llm._runtime.engine._core.runner._pool.kv.keys)
     assert 150_000 < 2 * keys().nbytes <= 250_000
     llm.release()
     gc.collect()

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import random
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -28,7 +27,7 @@ KINDS = [
             ("qwen3-tied", {"draft": "itself", "prefix_cache": False}),
             ("qwen3-tied", {"window": 150}),
             ("qwen3-tied", {"kv_dtype": "int8"}),
-            ("qwen3_5_text", {"draft": "lookup"}),
+            ("qwen3_5_text", {"draft": "lookup" if seed == 1 else "itself"}),
             ("qwen3_5_text", {"window": 130, "keep_first": 2}),
             ("qwen3_moe", {"quantize": "int4"}),
             ("qwen2-sliding", {}),
@@ -105,17 +104,17 @@ def test_each_request_gives_what_it_gives_alone(tmp_path, monkeypatch, name, set
     llm, beginning = base.with_adapters(loras), draw.choices(range(200), k=130)
 
     clients = [crowding, *(some_client(draw, beginning) for _ in range(40 if seed else 12))]
-    with warnings.catch_warnings(), ThreadPoolExecutor(6) as threads:
-        warnings.filterwarnings("ignore", "the draft is not used")
+    with ThreadPoolExecutor(6) as threads:
         outcomes = [outcome for found in threads.map(lambda client: client(llm), clients) for outcome in found]
     wait_until_idle(llm)
     assert preempted
     assert any(result.cached_tokens for _, _, result in outcomes) or "window" in settings
 
     is_rounded, cache_options = "kv_dtype" in settings, llm._runtime.cache_options(LONGEST, 1)
+    plain = llm.with_draft(None)
     for prompt, options, result in outcomes:
         if not is_rounded:
-            assert result.tokens == llm.with_draft(None).generate(prompt, **options).tokens
+            assert result.tokens == plain.with_draft(None).generate(prompt, **options).tokens
         if result.logprobs:  # Against a plain cache, and the adapter by itself.
             model = base.model.with_lora(loras[name]) if (name := options.get("adapter_name")) else base.model
             tokens = llm._parser.encode_prompt(prompt, "prompt", {}) + result.tokens

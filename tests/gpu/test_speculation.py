@@ -9,9 +9,10 @@ import pytest
 import qwen3_jax as qj
 from benchmarks.gpu.decoding import check_tokens
 from benchmarks.gpu.text import llm_around
-from benchmarks.random_dflash import random_dflash
+from benchmarks.random_drafts import random_dflash
+from qwen3_jax.backends import Backend
 from qwen3_jax.generation import loop
-from qwen3_jax.generation.speculation.dflash_network import DFlash
+from qwen3_jax.generation.speculation.draft import Passage, Text
 from tests.generation.speculation import support
 from tests.model.family import shapes
 from tests.pallas_kernels.support import relative_error
@@ -37,6 +38,9 @@ def assert_logprobs_of_one_pass(model, prompt, tokens, logprobs):
         pytest.param(DENSE, "dflash", 1, "int4", None, id="dflash, int4"),
         pytest.param(HYBRID, "model", 1, None, None, id="hybrids"),
         pytest.param(HYBRID, "dflash", 2, None, None, id="dflash, hybrid"),
+        pytest.param(DENSE, "dspark", 1, "int4", None, id="dspark, int4"),
+        pytest.param(HYBRID, "dflash2", 1, None, None, id="dflash 2, hybrid"),
+        pytest.param(HYBRID, "mtp", 1, "int4", None, id="mtp, int4"),
     ],
 )
 def test_partly_accepted_drafts_give_the_models_tokens(config, kind, batch, quantize, kv_dtype):
@@ -66,22 +70,43 @@ def test_partly_accepted_drafts_give_the_models_tokens(config, kind, batch, quan
                 check_tokens(model, prompt, output.tokens)
 
 
-def test_dflash_on_the_kernels_is_dflash_in_plain_jax():
-    """With the published heads and block, and a context that has a gap."""
-    model = qj.random_model(DENSE, dtype="bfloat16")
-    config = support.dflash_for(model, block_size=16).config
-    layers = dataclasses.replace(config.layers, num_layers=2, num_heads=32, num_kv_heads=8, head_dim=128)
-    dflash = random_dflash(dataclasses.replace(config, layers=layers), dtype="bfloat16")
-    residuals = np.random.default_rng(0).normal(size=(2, 64, 256)).astype(np.float32)
+@pytest.mark.parametrize("kind", ["dflash", "dspark", "mtp"])
+def test_a_draft_on_the_kernels_is_the_draft_in_plain_jax(kind):
+    """A block has the published heads and size. Only a round's first place does not depend on a choice."""
+    model = qj.random_model(HYBRID if kind == "mtp" else DENSE, dtype="bfloat16", quantize="int4")
+    draft = support.draft_of(kind, model)
+    if kind != "mtp":
+        layers = dataclasses.replace(draft.config.layers, num_layers=2, num_heads=32, num_kv_heads=8, head_dim=128)
+        block_size = {"dflash": 16, "dspark": 7}[kind]
+        draft = random_dflash(dataclasses.replace(draft.config, layers=layers, block_size=block_size), model)
+    rng, width = np.random.default_rng(0), draft.usual_width
+    residuals = rng.normal(size=(2, 64, len(draft.layers) * model.config.hidden_size)).astype(np.float32)
+    tokens = rng.integers(320, size=(2, 65), dtype=np.int32)
 
     @jax.jit(static_argnums=2)
-    def logits(dflash: DFlash, model, implementation):
-        context, compute = dflash.empty_cache(2, 256), model.compute(implementation)
-        for firsts, counts in np.int32([[[0, 0], [64, 9]], [[70, 9], [5, 64]]]):
-            context = dflash.extend(context, residuals, firsts, counts, compute=compute)
-        return dflash.block_logits(model, context, np.int32([3, 4]), np.int32([75, 73]), compute=compute, size=16)[0]
+    def first_scores(draft, model, backend):
+        cache, pick = draft.empty(2, 256), support.NotingPicker()
+        for span in np.int32([[[0, 0], [64, 9]], [[64, 9], [11, 64]]]):
+            cache = draft.extend(model, backend, cache, Passage(tokens, residuals, *span))
+        draft.propose(
+            model, backend, cache, Text(None, np.int32([76, 74]), tokens[:, 0]), np.int32([width] * 2), pick, width
+        )
+        return pick.seen[0]
 
-    assert relative_error(logits(dflash, model, "prefer_pallas"), np.asarray(logits(dflash, model, "xla"))) < 0.03
+    ours, plain = (np.asarray(first_scores(draft, model, Backend(name))) for name in ("pallas", "xla"))
+    assert relative_error(ours, plain) < 0.03
+
+
+@pytest.mark.parametrize("kind", ["dspark", "mtp"])
+def test_the_engine_drafts_for_many_rows_with_grammars_or_none(kind):
+    model = qj.random_model(HYBRID if kind == "mtp" else DENSE, dtype="bfloat16")
+    llm, prompts = llm_around(model).with_draft(support.draft_of(kind, model)), np.arange(400).reshape(8, 50) % 320
+    options = {"max_new_tokens": 40, "logprobs": 0, "temperature": 1.0, "seed": 0, "logit_bias": {65: 7.0}}
+    for regex in (None, "[a-z]{99}"):
+        results = llm.generate([qj.Request(prompt) for prompt in prompts.tolist()], regex=regex, **options)
+        assert 0 < sum(each.accepted_tokens for each in results) < sum(each.drafted_tokens for each in results)
+        found = [[token.logprob for token in each.logprobs] for each in results]
+        assert_logprobs_of_one_pass(model, prompts, [each.tokens for each in results], found)
 
 
 def test_the_engine_drafts_across_the_edges_of_pages():

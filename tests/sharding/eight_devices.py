@@ -101,7 +101,7 @@ def test_the_engine_splits_its_pool_by_heads(kind, config, tmp_path, monkeypatch
     prompts, chat = [[5] * 20, [5] * 20 + [6, 7], [8]], llm.chat(**options)
     results = [*llm.generate(prompts, **options), chat.send("A"), chat.send("B")]
     assert results[1].cached_tokens and results[-1].cached_tokens
-    assert largest_share(llm._runtime.engine._core.runner._pool.stored) == 1 / 2
+    assert largest_share(llm._runtime.engine._core.runner._pool.kv.stored) == 1 / 2
 
     prompts += [llm.tokenizer.encode(llm.tokenizer.render_chat(chat.messages[:end])) for end in (1, 3)]
     texts, _ = padded([prompt + result.tokens for prompt, result in zip(prompts, results, strict=True)])

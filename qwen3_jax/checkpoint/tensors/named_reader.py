@@ -160,7 +160,7 @@ def _read_run(tensor: StoredWeight, start: int, columns: list[slice], out: np.nd
     if isinstance(tensor, StoredTensor) and tensor.dtype == out.dtype and tensor.shape[1:] == out.shape[1:]:
         return tensor.read_rows(start, stop, out).nbytes
     rows = tensor.read_rows(start, stop)
-    if rows.ndim == 3:  # A convolution's weights have an axis for their one input channel.
+    if rows.ndim > out.ndim:  # A convolution's weights have an axis for their one input channel.
         rows = rows[:, 0]
     cast_into(out, rows[:, *columns], str(tensor))
     return out.nbytes

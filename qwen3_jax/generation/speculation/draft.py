@@ -10,28 +10,50 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels import KeyValues
 from pallas_kernels.common.recurrent import Recurrent
+from qwen3_jax.backends import Backend
+from qwen3_jax.generation.speculation.picker import Drafted, Picker
 from qwen3_jax.model import Decoder
 
-DraftCache = Any
-"""A pytree of what a draft keeps of each row's text, such as keys and values of its own."""
-Drafted = Int32[Array, "batch width"]
-Pick = Callable[[Float32[Array, "batch places vocab"], Drafted, Int32[Array, "batch places"]], Array]
-"""`pick(logits, drafted, places)` chooses the tokens for these places of a draft as the target would from such logits:
-with its rules and its noise. `drafted` are those before them, for the penalties, or -1 where they are not known."""
+
+class DraftCache(NamedTuple):
+    """What a draft keeps of each row's text."""
+
+    kv: KeyValues | None = None
+    """A token's slot is its position, so these may lie in the target's pages. A draft may use the slots ahead."""
+    state: Any = None
+    """A pytree of anything else, which takes the tokens in order as a hybrid's recurrent state does."""
 
 
 class Text(NamedTuple):
     """Each row's prompt and new tokens. The target has read all but the last."""
 
-    tokens: Int32[Array, "batch capacity"]
+    tokens: Int32[Array, "batch capacity"] | None
+    """Only for a draft that `searches_text`."""
     lengths: Int32[Array, " batch"]
+    last: Int32[Array, " batch"]
 
     def at(self, positions: Int32[Array, "batch count"]) -> Int32[Array, "batch count"]:
+        assert self.tokens is not None
         return jnp.take_along_axis(self.tokens, positions.clip(0, self.tokens.shape[1] - 1), axis=1)
 
 
+class Passage(NamedTuple):
+    """Tokens that the target has read."""
+
+    tokens: Int32[Array, "batch time+1"]
+    """After a row's `counts` comes the token that follows them."""
+    residuals: Float32[Array, "batch time features"] | None
+    """The target's streams after the draft's `layers`, side by side."""
+    firsts: Int32[Array, " batch"]
+    """The position of each row's first."""
+    counts: Int32[Array, " batch"]
+
+
 class Draft(abc.ABC):
-    """Each kind is a pytree of its weights. `model` is always the target."""
+    """Each kind is a pytree of its weights. `model` and `backend` are always the target's."""
+
+    searches_text = False
+    """If so, it is shown the whole text each time. If not, it is given each token once, by `extend`."""
 
     @property
     @abc.abstractmethod
@@ -39,16 +61,24 @@ class Draft(abc.ABC):
         """The most tokens that it proposes in a round, unless the user says otherwise."""
 
     @property
+    def most_width(self) -> int | None:
+        """Whatever the user says."""
+        return None
+
+    @property
     def layers(self) -> tuple[int, ...]:
         """Those of the target whose residual streams it wants for `extend`."""
         return ()
 
-    def bytes_read(self, model: Decoder) -> tuple[int, int]:
-        """Of weights: once in a round, and for each token that it proposes."""
+    def check_target(self, model: Decoder) -> None:  # noqa: B027
+        """Refuses one that it does not suit."""
+
+    def cost(self, model: Decoder, batch: int, width: int) -> tuple[float, float]:
+        """As `pass_cost` counts: of a round, and more for each token that it proposes."""
         return 0, 0
 
     def empty(self, batch: int, capacity: int) -> DraftCache:
-        return None
+        return DraftCache()
 
     def has_offer(self, text: Text) -> Bool[Array, " batch"]:
         return jnp.ones_like(text.lengths, bool)
@@ -57,23 +87,23 @@ class Draft(abc.ABC):
     def propose(
         self,
         model: Decoder,
-        draft_cache: DraftCache,
+        backend: Backend,
+        cache: DraftCache,
         text: Text,
         counts: Int32[Array, " batch"],
+        pick: Picker,
         width: int,
-        pick: Pick,
     ) -> tuple[Drafted, DraftCache]:
-        """Ids of the target's vocabulary, of which each row's first `counts` are checked."""
+        """Ids of the target's vocabulary, of which each row's first `counts` are checked.
+
+        It has been given all that the target has read.
+        """
 
     def extend(
-        self, draft_cache: DraftCache, residuals: Float32[Array, "batch time features"], firsts: Array, counts: Array
+        self, model: Decoder, backend: Backend, cache: DraftCache, passage: Passage, proposed: Array | None = None
     ) -> DraftCache:
-        """Takes in the target's `layers` for `counts` tokens from position `firsts` on. Plain steps give none."""
-        return draft_cache
-
-    def rewind(self, draft_cache: DraftCache, lengths: Int32[Array, " batch"]) -> DraftCache:
-        """Forgets what lies at the positions from `lengths` on."""
-        return draft_cache
+        """After a round, the passage is what was kept of it, and `proposed` are the `counts` that `propose` had."""
+        return cache
 
 
 def map_rows(function: Callable[..., Any], *trees: Any) -> Any:

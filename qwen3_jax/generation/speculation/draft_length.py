@@ -20,6 +20,11 @@ class Costs(NamedTuple):
     token: Float32[Any, ""]
     """More, for each drafted token."""
 
+    def speeds(self, rate: Float32[Any, " batch"], width: int) -> Float32[Any, "batch width"]:
+        """Against plain steps, with each count from 1 up, if that share of the drafted tokens is right."""
+        counts = np.arange(1, width + 1, dtype=np.float32)
+        return (1 + (rate[:, None] ** counts).cumsum(1)) / (self.round + counts * self.token)
+
 
 class Pace(NamedTuple):
     hits: Float32[Any, " batch"]
@@ -36,8 +41,10 @@ class Pace(NamedTuple):
         values = _FIRST_HITS, _FIRST_MISSES, np.int32(0), np.int32(_SHORTEST_PAUSE)
         return cls(*(np.full(batch, value) for value in values))
 
-    def best_count(self, costs: Costs, width: int) -> Int32[Array, " batch"]:
-        return width - jnp.argmax(self._speeds(costs, width)[:, ::-1], axis=1).astype(jnp.int32)
+    def best(self, costs: Costs, width: int) -> tuple[Int32[Array, " batch"], Float32[Array, " batch"]]:
+        """The count, and its speed against plain steps."""
+        speeds = self._speeds(costs, width)
+        return width - jnp.argmax(speeds[:, ::-1], axis=1).astype(jnp.int32), speeds.max(1)
 
     def after(self, costs: Costs, width: int, drafted: Array, accepted: Array, generated: Array) -> "Pace":
         decay = jnp.where(drafted > 0, np.float32(_DECAY), np.float32(1))
@@ -52,6 +59,4 @@ class Pace(NamedTuple):
         )
 
     def _speeds(self, costs: Costs, width: int) -> Float32[Array, "batch width"]:
-        """Against plain steps, with each count from 1 up."""
-        rate, counts = self.hits / (self.hits + self.misses), np.arange(1, width + 1, dtype=np.float32)
-        return (1 + (rate[:, None] ** counts).cumsum(1)) / (costs.round + counts * costs.token)
+        return costs.speeds(self.hits / (self.hits + self.misses), width)

@@ -1,21 +1,25 @@
-"""A round of the loop: draft, check in one step, and take back what was wrong."""
+"""A round of the loop: draft, check in one step, and take back what was wrong.
+
+Its three parts can also be launched one by one, as a grammar needs, whose masks the host makes in between.
+"""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Int32, UInt32
 
-from qwen3_jax.backends import Backend
+from qwen3_jax.backends import Backend, run_on
 from qwen3_jax.cache import Cache, Snapshot
 from qwen3_jax.generation.sampling_params import SamplingBatch
 from qwen3_jax.generation.speculation import accept
-from qwen3_jax.generation.speculation.draft import Draft, DraftCache, Text
-from qwen3_jax.generation.speculation.draft_length import Costs, Pace
+from qwen3_jax.generation.speculation.draft import Draft, Passage
+from qwen3_jax.generation.speculation.draft_length import Costs
+from qwen3_jax.generation.speculation.drafting import Drafting, continued, extend
+from qwen3_jax.generation.speculation.picker import Drafted, Picker
 from qwen3_jax.generation.state import State
-from qwen3_jax.generation.step import needed_to_rewind, residuals_of, rewind, step, token_limit
+from qwen3_jax.generation.step import FOR_DRAFT, Stepped, free_slots, needed_to_rewind, rewind, step
 from qwen3_jax.model import Decoder
 
 
@@ -25,31 +29,35 @@ class Speculation:
     draft: Draft
     costs: Costs
     width: int = dataclasses.field(metadata={"static": True})
-    """The most tokens that a row drafts in a round."""
+    """The most tokens that a row drafts in a round. With 0, the draft only follows the text."""
 
 
-class Drafting(NamedTuple):
-    """What the loop carries for a draft. Like `State`, all of it belongs to rows."""
+class Proposal(NamedTuple):
+    drafted: Drafted
+    counts: Int32[Array, " batch"]
 
-    prompt: Text
-    """What comes before the tokens in the state's output, with room for those."""
-    pace: Pace
-    draft_cache: DraftCache
 
-    def text(self, state: State) -> Text:
-        index = jnp.arange(self.prompt.tokens.shape[1]) - self.prompt.lengths[:, None]
-        new = Text(state.output.tokens, state.output.lengths)
-        return Text(jnp.where(index < 0, self.prompt.tokens, new.at(index)), self.prompt.lengths + new.lengths)
+class Masks(NamedTuple):
+    """A grammar's, for the places of a block, each supposing that the drafted tokens before it are kept."""
+
+    allowed: UInt32[Any, "batch width+1 words"]
+    counts: Int32[Any, " batch"]
+    """How many of the drafted tokens the grammar can follow. The masks after those mean nothing."""
 
 
 def draft_counts(
-    model: Decoder, speculation: Speculation, params: SamplingBatch, state: State, cache: Cache, drafting: Drafting
+    speculation: Speculation, params: SamplingBatch, state: State, free: Int32[Array, " batch"], drafting: Drafting
 ) -> Int32[Array, " batch"]:
-    """How many tokens each row would draft now. The round's last token is the target's own, and must fit too."""
-    remaining = jnp.minimum(params.max_new_tokens - state.generated, token_limit(model, cache) - cache.lengths)
-    counts = jnp.minimum(drafting.pace.best_count(speculation.costs, speculation.width), remaining - 1).clip(0)
-    is_due = state.running & (state.generated >= drafting.pace.resumes_at)
-    return jnp.where(is_due & speculation.draft.has_offer(drafting.text(state)), counts, 0)
+    """How many tokens each row would draft now: none, unless the round promises to pay for the batch as a whole."""
+    if not speculation.width:
+        return jnp.zeros_like(state.generated)
+    # The round's last token is the target's own, and must fit the limit and the cache's `free` slots too.
+    remaining = jnp.minimum(params.max_new_tokens - state.generated, free)
+    best, speed = drafting.pace.best(speculation.costs, speculation.width)
+    counts = jnp.minimum(best, remaining - 1).clip(0) * (state.running & speculation.draft.has_offer(drafting.text))
+    is_due = (counts > 0) & (state.generated >= drafting.pace.resumes_at)
+    gains = jnp.where(is_due, jnp.maximum(speed, 1), 1 / speculation.costs.round) - 1
+    return counts * (is_due.any() & (gains.sum(where=state.running) >= 0))
 
 
 def steps_to_wait(state: State, drafting: Drafting) -> Int32[Array, ""]:
@@ -66,25 +74,65 @@ def run_round(
     cache: Cache,
     drafting: Drafting,
 ) -> tuple[State, Cache, Drafting]:
-    draft, width, text = speculation.draft, speculation.width, drafting.text(state)
-    counts = draft_counts(model, speculation, params, state, cache, drafting)
-    pick = functools.partial(accept.pick, params, state)
-    drafted, draft_cache = draft.propose(model, drafting.draft_cache, text, counts, width, pick)
+    """The draft must have caught up."""
+    proposal, drafting = propose(model, backend, speculation, params, state, cache, drafting)
+    checked = check(model, backend, speculation, state, cache, proposal)
+    return conclude(model, backend, speculation, params, state, cache, drafting, proposal, checked)
 
-    block = jnp.concatenate([state.token[:, None], drafted], axis=1)
-    record = needed_to_rewind(model) + (("residual",) if draft.layers else ())
-    checked = step(model, backend, block, state.running * (counts + 1), cache, record)
-    after, accepted = accept.accept(
-        params, state, drafted, counts, checked.x, token_limit(model, cache) - cache.lengths
-    )
 
-    taken, newest = after.generated - state.generated, text.lengths - 1
-    cache = rewind(model, backend, Snapshot(cache.lengths, cache.recurrent), checked, taken)
-    draft_cache = draft.rewind(draft_cache, newest + taken)
-    if draft.layers:
-        draft_cache = draft.extend(draft_cache, residuals_of(model, checked.recorded, draft.layers), newest, taken)
-    pace = drafting.pace.after(speculation.costs, width, counts, accepted, after.generated)
-    return _counting(after, counts, accepted), cache, Drafting(drafting.prompt, pace, draft_cache)
+def propose(
+    model: Decoder,
+    backend: Backend,
+    speculation: Speculation,
+    params: SamplingBatch,
+    state: State,
+    cache: Cache,
+    drafting: Drafting,
+) -> tuple[Proposal, Drafting]:
+    def run(backend: Backend, draft: Draft, model: Decoder, *arguments: Any) -> Any:
+        return draft.propose(model, backend, *arguments, width=speculation.width)  # type: ignore[misc]
+
+    counts = draft_counts(speculation, params, state, free_slots(model, cache), drafting)
+    arguments = drafting.cache, drafting.text, counts, Picker(params, state)
+    drafted, draft_cache = run_on(backend, run, speculation.draft, model, *arguments)
+    return Proposal(drafted, counts), drafting._replace(cache=draft_cache)
+
+
+def check(
+    model: Decoder, backend: Backend, speculation: Speculation, state: State, cache: Cache, proposal: Proposal
+) -> Stepped:
+    block, counts = jnp.concatenate([state.token[:, None], proposal.drafted], axis=1), proposal.counts + 1
+    layers = speculation.draft.layers
+    return step(model, backend, block, state.running * counts, cache, needed_to_rewind(model), layers=layers)
+
+
+def conclude(
+    model: Decoder,
+    backend: Backend,
+    speculation: Speculation,
+    params: SamplingBatch,
+    state: State,
+    before: Cache,
+    drafting: Drafting,
+    proposal: Proposal,
+    checked: Stepped,
+    masks: Masks | None = None,
+) -> tuple[State, Cache, Drafting]:
+    """`before` is the cache as `check` was given it, whose keys and values are not read."""
+    (drafted, counts), text, free = proposal, drafting.text, free_slots(model, before)
+    followed, allowed = (counts, None) if masks is None else (jnp.minimum(counts, masks.counts), masks.allowed)
+    after, accepted = accept.accept(params, state, drafted, followed, checked.x, free, allowed)
+    taken = after.generated - state.generated
+    cache = rewind(model, backend, Snapshot(before.lengths, before.recurrent), checked, taken)
+
+    block = jnp.concatenate([state.token[:, None], drafted, after.token[:, None]], axis=1)
+    tokens = jnp.where(jnp.arange(block.shape[1]) < taken[:, None], block, after.token[:, None])
+    passage = Passage(tokens, checked.recorded.get(FOR_DRAFT), text.lengths - 1, taken)
+    draft_cache = extend(speculation.draft, model, backend, drafting.cache, passage, counts)
+
+    pace = drafting.pace.after(speculation.costs, speculation.width, counts, accepted, after.generated)
+    drafting = Drafting(continued(text, tokens, taken, after.token), pace, draft_cache, drafting.backlog)
+    return _counting(after, counts, accepted), cache, drafting
 
 
 def _counting(state: State, drafted: Array, accepted: Array) -> State:

@@ -61,6 +61,7 @@ class RowMatcher:
     def __init__(self, start: llguidance.LLMatcher, vocab_size: int, end_tokens: Collection[int], budget: MaskBudget):
         self._start, self._words, self._end_tokens, self._budget = start, -(-vocab_size // 32), end_tokens, budget
         self._state: llguidance.LLMatcher | None = None
+        self._taken: list[int] = []
         self.fault = ""
         """Why it allows nothing any more, if that is so."""
         self._mean_seconds = 0.0
@@ -82,8 +83,25 @@ class RowMatcher:
         self._state = None  # It may have grown large.
         return np.zeros(self._words, np.uint32)
 
+    def allowed_along(self, tokens: list[int]) -> list[UInt32[np.ndarray, " words"]]:
+        masks = [self.allowed()]
+        if (state := self._state) is None:
+            return masks
+        for token in tokens:
+            if token in self._end_tokens or not masks[-1][token // 32] >> token % 32 & 1:
+                break
+            state.consume_token(token)
+            masks.append(self.allowed())
+        # A fault on the way counts only if the row gets there. It leaves a state that cannot go back.
+        if len(masks) > 1 and (self.fault or not state.rollback(len(masks) - 1)):
+            masks = masks[:-1] if self.fault else masks
+            self.fault, self._state = "", self._start.deep_copy()
+            self._state.consume_tokens(self._taken)
+        return masks
+
     def take(self, token: int) -> None:
         if self._state:
+            self._taken.append(token)
             self._state.consume_token(token)
 
     def _mask(self) -> UInt32[np.ndarray, " words"]:

@@ -29,8 +29,9 @@ class LoadOptions:
     adapters: Mapping[str, str | os.PathLike[str] | Lora] | None = None
     """Adapters by name, of which a request chooses one with `adapter_name`. They share batches, and none is merged."""
     draft: str | os.PathLike[str] | AnyDraft | None = None
-    """Proposes tokens, which the model then checks several at a time: "lookup", or the hub id or folder of a DFlash
-    checkpoint or of a smaller model with the same tokenizer. `quantize` is not applied to it."""
+    """Proposes tokens, which the model then checks several at a time: "lookup", "mtp" for the checkpoint's own head,
+    or the hub id or folder of a DSpark or DFlash checkpoint or of a smaller model with the same tokenizer. With a
+    quantized model, it is rounded to 8 bits as it is read."""
     draft_tokens: int | None = None
     """The most tokens that the draft proposes at a time."""
     kv_dtype: DTypeLike | None = None

@@ -1,6 +1,7 @@
 """Drafts for tiny targets, and a way to say how often they are right."""
 
 import dataclasses
+import functools
 import json
 import shutil
 
@@ -10,25 +11,34 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import qwen3_jax as qj
-from benchmarks.random_dflash import random_dflash
-from qwen3_jax.config.drafts import DFlashConfig
-from qwen3_jax.generation.speculation.draft import Draft
+from benchmarks.random_drafts import Scripted, random_dflash, random_mtp_head
+from qwen3_jax.backends import Backend
+from qwen3_jax.config.drafts import DFlash2Config, DFlashConfig, DSparkConfig
+from qwen3_jax.generation.speculation.draft import Passage
 from qwen3_jax.generation.speculation.draft_length import Costs
+from qwen3_jax.generation.step import residuals_of
 from tests.generation.speculation import reference
 
 FREE = Costs(np.float32(0.5), np.float32(0))
 """With these, every round drafts all that it may."""
 
 
-def dflash_for(model, block_size=8):
+_BLOCKS = {
+    "dflash": DFlashConfig,
+    "dspark": functools.partial(DSparkConfig, markov_rank=64),
+    "dflash2": functools.partial(DFlash2Config, conv_width=2, conv_group_size=16, selector_rank=64, candidates=8),
+}
+
+
+def dflash_for(model, block_size=8, kind="dflash"):
     target = model.config
     sizes = {name: getattr(target, name) for name in ("vocab_size", "hidden_size")}
     layers = qj.ModelConfig(**sizes, mlp_size=64, num_layers=1, num_heads=4, num_kv_heads=2, head_dim=64)
     read = (0, target.num_layers - 1)
-    config = DFlashConfig(
+    config = _BLOCKS[kind](
         layers=layers, target_depth=target.num_layers, target_layers=read, mask_token=1, block_size=block_size
     )
-    return random_dflash(config, dtype=model.dtype)
+    return random_dflash(config, model)
 
 
 def with_mtp_head(name, folder):
@@ -41,7 +51,9 @@ def with_mtp_head(name, folder):
 
 
 def draft_of(kind, model):
-    return {"lookup": "lookup", "model": model}.get(kind) or dflash_for(model)
+    if kind in _BLOCKS:
+        return dflash_for(model, kind=kind)
+    return random_mtp_head(model) if kind == "mtp" else {"lookup": "lookup", "model": model}[kind]
 
 
 def with_head(model, change):
@@ -54,30 +66,22 @@ def blurred(model):
     return with_head(model, lambda head: head + np.random.default_rng(0).normal(0, head.std() / 2, head.shape))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Prompted(Draft):
-    """A draft that does all its work, but then proposes what a script has for a position, unless that is -1."""
+class NotingPicker:
+    """Greedy, and keeps what it chooses from."""
 
-    draft: Draft
-    script: np.ndarray
+    def __init__(self):
+        self.seen = []
 
-    usual_width = property(lambda self: self.draft.usual_width)
-    layers = property(lambda self: self.draft.layers)
+    def adjusted(self, logits, ids=None):
+        return logits
 
-    def has_offer(self, text):
-        return self.draft.has_offer(text) | (self.script >= 0).any(1)
+    with_noise = adjusted
 
-    def propose(self, model, memory, text, counts, width, pick):
-        own, memory = self.draft.propose(model, memory, text, counts, width, pick)
-        told = text._replace(tokens=self.script).at(text.lengths[:, None] + jnp.arange(width))
-        return jnp.where(told >= 0, told, own), memory
+    def best(self, scores, *_):
+        self.seen.append(scores.reshape(-1, scores.shape[-1]))
+        return scores.argmax(-1).astype(jnp.int32)
 
-    def read(self, *args):
-        return self.draft.extend(*args)
-
-    def rewind(self, *args):
-        return self.draft.rewind(*args)
+    next = best
 
 
 def script_of(tokens, lengths, answer, wrong, vocab_size):
@@ -91,9 +95,21 @@ def script_of(tokens, lengths, answer, wrong, vocab_size):
 
 def prompted(run, script, costs=FREE):
     """The rest of a run that `loop.start` began with a draft."""
-    draft = Prompted(run.speculation.draft, script)
+    draft = Scripted(run.speculation.draft, script)
     speculation = dataclasses.replace(run.speculation, draft=draft, costs=costs or run.speculation.costs)
     return dataclasses.replace(run, speculation=speculation)
+
+
+def assert_has_read(cache, model, draft, tokens):
+    """A row's `DraftCache` is what one pass gives, over all but the last of these."""
+    tokens, count = np.int32([tokens]), len(tokens) - 1
+    streams = model.activations(tokens[:, :-1])["residual"] if draft.layers else None
+    passage = Passage(tokens, draft.layers and residuals_of(model, streams, draft.layers), *np.int32([[0], [count]]))
+    want = jax.jit(lambda: draft.extend(model, Backend("xla"), draft.empty(1, count), passage))()
+    for ours, theirs in zip(cache.kv.stored, want.kv.stored, strict=True):
+        np.testing.assert_allclose(np.asarray(ours)[..., :count, :], theirs, atol=1e-4)
+    if cache.state is not None:
+        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), cache.state, want.state)
 
 
 def assert_same_run(got, want, tolerance=1e-4):

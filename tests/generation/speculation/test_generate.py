@@ -12,7 +12,7 @@ import pytest
 import qwen3_jax as qj
 from qwen3_jax.generation.speculation.draft import Text
 from qwen3_jax.generation.speculation.draft_length import Costs, Pace
-from qwen3_jax.generation.speculation.lookup import LookupDraft
+from qwen3_jax.generation.speculation.kinds.lookup import LookupDraft
 from tests.generation.speculation import support
 
 PROMPT = np.random.default_rng(0).integers(320, size=(1, 8), dtype=np.int32)
@@ -99,8 +99,9 @@ def test_bad_drafts_are_refused(tiny_model, make_model):
     other = jax.eval_shape(lambda: make_model(vocab_size=2048, num_layers=3))
     for options, message in [
         ({"draft": "Qwen/Qwen3-0.6B"}, "draft must be 'lookup', a Decoder, or what qj.load_draft gives"),
+        ({"draft": "mtp"}, "For a checkpoint's own head"),
         ({"draft": other}, "another vocabulary: 2,048 ids, where the model has 320"),
-        ({"draft": jax.eval_shape(lambda: support.dflash_for(other))}, "made for another target"),
+        ({"draft": jax.eval_shape(support.dflash_for, other)}, "made for another target"),
         ({"draft": jax.eval_shape(lambda: make_model(has_head=False))}, "the draft has no lm_head"),
         ({"draft": "lookup", "draft_tokens": 0}, "draft_tokens must be a whole number"),
         ({"draft": "lookup", "draft_tokens": 64}, "draft_tokens must be at most 63"),
@@ -112,7 +113,7 @@ def test_bad_drafts_are_refused(tiny_model, make_model):
 
 @jax.jit
 def look_up(text):
-    return LookupDraft().has_offer(text), LookupDraft().propose(None, None, text, None, 4, None)[0]
+    return LookupDraft().has_offer(text), LookupDraft().propose(None, None, None, text, None, None, 4)[0]
 
 
 @pytest.mark.parametrize(
@@ -129,13 +130,13 @@ def look_up(text):
 )
 def test_lookup_continues_what_was_said(text, proposal):
     padded = np.int32([list(text.ljust(32, "b").encode())])
-    offers, tokens = look_up(Text(padded, np.int32([len(text)])))
+    offers, tokens = look_up(Text(padded, np.int32([len(text)]), padded[:, len(text) - 1]))
     assert (bytes(tokens[0].tolist()).decode() if offers[0] else None) == proposal
 
 
 def test_the_length_follows_what_is_accepted_down_to_none():
     costs = Costs(np.float32(1.25), np.float32(0.1))
-    after = jax.jit(lambda pace, *counts: (pace.after(costs, 8, *counts), pace.best_count(costs, 8)))
+    after = jax.jit(lambda pace, *counts: (pace.after(costs, 8, *counts), pace.best(costs, 8)[0]))
 
     def simulate(right):
         """For 1,000 tokens, of which that share is guessed: their cost in plain steps, and a draft's mean length."""

@@ -39,6 +39,14 @@ CASES = [
     pytest.param(target, kind, marks=() if (target, kind) in QUICK else pytest.mark.slow)
     for target in TARGETS
     for kind in ("lookup", "model", "dflash")
+] + [
+    pytest.param(*case, marks=pytest.mark.slow)
+    for case in [
+        ("hybrid", "mtp"),
+        ("hybrid with experts", "mtp"),
+        ("int4 with an int8 cache", "dspark"),
+        ("hybrid", "dflash2"),
+    ]
 ]
 
 
@@ -83,14 +91,14 @@ def test_greedy_output_and_cache_are_those_of_plain_decoding(target, kind):
     draft = support.draft_of(kind, model_of(target))
     always, sometimes, never = (both(target, draft, wrong) for wrong in (0, 0.3, 1))
     assert (always.accepted_tokens == always.drafted_tokens).all()
-    assert (always.accepted_tokens == 31).all()  # After the first token, 7 rounds of 4 + 1, and one of 3 + 1.
+    assert (always.accepted_tokens == 32).all()  # 8 rounds of 4 + 1.
     assert ((sometimes.accepted_tokens > 0) & (sometimes.accepted_tokens < sometimes.drafted_tokens)).all()
     assert (never.accepted_tokens == 0).all()
     assert (never.drafted_tokens > 3 * NEW).all()
     both(target, draft, wrong=None)
     both(target, draft, wrong=0.6, costs=None)
 
-    # Rounds give tokens 1 to 5, 6 to 10 and so on. Each row ends in the middle of one.
+    # Rounds give tokens 0 to 4, 5 to 9 and so on. Each row ends in the middle of one.
     answer = plain_answer(target)
     end = next(index for index in (7, 8, 12, 13) if answer[0, index] not in answer[0, :index])
     rows = [{"end_tokens": frozenset([int(answer[0, end])])}, {"max_new_tokens": 13}, {"max_new_tokens": 99}]
@@ -108,7 +116,7 @@ def test_greedy_output_and_cache_are_those_of_plain_decoding(target, kind):
 def test_a_small_model_keeps_its_own_cache_right(target):
     model = model_of(target)
     itself = both(target, model, wrong=None)
-    assert (itself.accepted_tokens == 31).all()
+    assert (itself.accepted_tokens == 32).all()
     assert (both(target, support.with_head(model, np.negative), wrong=None).accepted_tokens == 0).all()
 
     # After each wrong token and each pause, it must guess as it would with the text read afresh.
@@ -117,11 +125,11 @@ def test_a_small_model_keeps_its_own_cache_right(target):
     text = np.concatenate([TOKENS[0], answer[0]])
     logits = np.asarray(draft(text[None]))[0, 7:-1]
     right = [(logits[i] - 0.5 * np.bincount(answer[0, :i], minlength=320)).argmax() == answer[0, i] for i in range(NEW)]
-    made, accepted = 1, 0
+    made, accepted = 0, 0
     while made < NEW - 1:
         run = [*right[made : min(made + WIDTH, NEW - 1)], False].index(False)
         made, accepted = made + run + 1, accepted + run
-    assert 0 < output.accepted_tokens[0] == accepted < 31
+    assert 0 < output.accepted_tokens[0] == accepted < 32
 
 
 def test_a_draft_that_is_never_right_is_soon_hardly_asked():

@@ -75,7 +75,7 @@ def sampled(model, sampling, **options):
 
 
 @pytest.mark.parametrize(
-    "kind", ["model", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("lookup", "dflash"))]
+    "kind", ["model", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("lookup", "dflash", "dspark"))]
 )
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_sampled_output_has_the_targets_distribution(model, sampling, kind):

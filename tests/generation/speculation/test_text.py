@@ -2,16 +2,27 @@
 
 import gc
 import json
+import shutil
 import weakref
 
+import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import qwen3_jax as qj
-from qwen3_jax.engine import drafts
-from tests.engine.support import mixed_requests, wait_for_the_compiler, with_steps
+from qwen3_jax.cache import pool
+from qwen3_jax.checkpoint.tensors import placement
+from qwen3_jax.engine import namespace_of
+from qwen3_jax.generation.speculation.draft import DraftCache
+from qwen3_jax.text.loading import Unloaded
+from qwen3_jax.text.options.loading import LoadOptions
+from tests.checkpoint import support as checkpoints
+from tests.engine.support import mixed_requests, wait_until_idle, with_steps
 from tests.generation.speculation import reference, support
+from tests.support import tune
 from tests.text import toy
+from tests.text.grammar.support import leaning
 
 OPTIONS = {"max_new_tokens": 40, "frequency_penalty": 0.5, "ignore_eos": True}
 slow = pytest.mark.slow
@@ -23,8 +34,23 @@ def drafting(toy_folder):
     return qj.load(toy_folder, dtype="float32", draft=toy_folder)
 
 
-def kept_of(llm):
-    return llm._runtime.engine._core.runner.drafts._kept
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hybrid") / "model"
+    plain = qj.load_model(reference.TARGET.parent / "qwen3_5_moe", "float32")
+    config = qj.ModelConfig(**vars(plain.config) | {"vocab_size": 320, "max_context": 512})
+    qj.save(qj.random_model(config, dtype="float32"), folder, to="safetensors")
+    return qj.load(toy.write_tokenizer(folder), dtype="float32")
+
+
+def assert_pages_are_whole(llm, tokens):
+    """The draft's part of the pages in which the prefix cache has all but the last of these."""
+    wait_until_idle(llm)
+    core, served = llm._runtime.engine._core, llm._runtime.served()
+    pages, length = core.scheduler.pages.prefixes.find(namespace_of(served, None, ""), tokens[:-1])
+    assert length == len(tokens) - 1
+    row = core.runner._submit(lambda: pool.pages_to_row(core.runner._pool.draft, pages)).result()
+    support.assert_has_read(DraftCache(row), llm.model, served.draft, tokens)
 
 
 def test_a_stream_ends_at_a_stop_string_in_the_middle_of_a_block(llm, drafting):
@@ -39,46 +65,80 @@ def test_a_stream_ends_at_a_stop_string_in_the_middle_of_a_block(llm, drafting):
     assert len(want.tokens) % 5
 
 
-@slow
-def test_a_chats_next_turn_starts_from_what_the_draft_has_read(llm, drafting, monkeypatch):
-    chats = [
-        each.with_draft(each.draft).chat(**OPTIONS) for each in (llm, drafting.with_draft(support.blurred(llm.model)))
-    ]
-    for turn, text in enumerate(["One", "Two", "Three"]):
-        want, got = (chat.send(text) for chat in chats)
-        assert got.tokens == want.tokens
-        assert 0 < got.accepted_tokens < got.drafted_tokens
-        if not turn:
-            monkeypatch.delattr(drafts, "empty_draft_cache")
-    assert len(kept_of(drafting)) == 3
-
-
-def test_a_draft_stays_right_with_memory_from_another_text(drafting):
+def test_a_draft_stays_right_after_a_cached_beginning(drafting):
     for prompt in ("A long beginning, and one end", "A long beginning, with another"):
         result = drafting.generate(prompt, **OPTIONS)
         assert result.accepted_tokens == result.drafted_tokens == 32
-
-
-def test_a_draft_starts_only_from_the_cache_of_the_same_salt(drafting, monkeypatch):
-    empty_draft_cache, fresh = drafts.empty_draft_cache, []
-    monkeypatch.setattr(drafts, "empty_draft_cache", lambda *args: fresh.append(salt) or empty_draft_cache(*args))
-    for salt in "aab":
-        drafting.generate("A long beginning", cache_salt=salt, **OPTIONS)
-    assert fresh == ["a", "b"]
+    assert result.cached_tokens == len("A long beginning, ")
 
 
 @slow
-def test_a_drafts_memory_grows_with_the_text(llm, drafting, monkeypatch):
-    monkeypatch.setattr("qwen3_jax.engine.shapes._SMALLEST_DRAFT_CAPACITY", 256)
-    options, grown = OPTIONS | {"max_new_tokens": 600}, drafting.with_draft(drafting.draft)
-    result = grown.generate("Once", **options)
-    assert result.tokens == llm.generate("Once", **options).tokens
-    assert (result.accepted_tokens, result.drafted_tokens, kept_of(grown)[-1].capacity) == (480, 480, 1024)
+@pytest.mark.parametrize(
+    ("target", "kind"),
+    [("llm", "dspark"), ("llm", "model"), ("hybrid", "dflash2"), ("hybrid", "mtp"), ("hybrid", "model")],
+)
+def test_a_draft_knows_every_token_however_it_came(request, monkeypatch, target, kind):
+    """From a prompt in chunks, a cached beginning, rounds, the plain steps of pauses, and a grammar's steps."""
+    plain = request.getfixturevalue(target)
+    tune(monkeypatch, batch_sizes=(1,), chunk_sizes=((2, 32),))
+    with_steps(monkeypatch, lambda: 7)
+    draft = support.with_head(plain.model, np.negative) if kind == "model" else support.draft_of(kind, plain.model)
+    llm = plain.with_draft(draft)
+    chat = llm.chat(**OPTIONS)
+    for text, options in [("One" * 30, {}), ("Two", {"regex": "[a-z]{30}", "ignore_eos": False})]:
+        result = chat.send(text, **options)
+        assert result.drafted_tokens > 0
+        assert_pages_are_whole(llm, result.prompt_ids + result.tokens)
+    assert result.cached_tokens > 90
+
+
+@slow
+def test_a_draft_knows_the_tokens_of_rows_that_were_preempted_or_moved_to_a_larger_pool(llm, monkeypatch):
+    tune(monkeypatch, batch_sizes=(4,), chunk_sizes=((2, 32),))
+    monkeypatch.setattr("qwen3_jax.engine.sizes._pool_sizes", lambda *_: (4, 7))
+    with_steps(monkeypatch, lambda: 5)
+    drafting = llm.with_draft(llm.model)
+    prompts, options = [[index] * 40 for index in range(3)], OPTIONS | {"max_new_tokens": 130}
+    got, want = (each.generate(prompts, **options) for each in (drafting, llm))
+    assert [each.tokens for each in got] == [each.tokens for each in want]
+    assert all(each.accepted_tokens == each.drafted_tokens > 90 for each in got)
+
+
+@slow
+@pytest.mark.parametrize(("target", "kind"), [("llm", "dspark"), ("llm", "dflash2"), ("hybrid", "mtp")])
+def test_32_rows_with_grammars_or_none_give_the_same_greedy_and_seeded(request, monkeypatch, target, kind):
+    plain = request.getfixturevalue(target)
+    tune(
+        monkeypatch,
+        batch_sizes=(32,),
+        chunk_sizes=((1, 64),),
+        several_tokens_cost=0.25,
+        token_cost=0.01,
+        few_tokens=128,
+    )
+    llm, biases = plain.with_draft(support.draft_of(kind, plain.model)), {65: 5.0, 66: 4.0}  # So it is right at times.
+    for regex in (None, "[b-f]{3,20}(yes|no)"):
+        requests = [
+            qj.Request(f"{row} " * row + "?", seed=row, temperature=row % 2, regex=regex if row % 3 else None)
+            for row in range(32)
+        ]
+        got, want = (each.generate(requests, max_new_tokens=30, logit_bias=biases, top_k=20) for each in (llm, plain))
+        assert [each.tokens for each in got] == [each.tokens for each in want]
+        assert 0 < sum(each.accepted_tokens for each in got) < sum(each.drafted_tokens for each in got)
+        assert sum(each.accepted_tokens > 0 for each in got) > 16
+
+
+def test_a_grammar_keeps_the_drafted_tokens_that_it_allows(llm, drafting):
+    for regex in ("[ -~]{25}", "(ab|c){9}"):
+        got, want = (each.generate("Hi", regex=regex, **leaning(llm)) for each in (drafting, llm))
+        assert got.tokens == want.tokens
+        assert got.drafted_tokens > got.accepted_tokens
+        assert got.accepted_tokens or regex.startswith("(")
 
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=slow) for kind in ("lookup", "model", "dflash")])
 def test_rows_of_a_batch_keep_their_own_options(llm, kind):
-    """With more requests than a draft is used for, so that drafting starts once most have ended."""
+    """With so many requests that the rounds widen as they end."""
     draft = support.blurred(llm.model) if kind == "model" else support.draft_of(kind, llm.model)
     options = {
         "logprobs": 1,
@@ -94,28 +154,45 @@ def test_rows_of_a_batch_keep_their_own_options(llm, kind):
             )
 
 
-@slow
-def test_a_large_batch_does_not_draft(drafting):
-    results = drafting.generate([f"{index}" for index in range(12)], **OPTIONS)
-    assert [result.drafted_tokens for result in results] == [0] * 12
+def test_a_round_narrows_as_rows_are_added_until_none_pays(llm, monkeypatch):
+    def widths():
+        served = llm.with_draft(draft)._runtime.served()
+        return [served.draft_plan(rows).width for rows in (1, 8, 32, 128, 256)]
+
+    draft = jax.eval_shape(support.dflash_for, llm.model)
+    tune(monkeypatch, few_tokens=128, several_tokens_cost=0.25, token_cost=0.01)
+    assert widths() == [7, 7, 3, 1, 0]
+    tune(monkeypatch, token_cost=1.0)
+    assert widths() == [7, 7, 0, 0, 0]
 
 
 @slow
-@pytest.mark.parametrize("target", ["qwen3-untied-yarn", "qwen3_next"])
-def test_dflash_knows_all_of_a_chat(target, tmp_path):
-    plain = qj.load_model(reference.TARGET.parent / target, "float32")
-    config = qj.ModelConfig(**vars(plain.config) | {"vocab_size": 320, "max_context": 512, "rope_scaling": None})
-    qj.save(qj.random_model(config, dtype="float32"), tmp_path / "model")
-    llm = qj.load(toy.write_tokenizer(tmp_path / "model"), dtype="float32")
-    drafting = llm.with_draft(support.dflash_for(llm.model))
-    options = OPTIONS | {"max_new_tokens": 12, "logit_bias": {70: 99.0}}  # The draft is told of that too.
-    chats = [each.chat(**options) for each in (llm, drafting)]
-    for text in ("One" * 30, "Two"):
-        want, got = (chat.send(text) for chat in chats)
-        assert (got.tokens, got.accepted_tokens) == (want.tokens, 10)
-        filled = np.asarray(kept_of(drafting)[-1].cache.filled[0])
-        assert filled.argmin() == filled.sum() == got.prompt_tokens + 11
-    assert got.cached_tokens > 90
+def test_mtp_is_the_checkpoints_own_head_rounded_with_its_model(tmp_path, hybrid):
+    folder = checkpoints.copy(hybrid.source, tmp_path / "model")
+    head = load_file(reference.STORED / "mtp-experts.safetensors")
+    checkpoints.replace_tensors(folder, checkpoints.tensors_in(folder) | head)
+    llm = qj.load(qj.convert(folder, tmp_path / "int4", quantize="int4"), dtype="float32", draft="mtp")
+    assert llm.draft.params["layers/mlp/experts/up/weight"].values.dtype == np.int8
+    plain = llm.with_draft(None)
+    got, want = (each.generate("Once", **OPTIONS) for each in (llm, plain))
+    assert (got.tokens, got.drafted_tokens > 0) == (want.tokens, True)
+    assert checkpoints.same_weights(plain.with_draft("mtp").draft, llm.draft)
+
+
+def test_a_missing_or_mismatched_mtp_head_is_refused_before_any_weights_are_read(tmp_path, toy_folder, monkeypatch):
+    source, other = reference.TARGET.parent / "qwen3_5", support.with_mtp_head("mtp", tmp_path / "other")
+    shutil.copyfile(reference.STORED / "mtp-experts.safetensors", other / "model_mtp.safetensors")
+    with pytest.warns(UserWarning, match="only the text model"):
+        orbax = qj.convert(source, tmp_path / "orbax", progress=False)
+    monkeypatch.delattr(placement, "read_to_devices")
+    for folder, message in [
+        (toy_folder, "has none"),
+        (source, "has none"),
+        (orbax, "convert the published"),
+        (other, "no place in the draft"),
+    ]:
+        with pytest.raises(qj.Qwen3Error, match=message):
+            Unloaded(folder, LoadOptions(draft="mtp")).load_runtime()
 
 
 def test_a_draft_that_is_taken_away_is_freed(toy_folder):
@@ -126,17 +203,6 @@ def test_a_draft_that_is_taken_away_is_freed(toy_folder):
     assert weights() is None
 
 
-def test_plain_steps_after_a_drafts_launch_have_pages_for_its_last_round(llm, drafting, monkeypatch):
-    monkeypatch.setattr(drafts.Drafts, "_fits", lambda _, rows, *__: rows[0].generated % 28 < 14)
-    with_steps(monkeypatch, lambda: 13)
-    options = OPTIONS | {"max_new_tokens": 200, "logprobs": 0}
-    drafting.generate("x" * 38, **options)  # A batch keeps its program until the other has compiled.
-    wait_for_the_compiler()
-    got, want = (each.generate("x" * 38, **options) for each in (drafting, llm))
-    assert 0 < got.accepted_tokens < 150
-    np.testing.assert_allclose(*([token.logprob for token in each.logprobs] for each in (got, want)), atol=1e-4)
-
-
 def test_what_cannot_speculate_says_so(toy_folder, drafting):
     with pytest.warns(UserWarning, match="the draft is not used, as a cache with a window"):
         assert qj.load(toy_folder, draft="lookup", window=16).draft is None
@@ -144,13 +210,6 @@ def test_what_cannot_speculate_says_so(toy_folder, drafting):
         assert qj.load(toy_folder, window=16).with_draft("lookup", 3).draft is None
     with pytest.warns(UserWarning, match="the draft is not used, as a logits_fn"):
         assert drafting.generate("Hi", logits_fn=toy.saying(drafting.tokenizer, "Yes")).text == "Yes"
-
-
-@slow
-def test_a_grammar_does_without_the_draft_and_says_so(drafting):
-    with pytest.warns(UserWarning, match="the draft is not used, as a grammar"):
-        result = drafting.generate("Hi", choices=["yes", "no"])
-    assert (result.text in ("yes", "no"), result.drafted_tokens) == (True, 0)
 
 
 def test_a_draft_that_does_not_fit_is_refused_before_any_weights_are_read(tmp_path):

@@ -15,7 +15,12 @@ small, options = Path(sys.argv[1]), {"max_new_tokens": 24, "sampling": qj.Sampli
 whole = qj.load_model(reference.TARGET, "float32", progress=False)
 wanted = qj.generate(whole, [[1, 2, 3, 1, 2]], **options).tokens
 explicit = jax.make_mesh((1, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
-for mesh, source in [(tensor_parallel_mesh(2), reference.STORED / "plain"), (explicit, reference.TARGET)]:
+for mesh, source in [
+    (tensor_parallel_mesh(2), reference.STORED / "plain"),
+    (explicit, reference.TARGET),
+    (explicit, reference.STORED / "dflash2"),
+    (explicit, reference.STORED / "dspark-specforge"),
+]:
     model = qj.load_model(reference.TARGET, "float32", mesh=mesh, progress=False)
     result = qj.generate(model, [[1, 2, 3, 1, 2]], draft=qj.load_draft(source, model), **options)
     np.testing.assert_array_equal(result.tokens, wanted)

@@ -64,11 +64,27 @@ def test_a_call_that_cannot_share_a_batch_follows_its_grammar_too(llm):
     assert [result.text for result in alone] == [result.text for result in llm.generate("A place", **options)]
 
 
-def test_a_draft_stands_aside_and_says_so(llm, toy_folder):
-    drafting = qj.load(toy_folder, dtype="float32", draft="lookup")
-    with pytest.warns(UserWarning, match="grammar"):
-        result = drafting.generate("A place", json_schema=Place, **leaning(llm))
-    assert result.tokens == llm.generate("A place", json_schema=Place, **leaning(llm)).tokens
+@pytest.mark.parametrize("is_spent", [False, True])
+def test_looking_along_a_draft_leaves_the_matcher_where_it_was(llm, monkeypatch, is_spent):
+    (request,) = llm._parser.parse(["A"], {"regex": "ab[cd]e"})
+    (a, b, c, e), ahead, plain = (
+        llm.tokenizer.encode("abce"),
+        request.constraint.matcher(),
+        request.constraint.matcher(),
+    )
+    wanted = []
+    for token in (a, b, c, e, toy.END):
+        wanted.append(plain.allowed())
+        plain.take(token)
+    ahead.allowed()
+    ahead.take(a)
+    np.testing.assert_array_equal(ahead.allowed_along([b, e, e]), wanted[1:3])
+    with monkeypatch.context() as patch:
+        spent = iter([False, False, is_spent, False, False])
+        patch.setattr(type(ahead._budget), "is_spent", property(lambda _: next(spent)))
+        np.testing.assert_array_equal(ahead.allowed_along([b, c, e, toy.END, a]), wanted[1 : 3 if is_spent else None])
+    np.testing.assert_array_equal(ahead.allowed_along([b]), wanted[1:3])
+    assert not ahead.fault
 
 
 def test_another_grammar_compiles_nothing(llm, compilations):

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from qwen3_jax.generation.speculation.draft import Draft, DraftCache, Drafted, Pick, Text
+from qwen3_jax.backends import Backend
+from qwen3_jax.generation.speculation.draft import Draft, DraftCache, Text
+from qwen3_jax.generation.speculation.picker import Drafted, Picker
 from qwen3_jax.model import Decoder
 
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
@@ -15,6 +17,8 @@ _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LookupDraft(Draft):
+    searches_text = True
+
     @property
     def usual_width(self) -> int:
         return 7
@@ -23,18 +27,19 @@ class LookupDraft(Draft):
         return _matches(text).max(1) >= _SHORTEST_MATCH
 
     def propose(
-        self, model: Decoder, draft_cache: DraftCache, text: Text, counts: Array, width: int, pick: Pick
+        self, model: Decoder, backend: Backend, cache: DraftCache, text: Text, counts: Array, pick: Picker, width: int
     ) -> tuple[Drafted, DraftCache]:
         matches = _matches(text)
         longest = matches == matches.max(1, keepdims=True)
         first = jnp.where(longest, jnp.arange(matches.shape[1]), 0).max(1, keepdims=True) + 1
         # A match so near the end that its sequel runs out is a pattern that repeats.
         period = jnp.maximum(text.lengths[:, None] - first, 1)
-        return text.at(first + jnp.arange(width) % period), draft_cache
+        return text.at(first + jnp.arange(width) % period), cache
 
 
 def _matches(text: Text) -> Int32[Array, "batch capacity"]:
     """For each earlier position, in how many tokens the text up to there ends as the whole text does."""
+    assert text.tokens is not None
     capacity = text.tokens.shape[1]
     positions, last = jnp.arange(capacity), text.lengths[:, None] - 1
     ending = text.at(last - jnp.arange(_LONGEST_MATCH))

@@ -1,0 +1,212 @@
+"""Decoding with grammars. The host makes their masks, so a step or a round is cut into programs where it needs those.
+
+The model's pass needs no mask, so the device runs it while the host makes them.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int32, UInt32
+
+from qwen3_jax.cache.pool import Pool
+from qwen3_jax.engine.programs import Adapters, Rows, model_of, packed, rows_of, speculation_of, state_of, unpacked
+from qwen3_jax.engine.sequence import GrammarMatcher
+from qwen3_jax.engine.served_model import Constants
+from qwen3_jax.engine.shapes import DecodeShape
+from qwen3_jax.generation.next_token import choose_token
+from qwen3_jax.generation.results import FinishReason, Output
+from qwen3_jax.generation.sampling_params import SamplingBatch
+from qwen3_jax.generation.speculation import round
+from qwen3_jax.generation.speculation.drafting import Drafting
+from qwen3_jax.generation.speculation.round import Masks, Proposal
+from qwen3_jax.generation.state import State
+from qwen3_jax.generation.step import FOR_DRAFT, Stepped, free_slots, step
+from qwen3_jax.sampling import Logits
+
+_ANY_ID = 2**32 - 1
+
+
+class GrammarPrograms(NamedTuple):
+    """The functions below, compiled. The last three are only for a batch that drafts."""
+
+    forward: Callable[..., Any]
+    choose: Callable[..., Any]
+    propose: Any = None
+    check: Any = None
+    conclude: Any = None
+
+
+class Forwarded(NamedTuple):
+    logits: Logits
+    free_slots: Int32[Array, " batch"]
+    residuals: Array | None
+
+
+class Outcome(NamedTuple):
+    """What the host must know of a step or a round."""
+
+    tokens: Int32[Array, "batch most"]
+    counts: Int32[Array, " batch"]
+    finish_reasons: Int32[Array, " batch"]
+    drafts: Bool[Array, ""]
+    """Whether a round would pay now."""
+
+
+@dataclasses.dataclass
+class GrammarLaunch:
+    """On the device's thread."""
+
+    shape: DecodeShape
+    programs: GrammarPrograms
+    constants: list[Any]
+    adapters: Adapters
+    params: SamplingBatch
+    matchers: dict[int, GrammarMatcher]
+    """By row."""
+    pool: Pool
+    rows: Rows
+    output: Output
+    drafts: bool
+    _unheard: Outcome | None = None
+
+    def run(self, steps: int) -> None:
+        while steps > 0 and (made := self._round() if self.drafts else self._step()):
+            steps -= made
+        self._hear()
+
+    def _step(self) -> int:
+        """It is launched before the last has been heard of, so a round may come one step late."""
+        self.pool, self.rows, forwarded = self.programs.forward(self.constants, self.pool, self.rows, self.adapters)
+        if not self._hear():
+            return 0
+        masks = self._any_ids(self.shape.rows)
+        for row, matcher in self.matchers.items():
+            masks[row] = matcher.allowed()
+        arguments = self.rows, self.output, self.params, forwarded, masks
+        self.rows, self.output, outcome = self.programs.choose(self.constants, *arguments)
+        self._unheard = jax.copy_to_host_async(outcome)
+        return 1
+
+    def _round(self) -> int:
+        if not self._hear():
+            return 0
+        self.pool, self.rows, proposal = self.programs.propose(self.constants, self.pool, self.rows, self.params)
+        jax.copy_to_host_async(proposal)
+        self.pool, checked = self.programs.check(self.constants, self.pool, self.rows, self.adapters, proposal)
+        drafted, counts = map(np.array, proposal)
+        masks = self._any_ids(self.shape.rows, self.shape.draft_width + 1)
+        for row, matcher in self.matchers.items():
+            along = matcher.allowed_along(drafted[row, : counts[row]].tolist())
+            masks[row, : len(along)], counts[row] = along, len(along) - 1
+        arguments = self.adapters, self.output, self.params, proposal, checked, Masks(masks, counts)
+        self.pool, self.rows, self.output, outcome = self.programs.conclude(
+            self.constants, self.pool, self.rows, *arguments
+        )
+        self._unheard = outcome = jax.device_get(outcome)
+        return int(outcome.counts.max()) * self._hear()
+
+    def _hear(self) -> bool:
+        """Tells the matchers of the last outcome, and says whether any row goes on."""
+        if self._unheard is None:
+            return True
+        (tokens, counts, reasons, drafts), self._unheard = map(np.asarray, self._unheard), None
+        running, self.drafts = reasons == FinishReason.RUNNING, bool(drafts)
+        for row, matcher in self.matchers.items():
+            for token in tokens[row, : max(counts[row] - (not running[row]), 0)].tolist():
+                matcher.take(token)
+        return bool(running.any())
+
+    def _any_ids(self, *shape: int) -> np.ndarray:
+        assert self.params.allowed is not None
+        return np.full((*shape, self.params.allowed.shape[1]), _ANY_ID, np.uint32)
+
+
+def forward(
+    shape: DecodeShape, constants: Constants, pool: Pool, rows: Rows, adapters: Adapters
+) -> tuple[Pool, Rows, Forwarded]:
+    model, draft = model_of(constants, adapters), constants.draft
+    state, cache, drafting = unpacked(shape, constants, pool, rows)
+    if draft and drafting:
+        drafting = drafting.caught_up(draft, model, shape.backend, drafting.room < 1)
+    layers = draft.layers if draft else ()
+    logits, cache, recorded = step(model, shape.backend, state.token[:, None], state.running, cache, layers=layers)
+    return *packed(state, cache, drafting), Forwarded(logits[:, 0], free_slots(model, cache), recorded.get(FOR_DRAFT))
+
+
+def choose(
+    shape: DecodeShape,
+    constants: Constants,
+    rows: Rows,
+    output: Output,
+    params: SamplingBatch,
+    forwarded: Forwarded,
+    masks: UInt32[Array, "batch words"],
+) -> tuple[Rows, Output, Outcome]:
+    (logits, free, residuals), before = forwarded, state_of(rows, output)
+    state, moved = choose_token(params.restricted(masks), before, logits, {}, free <= 0, branch=True)
+    drafting = rows.drafting and rows.drafting.after_step(state.token, moved, residuals)
+    outcome = _outcome(shape, constants, params, before, state, state.token[:, None], free, drafting)
+    return rows_of(state, rows.lengths, rows.recurrent, drafting), state.output, outcome
+
+
+def propose(
+    shape: DecodeShape, constants: Constants, pool: Pool, rows: Rows, params: SamplingBatch
+) -> tuple[Pool, Rows, Proposal]:
+    speculation, (state, cache, drafting) = speculation_of(shape, constants), unpacked(shape, constants, pool, rows)
+    assert speculation and drafting
+    drafting = drafting.caught_up(speculation.draft, constants.model, shape.backend)
+    proposal, drafting = round.propose(constants.model, shape.backend, speculation, params, state, cache, drafting)
+    return *packed(state, cache, drafting), proposal
+
+
+def check(
+    shape: DecodeShape, constants: Constants, pool: Pool, rows: Rows, adapters: Adapters, proposal: Proposal
+) -> tuple[Pool, Stepped]:
+    """What it gives has no cache: the keys are in the pool, and the rest follows from the tokens that are kept."""
+    speculation, (state, cache, _) = speculation_of(shape, constants), unpacked(shape, constants, pool, rows)
+    assert speculation
+    checked = round.check(model_of(constants, adapters), shape.backend, speculation, state, cache, proposal)
+    return pool._replace(kv=checked.cache.kv), checked._replace(cache=None)  # type: ignore[arg-type]
+
+
+def conclude(
+    shape: DecodeShape,
+    constants: Constants,
+    pool: Pool,
+    rows: Rows,
+    adapters: Adapters,
+    output: Output,
+    params: SamplingBatch,
+    proposal: Proposal,
+    checked: Stepped,
+    masks: Masks,
+) -> tuple[Pool, Rows, Output, Outcome]:
+    model, speculation = model_of(constants, adapters), speculation_of(shape, constants)
+    before, cache, drafting = unpacked(shape, constants, pool, rows, output)
+    assert speculation and drafting
+    arguments = speculation, params, before, cache, drafting, proposal, checked._replace(cache=cache)
+    state, cache, drafting = round.conclude(model, shape.backend, *arguments, masks)
+    places = output.lengths[:, None] + jnp.arange(shape.draft_width + 1)
+    tokens = jnp.take_along_axis(state.output.tokens, places, axis=1, mode="clip")
+    outcome = _outcome(shape, constants, params, before, state, tokens, free_slots(model, cache), drafting)
+    return *packed(state, cache, drafting), state.output, outcome
+
+
+def _outcome(
+    shape: DecodeShape,
+    constants: Constants,
+    params: SamplingBatch,
+    before: State,
+    after: State,
+    tokens: Array,
+    free: Array,
+    drafting: Drafting | None,
+) -> Outcome:
+    drafts = jnp.array(False)
+    if (speculation := speculation_of(shape, constants)) and drafting:
+        drafts = round.draft_counts(speculation, params, after, free, drafting).any()
+    return Outcome(tokens, after.generated - before.generated, after.output.finish_reasons, drafts)
