@@ -145,9 +145,9 @@ def test_any_missing_or_truncated_file_is_reported(orbax):
 
 @pytest.mark.parametrize("load", [qj.load_model, qj.load])
 def test_a_newer_format_version(load, orbax):
-    (orbax / "qwen3_jax.json").write_text('{"format_version": 3}')
+    (orbax / "qwen3_jax.json").write_text('{"format_version": 4}')
     change_json(orbax / "config.json", model_type="qwen9")
-    with pytest.raises(qj.Qwen3Error, match=r"format version 3, which is newer.*Upgrade"):
+    with pytest.raises(qj.Qwen3Error, match=r"format version 4, which is newer.*Upgrade"):
         load(orbax)
 
 

@@ -1,16 +1,18 @@
 """From a GGUF file's keys to the `config.json` of the checkpoint that it was made from."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from qwen3_jax.checkpoint.gguf.header import Entry
+from qwen3_jax.checkpoint.gguf.header import AGAIN, Entry
 from qwen3_jax.checkpoint.gguf.names import ROPE_FACTORS
-from qwen3_jax.config import parse_config
+from qwen3_jax.config import ModelConfig, parse_config
 from qwen3_jax.config.architectures import ARCHITECTURES
 from qwen3_jax.config.writer import exact_share
 from qwen3_jax.errors import Qwen3Error
+from qwen3_jax.model.parameters.paths import shapes_by_path
 
 _MODEL_TYPES = {
     **{name: name for name in ("qwen3", "qwen2", "llama", "phi3", "starcoder2")},
@@ -59,6 +61,7 @@ _DERIVED_FROM = ("rope.dimension_count", "ssm.inner_size", "attention.recurrent_
 _OF_NO_USE = ("vocab_size", "attention.value_length", "rope.dimension_sections")
 _USUAL = {"pooling_type": (0, 3), "expert_gating_func": (1,), "rope.scaling.attn_factor": (1,)}
 """The only values that are implemented: none or the last token, softmax, and no factor."""
+_SLACK = 4
 _REQUIRED = ("block_count", "embedding_length", "attention.head_count")
 
 
@@ -99,7 +102,7 @@ def config_of(keys: Mapping[str, Any], entries: Mapping[str, Entry], read: Calla
         fields["rope_scaling"] = {"rope_type": "linear"} | {
             _ROPE_KEYS[key]: own[key] for key in own.keys() & _ROPE_KEYS
         }
-    config = parse_config(fields)
+    _check_sizes(config := parse_config(fields), [entry.shape for entry in entries.values()])
     if ROPE_FACTORS in entries:
         if config.rope_scaling or entries[ROPE_FACTORS].shape != (config.rotated_dim // 2,):
             raise Qwen3Error(f"{ROPE_FACTORS} does not fit the RoPE that its keys describe")
@@ -117,6 +120,14 @@ def _check_keys(name: str, own: Mapping[str, Any]) -> None:
     for key in (*_REQUIRED, *_DERIVED_FROM[:2], "attention.key_length", "ssm.time_step_rank", "nextn_predict_layers"):
         if not isinstance(value := own.get(key, 1), int) or value < (key != "nextn_predict_layers"):
             raise Qwen3Error(f"{name}.{key} must be a count, got {value!r:.40}")
+
+
+def _check_sizes(config: ModelConfig, stored: list[tuple[int, ...]]) -> None:
+    """Each tensor is checked later, with tables that a damaged key would make too large for memory."""
+    needed = shapes_by_path(config).values()
+    too_long = max(map(max, needed)) > _SLACK * max(map(max, stored))
+    if too_long or sum(map(math.prod, needed)) > _SLACK * sum(map(math.prod, stored)):
+        raise Qwen3Error(f"its keys describe a far larger model than its tensors hold. {AGAIN}")
 
 
 def _hybrid_fields(own: Mapping[str, Any], layers: int) -> dict[str, Any]:

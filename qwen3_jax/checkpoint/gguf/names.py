@@ -57,7 +57,9 @@ def renamed(stored: Mapping[str, GgufTensor], config: ModelConfig) -> dict[str, 
         layer, factors = int(number) if number else None, stored.get(name.removesuffix("weight") + "scale")
         for expert, own in _by_expert(whole, factors):
             for kind, tensor in _unfused(fused, own, layer, config).items():
-                if (new := _name(kind, suffix, layer, config)) is None or (new := new.format(expert)) in found:
+                if (new := _name(kind, suffix, layer, config)) is None or (
+                    new := new.replace("{}", str(expert))
+                ) in found:
                     raise Qwen3Error(f"{whole} has no place in a {config.architecture} model")
                 found[new] = _restored(kind, tensor, config)
     return found
@@ -70,8 +72,8 @@ def _name(kind: str, suffix: str, layer: int | None, config: ModelConfig) -> str
     prefix = f"{MTP}layers.{layer - config.num_layers}." if is_head else f"model.layers.{layer}."
     if kind in _NO_MODULE:
         return prefix + _NO_MODULE[kind]
-    if is_head and kind.startswith("nextn."):
-        return MTP + _MTP.get(kind, "unknown") + suffix
+    if is_head and kind not in _LAYER:  # One that is not known is refused only if the head is used.
+        return MTP + _MTP.get(kind, kind) + suffix
     return prefix + _LAYER[kind] + suffix if kind in _LAYER else None
 
 

@@ -97,6 +97,12 @@ def test_orbax_keeps_every_bit_and_the_tokenizer(path, tmp_path):
     assert qj.Tokenizer(folder).encode(TEXT) == np.load(path.with_suffix(".npz"))["ids"].tolist()
 
 
+def test_converting_never_replaces_the_files_folder(tmp_path):
+    (path := tmp_path / "model.gguf").write_bytes(DENSE.read_bytes())
+    with pytest.raises(qj.Qwen3Error, match="never overwritten"):
+        qj.convert(path, tmp_path, overwrite=True)
+
+
 def test_the_tokenizer_the_template_and_the_defaults():
     parser = unloaded(STORED / "qwen3.gguf").parser
     tokenizer, defaults = parser.tokenizer, parser.defaults
@@ -173,6 +179,7 @@ def test_split_parts_are_found_from_any_of_them(tmp_path):
         ({"qwen3.final_logit_softcapping": 30.0}, "qwen3.final_logit_softcapping is 30.0, which is not implemented"),
         ({"qwen3.attention.causal": False}, "is_causal is false"),
         ({"qwen3.attention.head_count": 0}, "head_count must be a count"),
+        ({"qwen3.attention.key_length": 2**30}, "a far larger model than its tensors hold"),
         ({"qwen3.block_count": None}, "qwen3.block_count is missing"),
         ({"qwen3.block_count": 1}, "the tensor blk.1.* has no place"),
         ({"qwen3.feed_forward_length": 32}, r"ffn_gate.weight has the shape \[24, 16\], but its header calls for"),
