@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int32, UInt32
+from jaxtyping import Array, Int32, UInt32
 
 from qwen3_jax.cache.pool import Pool
 from qwen3_jax.engine.programs import Adapters, Rows, model_of, packed, rows_of, speculation_of, state_of, unpacked
-from qwen3_jax.engine.sequence import GrammarMatcher
+from qwen3_jax.engine.sequence import Sequence
 from qwen3_jax.engine.served_model import Constants
 from qwen3_jax.engine.shapes import DecodeShape
 from qwen3_jax.generation.next_token import choose_token
-from qwen3_jax.generation.results import FinishReason, Output
+from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.sampling_params import SamplingBatch
 from qwen3_jax.generation.speculation import round
 from qwen3_jax.generation.speculation.drafting import Drafting
@@ -46,14 +46,20 @@ class Forwarded(NamedTuple):
     residuals: Array | None
 
 
-class Outcome(NamedTuple):
-    """What the host must know of a step or a round."""
+Outcome = Int32[Array, "batch 3+most"]
+"""What the host must know of a step or a round, in one array, since each copy costs it tens of microseconds.
 
-    tokens: Int32[Array, "batch most"]
-    counts: Int32[Array, " batch"]
-    finish_reasons: Int32[Array, " batch"]
-    drafts: Bool[Array, ""]
-    """Whether a round would pay now."""
+For each row: whether it goes on, whether a round would pay now, its count of tokens, and those.
+"""
+
+
+@dataclasses.dataclass
+class News:
+    """A batch keeps it, so that a launch need not wait for its own end before the next is queued."""
+
+    unheard: Outcome | None = None
+    drafts: bool = False
+    """Whether a round is due."""
 
 
 @dataclasses.dataclass
@@ -65,18 +71,16 @@ class GrammarLaunch:
     constants: list[Any]
     adapters: Adapters
     params: SamplingBatch
-    matchers: dict[int, GrammarMatcher]
+    constrained: dict[int, Sequence]
     """By row."""
     pool: Pool
     rows: Rows
     output: Output
-    drafts: bool
-    _unheard: Outcome | None = None
+    news: News
 
     def run(self, steps: int) -> None:
-        while steps > 0 and (made := self._round() if self.drafts else self._step()):
+        while steps > 0 and (made := self._round() if self.news.drafts else self._step()):
             steps -= made
-        self._hear()
 
     def _step(self) -> int:
         """It is launched before the last has been heard of, so a round may come one step late."""
@@ -84,11 +88,11 @@ class GrammarLaunch:
         if not self._hear():
             return 0
         masks = self._any_ids(self.shape.rows)
-        for row, matcher in self.matchers.items():
+        for row, matcher in self._matchers():
             masks[row] = matcher.allowed()
         arguments = self.rows, self.output, self.params, forwarded, masks
         self.rows, self.output, outcome = self.programs.choose(self.constants, *arguments)
-        self._unheard = jax.copy_to_host_async(outcome)
+        self.news.unheard = jax.copy_to_host_async(outcome)
         return 1
 
     def _round(self) -> int:
@@ -99,26 +103,29 @@ class GrammarLaunch:
         self.pool, checked = self.programs.check(self.constants, self.pool, self.rows, self.adapters, proposal)
         drafted, counts = map(np.array, proposal)
         masks = self._any_ids(self.shape.rows, self.shape.draft_width + 1)
-        for row, matcher in self.matchers.items():
+        for row, matcher in self._matchers():
             along = matcher.allowed_along(drafted[row, : counts[row]].tolist())
             masks[row, : len(along)], counts[row] = along, len(along) - 1
         arguments = self.adapters, self.output, self.params, proposal, checked, Masks(masks, counts)
         self.pool, self.rows, self.output, outcome = self.programs.conclude(
             self.constants, self.pool, self.rows, *arguments
         )
-        self._unheard = outcome = jax.device_get(outcome)
-        return int(outcome.counts.max()) * self._hear()
+        self.news.unheard = outcome
+        return self._hear() * int(np.asarray(outcome)[:, 2].max())
 
     def _hear(self) -> bool:
         """Tells the matchers of the last outcome, and says whether any row goes on."""
-        if self._unheard is None:
+        if self.news.unheard is None:
             return True
-        (tokens, counts, reasons, drafts), self._unheard = map(np.asarray, self._unheard), None
-        running, self.drafts = reasons == FinishReason.RUNNING, bool(drafts)
-        for row, matcher in self.matchers.items():
-            for token in tokens[row, : max(counts[row] - (not running[row]), 0)].tolist():
-                matcher.take(token)
-        return bool(running.any())
+        outcome, self.news.unheard = np.asarray(self.news.unheard), None
+        self.news.drafts = bool(outcome[:, 1].any())
+        for row, sequence in self.constrained.items():
+            goes_on, _, count, *tokens = outcome[row].tolist()
+            sequence.tell_matcher(tokens[: count * goes_on])
+        return bool(outcome[:, 0].any())
+
+    def _matchers(self) -> list[tuple[int, Any]]:
+        return [(row, sequence.matcher) for row, sequence in self.constrained.items()]
 
     def _any_ids(self, *shape: int) -> np.ndarray:
         assert self.params.allowed is not None
@@ -206,7 +213,7 @@ def _outcome(
     free: Array,
     drafting: Drafting | None,
 ) -> Outcome:
-    drafts = jnp.array(False)
+    drafts = jnp.zeros_like(after.running)
     if (speculation := speculation_of(shape, constants)) and drafting:
-        drafts = round.draft_counts(speculation, params, after, free, drafting).any()
-    return Outcome(tokens, after.generated - before.generated, after.output.finish_reasons, drafts)
+        drafts = round.draft_counts(speculation, params, after, free, drafting) > 0
+    return jnp.column_stack([after.running, drafts, after.generated - before.generated, tokens])

@@ -17,7 +17,7 @@ import numpy as np
 from pallas_kernels import KeyValues
 from qwen3_jax.cache import pool
 from qwen3_jax.engine import launch_inputs
-from qwen3_jax.engine.grammars import GrammarLaunch
+from qwen3_jax.engine.grammars import GrammarLaunch, News
 from qwen3_jax.engine.launch_inputs import ByRow, Chunk
 from qwen3_jax.engine.program_cache import DecodePrograms, program_for
 from qwen3_jax.engine.programs import Rows
@@ -43,8 +43,7 @@ class Batch:
     params: SamplingBatch
     rows: Rows = dataclasses.field(init=False)
     """Only the device's thread touches it, and the next."""
-    drafts: bool = False
-    """With grammars: whether a round is due."""
+    news: News = dataclasses.field(default_factory=News)
     catch_up: Callable[[], None] | None = None
     """Has the draft read what the last launch may have left of its backlog."""
 
@@ -117,6 +116,8 @@ class Runner:
         states, members = launch_inputs.states(served, shape, sequences), sequences.copy()
         for sequence in filter(None, sequences):
             sequence.recurrent = None
+            if sequence.matcher:
+                sequence.tell_matcher()
 
         def run() -> None:
             batch.rows = programs.first_rows(columns, _results(states), texts, launch_inputs.pace(shape, members))
@@ -146,11 +147,11 @@ class Runner:
 
         def run_with_grammars() -> Output:
             assert empty
-            matchers = {row: each.matcher for row, each in enumerate(sequences) if each and each.matcher}
-            carried = self._pool.with_table(table), batch.rows, empty, batch.drafts
-            launch = GrammarLaunch(shape, programs.step, constants, adapters, batch.params, matchers, *carried)
+            constrained = {row: each for row, each in enumerate(sequences) if each and each.matcher}
+            carried = self._pool.with_table(table), batch.rows, empty, batch.news
+            launch = GrammarLaunch(shape, programs.step, constants, adapters, batch.params, constrained, *carried)
             launch.run(steps)
-            self._pool, batch.rows, batch.drafts = launch.pool, launch.rows, launch.drafts
+            self._pool, batch.rows = launch.pool, launch.rows
             return launch.output
 
         def catch_up() -> None:

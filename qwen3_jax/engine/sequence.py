@@ -34,7 +34,7 @@ class GrammarMatcher(Protocol):
         """`allowed` now, and as it would be after each of these, for as far as they can follow. It takes none."""
 
     def take(self, token: int) -> None:
-        """Hears of each token after which the row goes on."""
+        """Hears of each token after which the row goes on, at the latest before its next mask."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -117,6 +117,8 @@ class Sequence:
     """How many of `tokens` are in its pages, once the chunks that have been launched have run."""
     last_prefill: int = 0
     """The number of the last prefill that it was in."""
+    heard: int = 0
+    """How many new tokens the matcher has taken. While the sequence has a row, the device's thread counts them."""
     is_trusted: bool = True
     forced: dict[int, int] = field(init=False, default_factory=dict)
     """As in `SamplingParams`, up to the next pause."""
@@ -182,6 +184,13 @@ class Sequence:
         if self.limit_is_default and 0 < (room := slots - len(self.tokens)) < self.remaining:
             self.params = dataclasses.replace(self.params, max_new_tokens=self.generated + room)
 
+    def tell_matcher(self, tokens: list[int] | None = None) -> None:
+        """By default, all of `tokens` that it has not heard of."""
+        assert self.matcher
+        for token in self.tokens[len(self.prompt) + self.heard :] if tokens is None else tokens:
+            self.matcher.take(token)
+            self.heard += 1
+
     def tokens_to_force(self) -> list[int] | None:
         """At a pause, in the engine's thread. The next pause comes after them, or after one free token if there are
         none. With None, there is no further pause."""
@@ -189,8 +198,6 @@ class Sequence:
 
     def resume(self) -> None:
         """No launch may have it."""
-        if self.matcher:  # The row ended with this token, so the matcher has not heard of it.
-            self.matcher.take(self.tokens[-1])
         tokens = self.tokens_to_force()
         self.forced = dict(enumerate(tokens or (), self.generated))
         self.pause_at = None if tokens is None else self.generated + max(len(tokens), 1)
