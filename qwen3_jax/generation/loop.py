@@ -32,6 +32,8 @@ from qwen3_jax.generation.step import FOR_DRAFT, free_slots, step, token_limit
 from qwen3_jax.model import Decoder, vocab_size
 from qwen3_jax.model.hooks import checked_sites
 from qwen3_jax.sampling import Sampling, is_greedy, may_need_no_branch
+from qwen3_jax.sampling.filters import MOST_RANKED_ROWS
+from qwen3_jax.sampling.penalties import has_penalty
 
 _BURST_BYTES = 10e9
 
@@ -253,6 +255,8 @@ def _without_branches(
     if params.logprobs is not None:  # The engine's, which has room for every option.
         suits = ~params.needs_extras(carry.state.generated)
         params = dataclasses.replace(params, biases=None, biases_before_penalties=None)
+        if carry.cache.batch > MOST_RANKED_ROWS:  # Then it pays not to read every row's history.
+            params, suits = dataclasses.replace(params, penalizes=False), suits & ~has_penalty(params.sampling)
         # Each form is one more copy of the model to compile, so a greedy one is only where it gains most.
         if carry.cache.batch == 1 or carry.cache.recurrent:
             forms.append((dataclasses.replace(params, keys=None), suits & is_greedy(params.sampling)))

@@ -61,7 +61,8 @@ def draw(params: SamplingBatch, state: State, logits: Logits, *, branch: bool, r
 
 def adjusted(logits: Logits, params: SamplingBatch, state: State) -> Logits:
     logits = _biased(logits, params.biases_before_penalties, state)
-    logits = _biased(penalize(logits, params.sampling, state.history), params.biases, state)
+    logits = penalize(logits, params.sampling, state.history) if params.penalizes else logits
+    logits = _biased(logits, params.biases, state)
     if params.logits_fn is not None:
         logits = apply_to(logits, "logits_fn", params.logits_fn, state.output.tokens, state.generated.max())
     if params.allowed is None:

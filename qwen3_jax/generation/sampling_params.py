@@ -52,6 +52,8 @@ class SamplingBatch:
     biases_before_penalties: Biases | None = None
     logprobs: Bool[Any, " batch"] | None = None
     """Which rows want them. With None, all do if the output has room for any."""
+    penalizes: bool = dataclasses.field(default=True, metadata={"static": True})
+    """False leaves the penalties out of the program."""
 
     def restricted(self, masks: UInt32[Array, "batch words"]) -> Self:
         return dataclasses.replace(self, allowed=masks if self.allowed is None else masks & self.allowed)

@@ -1,5 +1,7 @@
 """What the tokens so far do to the logits, before the temperature and the filters."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
@@ -19,5 +21,6 @@ def penalize(logits: Logits, sampling: Sampling, history: History) -> Logits:
     return jnp.where(history > 0, repeated, logits) - jnp.where(times > 0, cost, 0)
 
 
-def has_penalty(sampling: Sampling) -> bool:
-    return bool(sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty)
+def has_penalty(sampling: Sampling) -> Any:
+    """For each row, if it has a value for each."""
+    return (sampling.repetition_penalty != 1) | (sampling.presence_penalty != 0) | (sampling.frequency_penalty != 0)
