@@ -78,3 +78,18 @@ def test_further_kinds_of_launch_against_a_plain_cache(case, monkeypatch):
         want = np.asarray(qj.score(own, text, backend="xla", **window).logprobs)[0, result.prompt_tokens - 1 :][:40]
         np.testing.assert_allclose([token.logprob for token in result.logprobs], want, atol=LOGIT_TOLERANCE)
         assert "regex" not in request.options or re.fullmatch("( w[0-9]*)+ ?", result.text)
+
+
+def test_a_large_batch_applies_filters_and_penalties_inside_its_graph(monkeypatch):
+    tune(monkeypatch, batch_sizes=(128,), chunk_sizes=((2, 128),))
+    llm = llm_around(qj.random_model(CONFIG, dtype="bfloat16"), cache_memory=0.02)
+    prompts = [[index, 1, 2] for index in range(100)]
+    plain, penalized = (llm.generate(prompts, max_new_tokens=40, presence_penalty=each) for each in (0, 1e4))
+    assert any(len(set(each.tokens)) < 40 for each in plain) and all(len(set(each.tokens)) == 40 for each in penalized)
+
+    # At this temperature all tokens are about as likely, so the filters leave the best 80 and then half of those.
+    drawn = llm.generate(prompts, max_new_tokens=40, temperature=1e4, top_k=80, top_p=0.5, seed=0)
+    texts = np.array([prompt + each.tokens for prompt, each in zip(prompts, drawn, strict=True)])
+    logits = np.asarray(llm.model(texts[:, :-1]))[:, 2:]
+    own, ranked = np.take_along_axis(logits, texts[:, 3:, None], axis=2)[..., 0], np.sort(logits)
+    assert (own > ranked[..., -41] - LOGIT_TOLERANCE).all() and 0.4 < (own < ranked[..., -20]).mean() < 0.6
