@@ -83,7 +83,9 @@ GROUPS = {
     "traffic": [Job("traffic.server", ("8b", "fp8"), 40)],
     "speculation": [
         Job("speculation.rounds", (("lookup", "small", "dflash"),), 30),
-        Job("speculation.rounds", (("dflash",), "int4", False), 14),
+        Job("speculation.rounds", (("dspark", "dflash"), "int4"), 14),
+        Job("speculation.rounds", (("mtp",), "int4", False, ("qwen3.5-27b",), "27b"), 26),
+        Job("speculation.stream", (), 12),
     ],
     "family-peers": [
         Job("peer.decode_and_prefill", ("30b-a3b", 4096, False), 62),
@@ -94,10 +96,14 @@ GROUPS = {
         Job("formats.steps", ("8b", "NVFP4", "auto", (1, 8)), 11),
         *(Job("formats.steps", ("35b-a3b", format), 26) for format in ("int4", "partly int4")),
     ],
+    "few-bits": [
+        Job("step_sizes.steps", ("8b", "int4", ("4 tokens", "16 tokens", "32 rows", "prefill 512")), 10),
+        Job("step_sizes.steps", ("8b", "fp8", ("16 tokens", "128 rows")), 17),
+    ],
     "hybrids": [
-        Job("hybrids.steps", ("hybrid-9b", None, ("prefill 4096", "32 rows")), 29),
-        Job("hybrids.steps", ("35b-a3b", "int4", ("prefill 4096", "4 tokens", "32 rows")), 31),
-        Job("hybrids.steps", ("27b", "int4", ("prefill 4096", "1 token")), 24),
+        Job("step_sizes.steps", ("hybrid-9b", None, ("prefill 4096", "32 rows")), 29),
+        Job("step_sizes.steps", ("35b-a3b", "int4", ("prefill 4096", "4 tokens", "32 rows")), 31),
+        Job("step_sizes.steps", ("27b", "int4", ("prefill 4096", "1 token")), 24),
     ],
     "many-hybrids": [
         Job("batching.mixed", arguments, 77) for arguments in (("hybrid-9b",), ("35b-a3b", "int4"), ("27b", "int4"))

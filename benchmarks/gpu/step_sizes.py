@@ -1,4 +1,4 @@
-"""Prompts, batches and a draft's few tokens, for hybrids and experts. Every expert is chosen about as often."""
+"""Prompts, batches and a draft's few tokens. With experts, every expert is chosen about as often."""
 
 import functools
 from collections.abc import Callable
@@ -24,14 +24,20 @@ _CONTEXT, _CALLS = 1024, 16
 
 
 def steps(size: str, weights: str | None, names: tuple[str, ...]) -> Measure:
+    """Each of `names` is one of the cases below, with a number for N."""
     model, sampled = model_of(size, weights), {"sampling": QWEN3_SAMPLING, "key": jax.random.key(0)}
     cases = {
-        "prefill 4096": functools.partial(prefill_timer, model, 4096, "pallas"),
-        "32 rows": functools.partial(step_timer, model, LEAD_IN, 32, backend="pallas", **sampled),
-        "4 tokens": functools.partial(few_tokens_timer, model, 4),
-        "1 token": functools.partial(step_timer, model, 128, backend="megakernel"),
+        "prefill N": functools.partial(prefill_timer, model, backend="pallas"),
+        "N rows": functools.partial(step_timer, model, LEAD_IN, backend="pallas", **sampled),
+        "N tokens": functools.partial(few_tokens_timer, model),
+        "N token": functools.partial(step_timer, model, 128, backend="megakernel"),
     }
-    return prepared({" ".join(filter(None, [size, weights, name])): cases[name] for name in names})
+
+    def timer(name: str) -> Callable[[], float]:
+        [number] = filter(str.isdigit, name.split())
+        return cases[name.replace(number, "N")](int(number))
+
+    return prepared({" ".join(filter(None, [size, weights, name])): functools.partial(timer, name) for name in names})
 
 
 def few_tokens_timer(model: qj.Decoder, count: int) -> Callable[[], float]:
