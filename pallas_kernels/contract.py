@@ -12,6 +12,7 @@ from pallas_kernels.expert_route import route
 _BFLOAT16, _FLOAT16 = WeightFormat("bfloat16"), WeightFormat("float16")
 _INT4 = WeightFormat("uint8", 128, ("float16", "float16"))
 _INT8, _FP8 = (WeightFormat(levels, 128, ("bfloat16",)) for levels in ("int8", "float8_e4m3fn"))
+_NVFP4 = WeightFormat("fp4", 16, ("float16",))
 _CACHES = [
     (4, CacheFormat("bfloat16", 128, paged=False)),
     (2, CacheFormat("int8", 128, paged=True)),
@@ -27,7 +28,7 @@ def trials() -> list[Trial]:
         Trial(project, samples.projection, (Tokens(16, "float16"), _INT4, 0)),
         Trial(route, samples.scores, (256, 8, True)),
     ]
-    for weights in (_BFLOAT16, _FLOAT16, _INT4, _INT8, _FP8):
+    for weights in (_BFLOAT16, _FLOAT16, _INT4, _INT8, _FP8, _NVFP4):
         dtype, counts = ("bfloat16", (1, 16, 32, 256)) if weights.scaling else (weights.values, (1, 32, 128))
         found += [Trial(project, samples.projection, (Tokens(count, dtype), weights, 0)) for count in counts]
     for weights in (_BFLOAT16, _INT4):

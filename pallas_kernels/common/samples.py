@@ -32,7 +32,11 @@ class WeightFormat(NamedTuple):
     @staticmethod
     def of(matrix: Matrix) -> "WeightFormat":
         scaling = tuple(array.dtype.name for array in matrix.scaling)
-        return WeightFormat(matrix.values.dtype.name, math.gcd(matrix.group_size, 128) * matrix.quantized, scaling)
+        return WeightFormat(
+            "fp4" if matrix.fp4 else matrix.values.dtype.name,
+            math.gcd(matrix.group_size, 128) * matrix.quantized,
+            scaling,
+        )
 
     def __str__(self) -> str:
         kind = "int4" if self.values == "uint8" else self.values
@@ -180,6 +184,8 @@ class _Draw:
         *rows, columns = shape
         if not format.scaling:
             return Matrix(self.stack(*shape, dtype=format.values, scale=columns**-0.5))
+        if format.values == "fp4":
+            return dataclasses.replace(self.matrix(format._replace(values="uint8"), *shape), fp4=True)
         stored = (2, *rows, columns // 2 if format.values == "uint8" else columns)
         bits: Any = self.rng.integers(0, 256, stored, np.uint8)
         levels: Any = (np.where(bits & 127 == 127, 0, bits) if "float" in format.values else bits).view(

@@ -43,9 +43,7 @@ def unsupported_quantization(matrix: Matrix) -> str | None:
         return None
     if matrix.values.dtype not in (jnp.uint8, jnp.int8, jnp.float8_e4m3fn):
         return f"levels must be int8, float8_e4m3fn, or pairs in uint8, got {matrix.values.dtype}"
-    if matrix.fp4:
-        return "the kernels do not read FP4"
-    group, row = CHUNK_BYTES * matrix.packing, 2 * CHUNK_BYTES * matrix.packing
+    group, row = CHUNK_BYTES, 2 * CHUNK_BYTES * matrix.packing
     if matrix.group_size % group or matrix.shape[-1] % row:
         found = f"{matrix.group_size} and {matrix.shape[-1]}"
         return f"these levels need a multiple of {group} in a group and of {row} in a row, got {found}"

@@ -29,6 +29,8 @@ _SHARE_FOR_WIDE_CLUSTERS = 0.73
 _MOST_BYTES_BESIDE_THE_RING = 170 * 1024
 _LEAST_BYTES_OF_A_SHARING_BLOCK = 80 * 1024
 """With less, its tiles would be too narrow for the memory."""
+_MOST_STAGES = 32
+"""Mosaic has no more barriers in one group."""
 _MOST_STAGE_BYTES = 48 * 1024
 _MOST_WEIGHT_BYTES_IN_FLIGHT = 128 * 1024
 """For one block. A deeper ring was slower."""
@@ -112,6 +114,7 @@ def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, norme
         max(2, ring_bytes // (bytes_per_channel * tile_channels)),
         _MOST_WEIGHT_BYTES_IN_FLIGHT // (weight_bytes * tile_channels),
         channels // parts // tile_channels,
+        _MOST_STAGES,
     )
     return Tiling(rows, row_blocks, channels, parts, tile_channels, stages, fused_norm, fused_finish)
 

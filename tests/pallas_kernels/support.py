@@ -139,7 +139,8 @@ def interpreted(function):
 
     def dots(levels, x, _, cut):
         wide = [
-            jnp.stack(unpack(part), -1).reshape(len(part), -1) + unpacking.PackedWord.of(cut).zero for part in levels
+            jnp.stack(unpack(part, cut.fp4), -1).reshape(len(part), -1) + unpacking.PackedWord.of(cut).zero
+            for part in levels
         ]
         return [part @ x.astype(jnp.float32).T * unpacking.PRODUCT_UNIT for part in [*wide, jnp.ones_like(wide[0])]]
 

@@ -84,6 +84,12 @@ CASES = {
     "FP8": Case("fp8", 1024, 4096, 32, "bfloat16", "gain gate"),
     "FP8, one group": Case("fp8", 64, 9728, 1, "float32", "residual"),
     "FP8 with offsets": Case("fp8", 64, 448, 7, "float32", offsets=True),
+    "NVFP4 gate and up": Case("fp4", 1032, 4096, 256, terms="gain gate"),
+    "NVFP4 down": Case("fp4", 256, 12288, 768, terms="residual"),
+    "NVFP4, a short row": Case("fp4", 72, 320, 20, terms="bias"),
+    "MXFP4": Case("fp4", 128, 2880, 90, "bfloat16"),
+    "groups of 16 with offsets": Case("int4", 128, 1280, 80, terms="gain"),
+    "groups of 48": Case("int4", 64, 576, 12),
 }
 EXTREMES = {f"x of {size}": Case("int4", 64, 256, 2, x_scale=size) for size in (1e-12, 1e11)}
 
@@ -104,7 +110,7 @@ def test_one_token(name):
 @pytest.mark.parametrize(
     ("name", "tokens"),
     [
-        *zip(CASES, [8, 16, 3, 128, 40, 2, 32, 24, 8, 64, 16, 8, 72, 8, 100, 5], strict=True),
+        *zip(CASES, [8, 16, 3, 128, 40, 2, 32, 24, 8, 64, 16, 8, 72, 8, 100, 5, 16, 8, 40, 8, 200, 3], strict=True),
         *[("8B gate and up", 1024), ("8B down", 500), ("5 groups", 130), ("groups of 96", 24), ("int8 head", 256)],
         *[("FP8", 192), *((name, 32) for name in EXTREMES)],
     ],
@@ -123,7 +129,7 @@ def expert_stacks(levels, hidden, width, group_size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("levels", ["int4", "fp8"])
+@pytest.mark.parametrize("levels", ["int4", "fp4", "fp8"])
 def test_one_tokens_experts(levels):
     (gate, up, _), chosen = expert_stacks(levels, 768, 192, 64), np.int32([5, 0, 3])
     x = support.normal(np.random.default_rng(0), (3, 768), "float32")
@@ -144,6 +150,7 @@ def on_gpu(*case):
         on_gpu("int4", 8, 2048, 768, 128),
         on_gpu("int4", 700, 384, 320, 64),
         on_gpu("int8", 50, 640, 384, 128),
+        on_gpu("fp4", 20, 512, 256, 16),
         on_gpu("fp8", 300, 256, 192, 32),
     ],
 )
@@ -166,7 +173,15 @@ def test_several_tokens_interpreted(levels):
 
 
 @pytest.mark.parametrize(
-    ("name", "tokens"), [("5 groups", 1), ("FP8 with offsets", 1), ("9 groups of 64", 8), ("the least", 140)]
+    ("name", "tokens"),
+    [
+        ("5 groups", 1),
+        ("FP8 with offsets", 1),
+        ("9 groups of 64", 8),
+        ("the least", 140),
+        ("NVFP4, a short row", 1),
+        ("MXFP4", 8),
+    ],
 )
 def test_lowers(name, tokens):
     support.lower_for_cuda(kernel("bfloat16"), CASES[name].operands(tokens, "bfloat16"))
@@ -175,7 +190,7 @@ def test_lowers(name, tokens):
 @pytest.mark.parametrize(
     ("tokens", "changes", "reason"),
     [
-        (1, {"weights": Case("int4", 8, 64, 4).stack()}, "multiple of 32 in a group and of 64 in a row, got 16 and 64"),
+        (1, {"weights": Case("int4", 8, 64, 8).stack()}, "multiple of 16 in a group and of 64 in a row, got 8 and 64"),
         (2, {"gate": Case("int8", 8, 64, 1).stack()}, "a gate must be stored as its weights are"),
         (1, {"weights": Matrix(np.ones((2, 8, 64), np.int8), np.ones((2, 8, 3)))}, "divide its 64 columns"),
         (1, {"weights": Matrix(np.ones((2, 8, 64), np.int8), np.ones((2, 9, 1)))}, "scales and offsets must have"),

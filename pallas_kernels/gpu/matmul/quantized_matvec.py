@@ -42,9 +42,11 @@ selp.f32 low, $2, $1, odd; selp.f32 high, $4, $3, odd; selp.f32 $0, high, low, l
 
 
 class _Operand(NamedTuple):
-    digits: jax.Array
+    """For whole spans, or if the cut is `halved` for each half of them, with zeros in the other."""
+
+    digits: list[jax.Array]
     """`[spans, 2, columns]`, with each word's columns in the order of its pairs."""
-    sums: jax.Array | None
+    sums: Sequence[jax.Array | None]
     """Of each span, if an offset is to multiply them."""
 
 
@@ -58,8 +60,12 @@ class QuantizedTiles:
     def operand(self, part_smem: Ref) -> _Operand:
         spans, layout = self._steps * SPANS_AT_ONCE, self._digits_layout
         x = layouts.load(part_smem.reshape(spans, self._span), layout.reduce(1))
-        digits = _digits(layouts.spread(x, (0, 2), (spans, 2, self._span), layout), layout, self._word)
-        return _Operand(digits, self._span_sums(digits, None) if unpack.needs_sums(self.cut) else None)
+        halves = [layouts.spread(x, (0, 2), (spans, 2, self._span), layout)]
+        if self.cut.halved:
+            is_first = plgpu.broadcasted_iota(jnp.int32, halves[0].shape, 2, layout=layout) < self._span // 2
+            halves = [jnp.where(is_first, halves[0], 0.0), jnp.where(is_first, 0.0, halves[0])]
+        digits = [_digits(half, layout, self._word) for half in halves]
+        return _Operand(digits, self._span_sums(digits, None) if unpack.needs_sums(self.cut) else [None] * len(digits))
 
     def zeros(self) -> jax.Array:
         return layouts.full((TILE_ROWS, SPANS_AT_ONCE), 0, _SPANS.reduce(1))
@@ -69,40 +75,43 @@ class QuantizedTiles:
         shape = (TILE_ROWS, self._steps, SPANS_AT_ONCE)
         row, step, span = (plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=_SPANS) for axis in range(3))
         span += (tile * self._steps + step) * SPANS_AT_ONCE
-        group = lax.div(span, cut.group_size // self._span)
-        place = row * cut.groups + jnp.minimum(group, cut.groups - 1)
-        scaling = [layouts.gather(ref, place, _SPANS).astype(jnp.float32) for ref in scaling_smem]
-        products = self._word.scaled(self._span_sums(x.digits, levels_smem), x.sums, scaling)
-        if cut.padded_columns > cut.columns:
-            products = jnp.where(group < cut.groups, products, 0.0)
-        return sums + products.sum(axis=1)
+        halves = len(x.digits)
+        for half, products in enumerate(self._span_sums(x.digits, levels_smem)):
+            group = lax.div(span * halves + half, cut.group_size * halves // self._span)
+            place = row * cut.groups + jnp.minimum(group, cut.groups - 1)
+            scaling = [layouts.gather(ref, place, _SPANS).astype(jnp.float32) for ref in scaling_smem]
+            products = self._word.scaled(products, x.sums[half], scaling)
+            if cut.padded_columns > cut.columns:
+                products = jnp.where(group < cut.groups, products, 0.0)
+            sums += products.sum(axis=1)
+        return sums
 
     def totals(self, sums: Sequence[jax.Array]) -> list[jax.Array]:
         for i, by_lane in enumerate(sums):
             layouts.store(self.partial_smem.at[i], by_lane * (1 / unpack.PRODUCT_UNIT))
         return [layouts.load(self.partial_smem.at[i], _ACROSS_WARPS).sum(axis=1) for i in range(len(sums))]
 
-    def _span_sums(self, digits: jax.Array, levels_smem: Ref | None) -> jax.Array:
-        """Of the levels times the vector, `_SPANS`. Without levels, of the vector alone."""
+    def _span_sums(self, digits: list[jax.Array], levels_smem: Ref | None) -> list[jax.Array]:
+        """Of the levels times each of the vectors, `_SPANS`. Without levels, of the vectors alone."""
         cut, word = self.cut, self._word
         refs = [] if levels_smem is None else [levels_smem]
         ref_types = [addresses.ref_type(cut.dtype, cut.swizzle)] * len(refs)
-        shape = (TILE_ROWS, self._steps, SPANS_AT_ONCE)
+        result = plgpu.ShapeDtypeStruct((TILE_ROWS, self._steps, SPANS_AT_ONCE), jnp.float32, _SPANS)
 
         @plgpu.inline_mgpu(
-            arg_types=(self._digits_layout, ref_types), return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, _SPANS)
+            arg_types=([self._digits_layout] * len(digits), ref_types), return_type=[result] * len(digits)
         )
-        def span_sums(_: Any, digits: mgpu.FragmentedArray, refs: list[ir.Value]) -> mgpu.FragmentedArray:
+        def span_sums(_: Any, digits: list[mgpu.FragmentedArray], refs: list[ir.Value]) -> list[mgpu.FragmentedArray]:
             f32, ones = ir.F32Type.get(), [unpack.constant(word.ones)] * 4
-            sums = mgpu.FragmentedArray.splat(mgpu.c(0, f32), shape, _SPANS.to_mgpu())
+            sums = [mgpu.FragmentedArray.splat(mgpu.c(0, f32), result.shape, _SPANS.to_mgpu()) for _ in digits]
             tile = SharedTile.of(refs[0], cut.swizzle) if refs else None
-            by_step = digits.registers.reshape(self._steps, -1)
-            for step, index in enumerate(np.ndindex(sums.registers.shape)):
-                chunks = [
-                    (_load_chunk(tile, cut, step, chunk) if tile else ones, words(x))
-                    for chunk, x in enumerate(by_step[step])
-                ]
-                sums.registers[index] = vector.from_elements(ir.VectorType.get((1,), f32), [_dot(chunks, word)])
+            for step, index in enumerate(np.ndindex(sums[0].registers.shape)):
+                chunks = range(cut.span_bytes // CHUNK_BYTES)
+                levels = [_load_chunk(tile, cut, step, chunk) if tile else ones for chunk in chunks]
+                for own, x in zip(sums, digits, strict=True):
+                    pairs = map(words, x.registers.reshape(self._steps, -1)[step])
+                    total = _dot(list(zip(levels, pairs, strict=True)), word)
+                    own.registers[index] = vector.from_elements(ir.VectorType.get((1,), f32), [total])
             return sums
 
         return span_sums(digits, refs)

@@ -133,7 +133,7 @@ def _weights(tile: QuantizedTile, start: int, channels: int, dtype: DTypeLike) -
     size = math.gcd(channels, tile.cut.group_size)
     groups = [tile.scaling(first) for first in range(start, start + channels, size)]
     if tile.cut.packing == 2:
-        weights = _of_nibbles(tile.stored(start, channels, _BY_QUAD), groups)
+        weights = _of_nibbles(tile.stored(start, channels, _BY_QUAD), groups, tile.cut.fp4)
         return (weights * (1 / PRODUCT_UNIT) if widened_unit(tile.cut, dtype) == 1 else weights).astype(dtype)
     if card.current().version < (9, 0):
         levels = widen.widen_pairs(tile.stored(start, channels, PRODUCT), PRODUCT)
@@ -147,15 +147,18 @@ def _weights(tile: QuantizedTile, start: int, channels: int, dtype: DTypeLike) -
     return (jnp.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]).astype(dtype)
 
 
-def _of_nibbles(stored: jax.Array, groups: list[list[jax.Array]]) -> jax.Array:
+def _of_nibbles(stored: jax.Array, groups: list[list[jax.Array]], fp4: bool) -> jax.Array:
     """The weights of 4-bit levels, in `PRODUCT_UNIT`, for a mask and a multiply-add each.
 
-    A masked word is a tiny float32 as it stands, and the scale is made larger to meet it.
+    A masked word is a tiny float32 as it stands, and the scale is made larger to meet it. FP4's bits are first
+    moved, as in `unpack`.
     """
     blocks, steps = len(stored) // 64, stored.shape[1] // 8
     result = plgpu.ShapeDtypeStruct((len(stored), 16 * steps), jnp.float32, PRODUCT)
-    sizes = [PRODUCT_UNIT / 2.0 ** (4 * i - 149) for i in range(4)]
-    each = (f"and.b32 level, own, {15 << 4 * i}; fma.rn.f32 ${i}, level, ${7 + i}, $11;" for i in range(4))
+    sizes = [PRODUCT_UNIT / 2.0 ** (-126 if fp4 else 4 * i - 149) for i in range(4)]
+    moved = "mul.lo.u32 level, level, {}; and.b32 level, level, 0x81c00000;" * fp4
+    levels = (f"and.b32 level, own, {15 << 4 * i}; {moved.format((1 << 28 | 1 << 22) >> 4 * i)}" for i in range(4))
+    each = (f"{level} fma.rn.f32 ${i}, level, ${7 + i}, $11;" for i, level in enumerate(levels))
     ptx = f"{{ .reg .b32 own, level; prmt.b32 own, $4, $5, $6; {' '.join(each)} }}"
 
     @plgpu.inline_mgpu(arg_types=(_BY_QUAD, jax.tree.map(lambda _: _BY_FEATURE, groups)), return_type=result)

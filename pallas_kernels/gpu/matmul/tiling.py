@@ -29,11 +29,12 @@ class Cut:
     groups: int
     scaling: tuple[jnp.dtype, ...]
     """The types of the scales and of the offsets, as far as the matrix has them."""
+    fp4: bool = False
 
     @staticmethod
     def of(matrix: Matrix) -> "Cut":
         scaling = tuple(jnp.dtype(array.dtype) for array in matrix.scaling)
-        return Cut(jnp.dtype(matrix.values.dtype), matrix.packing, matrix.shape[-1], matrix.groups, scaling)
+        return Cut(jnp.dtype(matrix.values.dtype), matrix.packing, matrix.shape[-1], matrix.groups, scaling, matrix.fp4)
 
     @property
     def group_size(self) -> int:
@@ -64,8 +65,15 @@ class Cut:
         return self.tiles * self.tile_columns
 
     @property
+    def halved(self) -> bool:
+        """Whether a group may end in the middle of a chunk, as one of 16 levels of 4 bits does."""
+        return self.row_bytes // self.groups % CHUNK_BYTES != 0
+
+    @property
     def span_bytes(self) -> int:
-        """A span is a run of levels within one group, which are summed before they are scaled."""
+        """A span is a run of levels within one group, which are summed before they are scaled; or two, if `halved`."""
+        if self.halved:
+            return CHUNK_BYTES
         return math.gcd(self.row_bytes // self.groups, self.tile_row_bytes // SPANS_AT_ONCE, _WIDEST_SPAN_BYTES)
 
     @property

@@ -35,7 +35,7 @@ class PackedWord(NamedTuple):
 
     @staticmethod
     def of(cut: Cut) -> "PackedWord":
-        return _WORDS[cut.dtype.name]
+        return _WORDS["fp4" if cut.fp4 else cut.dtype.name]
 
     @property
     def factors(self) -> list[float]:
@@ -79,7 +79,14 @@ def _fp8(shift: int) -> str:
     and.b32 signs, signs, 0x80008000; and.b32 sizes, sizes, 0x07f007f0; or.b32 $0, signs, sizes; }}"""
 
 
+def _fp4(shift: int, place: int) -> str:
+    """A product copies each level to two places: one puts its sign on top, and one its other bits as `_fp8` does."""
+    copies = (1 << 12 | 1 << 6) >> place
+    return f"{_masked(shift, 0x000F000F << place)} mul.lo.u32 $0, $0, {copies}; and.b32 $0, $0, 0x81c081c0;"
+
+
 _WORDS = {
+    "fp4": PackedWord([_fp4(shift, place) for shift in (0, 8) for place in (0, 4)], [2.0**-126] * 4, ones=0x22222222),
     "uint8": PackedWord(
         [_masked(shift, mask) for shift in (0, 8) for mask in (0x000F000F, 0x00F000F0)],
         units=[2.0**-133, 2.0**-129] * 2,

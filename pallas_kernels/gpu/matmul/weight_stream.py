@@ -28,7 +28,8 @@ from pallas_kernels.gpu.tiles import TILE_ROWS
 
 def _stay_unwidened(cut: Cut, rows: int, dtype: DTypeLike) -> bool:
     """With more rows `mma.sync` would be the limit, and widened weights can go through the faster `wgmma`."""
-    return bool(cut.scaling) and rows <= (16 if card.current().has_wgmma else 32) and dtype == jnp.bfloat16
+    has_whole_chunks = bool(cut.scaling) and not cut.halved
+    return has_whole_chunks and rows <= (16 if card.current().has_wgmma else 32) and dtype == jnp.bfloat16
 
 
 def _tokens_swizzle(cut: Cut, rows: int, dtype: DTypeLike) -> int:
