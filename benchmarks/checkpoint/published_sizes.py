@@ -56,7 +56,7 @@ def write_gguf(path: Path) -> None:
     writer.add_head_count_kv(config.num_kv_heads)
     for name, shape in tensor_shapes(config).items():
         kind = q4_k_m_type(name, config.num_layers) if len(shape) == 2 else gguf.GGMLQuantizationType.F32
-        data = np.broadcast_to(np.uint8(17), gguf.quant_shape_to_byte_shape(shape, kind))
+        data = np.zeros(gguf.quant_shape_to_byte_shape(shape, kind), np.uint8)
         writer.add_tensor(str(names.get_name(name, try_suffixes=[".weight"])), data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
