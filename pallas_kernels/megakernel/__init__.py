@@ -18,10 +18,19 @@ def decode_token(
 
     A hybrid also needs its `recurrent` state. An id outside the vocabulary gives NaN logits.
     """
+    return decode_and_record(weights, token, stack, position, recurrent, record=False)[:3]
+
+
+def decode_and_record(
+    weights: Weights, token: ArrayLike, stack: KeyValues, position: Position, recurrent: Recurrent | None, record: bool
+) -> tuple[Float32[Array, "1 vocab"], KeyValues, Recurrent | None, Float32[Array, "layers hidden"] | None]:
+    """With `record`, it also gives the residual stream after each layer, as a draft wants it."""
     from pallas_kernels.megakernel import kernel
 
     uses_kernel("decode_token (the megakernel)", "pallas", limits.unsupported_rotation(position.rotated_dim), None)
     stack, _ = operands.as_stack(stack, layer=0)
     weights.check(stack, recurrent)
     position.check(stack.batch, 1, stack.keys.shape[-1])
-    return kernel.decode_token(weights, operands.per_row("token", token, stack.batch), stack, recurrent, position)
+    return kernel.decode_token(
+        weights, operands.per_row("token", token, stack.batch), stack, recurrent, position, record=record
+    )

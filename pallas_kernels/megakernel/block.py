@@ -30,11 +30,18 @@ class Block:
     """Each of a block's two warpgroups makes its own, with its own end of the ring."""
 
     def __init__(
-        self, plan: Plan, weights_gmem: Weights, embedded_gmem: Ref, mail_gmem: Ref, logits_gmem: Ref, smem: Scratch
+        self,
+        plan: Plan,
+        weights_gmem: Weights,
+        embedded_gmem: Ref,
+        mail_gmem: Ref,
+        logits_gmem: Ref,
+        streams_gmem: Ref,
+        smem: Scratch,
     ) -> None:
         self.plan, self.smem = plan, smem
         self.weights: Any = weights_gmem  # Its leaves are refs, and the plan has settled which parts it has.
-        self.embedded_gmem, self.logits_gmem = embedded_gmem, logits_gmem
+        self.embedded_gmem, self.logits_gmem, self.streams_gmem = embedded_gmem, logits_gmem, streams_gmem
         self.index = lax.axis_index("block")
         self.mail = mailbox.boxes(mail_gmem, box_shapes(plan))
         self.ring = Ring(smem.barriers, copies=2 + len(smem.scales), in_flight=plan.tiles_in_flight)
@@ -118,6 +125,13 @@ class Block:
 
     def send_residual(self, to: Ref, layer: jax.Array) -> None:
         self._each_residual_band(lambda rows: self.send(to, rows, self._residual(rows), layer))
+
+    def record_residual(self, layer: jax.Array) -> None:
+        """If the caller wants it. No block waits for this."""
+        if self.streams_gmem is not None:
+            self._each_residual_band(
+                lambda rows: layouts.store(self.streams_gmem.at[layer, rows], self._residual(rows))
+            )
 
     @jax.named_scope("head")
     def unembed(self, x: Vector) -> None:

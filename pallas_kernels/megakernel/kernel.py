@@ -44,6 +44,7 @@ def _compute(block: Block, attention: AttentionShare, delta_net: DeltaNetShare, 
         block.by_kind(layer, functools.partial(run_attention, x, layer), functools.partial(run_delta_net, x, layer))
         x = block.receive_normed(mail["mlp_input"], layer, w.mlp_gain.at[layer])
         (run_mixture if w.experts else run_mlp)(x, layer)
+        block.record_residual(layer)
 
     def run_attention(x: Vector, layer: Array, index: Array) -> None:
         block.project("qkv", index, x, [w.qkv], bias=w.qkv_bias, to=mail["qkv"])
@@ -115,13 +116,13 @@ def _kernel(
     cache_gmem: KeyValues,
     mail_gmem: Ref,
     state_gmem: Ref,
-    results_gmem: tuple[Ref, Ref],
+    results_gmem: tuple[Ref, Ref, Ref],
     smem: Scratch,
 ) -> None:
-    logits_gmem, new_past_gmem = results_gmem
+    logits_gmem, new_past_gmem, streams_gmem = results_gmem
 
     def play(role: Callable[[Block, AttentionShare, Any, Any], None]) -> None:
-        block = Block(plan, weights_gmem, embedded_gmem, mail_gmem, logits_gmem, smem)
+        block = Block(plan, weights_gmem, embedded_gmem, mail_gmem, logits_gmem, streams_gmem, smem)
         attention = AttentionShare(block, position_gmem, cache_gmem)
         delta_net = weights_gmem.delta_net and DeltaNetShare(
             block, past_gmem, new_past_gmem, state_gmem, attention.writes
@@ -139,7 +140,8 @@ def decode_token(
     recurrent: Recurrent | None,
     position: Position,
     tuning: Tuning | None = None,
-) -> tuple[Float32[Array, "1 vocab"], KeyValues, Recurrent | None]:
+    record: bool = False,
+) -> tuple[Float32[Array, "1 vocab"], KeyValues, Recurrent | None, Float32[Array, "layers hidden"] | None]:
     past, matrices = (recurrent.conv, recurrent.state) if recurrent else (None, None)
     if recurrent:
         *_, key_dim, value_dim = recurrent.state.shape
@@ -150,7 +152,8 @@ def decode_token(
         events = TRACE_EVENTS_PER_LAYER * (weights.layers + 1)
         params = params.replace(profile_dir=plan.tuning.trace_folder, profile_space=events // 2)
     logits_type = jax.ShapeDtypeStruct((1, weights.head.shape[0]), jnp.float32)
-    result_types = (logits_type, None if past is None else jax.ShapeDtypeStruct(past.shape, past.dtype))
+    streams_type = jax.ShapeDtypeStruct((weights.layers, weights.head.shape[1]), jnp.float32) if record else None
+    result_types = (logits_type, None if past is None else jax.ShapeDtypeStruct(past.shape, past.dtype), streams_type)
     kernel = plgpu.kernel(
         functools.partial(_kernel, plan),
         out_type=[result_types],
@@ -165,7 +168,7 @@ def decode_token(
     in_bands = {path: Bands.of(matrix).in_boxes() for path, matrix in weights.matrices.items()}
     inputs = (weights.with_matrices(in_bands | {"embedding": None}), Matrix.of(weights.embedding).lookup(token[0]))
     mail = mailbox.empty(box_shapes(plan))
-    (logits, past), stack, _, matrices = cache_tiles.updating(
+    (logits, past, streams), stack, _, matrices = cache_tiles.updating(
         stack, lambda *refs: kernel(*inputs, position, past, *refs)[0], result_types, mail, matrices
     )
-    return logits, stack, recurrent and Recurrent(past, matrices)
+    return logits, stack, recurrent and Recurrent(past, matrices), streams

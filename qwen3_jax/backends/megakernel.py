@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels import KeyValues, Position, Weights, decode_token
+from pallas_kernels import KeyValues, Position, Weights
 from pallas_kernels.gpu import card, limits
 from pallas_kernels.gpu.card import Card
+from pallas_kernels.megakernel import decode_and_record
 from pallas_kernels.megakernel.plan import Tuning, make_plan
 from pallas_kernels.megakernel.weights import DeltaNetWeights, ExpertWeights
 from qwen3_jax.cache import Cache
@@ -21,10 +22,13 @@ from qwen3_jax.model.parameters.paths import has_mixed, is_quantized
 
 
 def run(
-    model: Decoder, token: Int32[Array, " 1"], position: Position, cache: Cache
-) -> tuple[Float32[Array, "1 vocab"], Cache]:
-    logits, kv, recurrent = decode_token(weights_of(model, cache), token, cache.kv, position, cache.recurrent)
-    return logits, dataclasses.replace(cache, kv=kv, recurrent=recurrent)
+    model: Decoder, token: Int32[Array, " 1"], position: Position, cache: Cache, record: bool
+) -> tuple[Float32[Array, "1 1 vocab"], Cache, Float32[Array, "layers 1 1 hidden"] | None]:
+    """With `record`, it also gives the residual streams."""
+    arguments = weights_of(model, cache), token, cache.kv, position, cache.recurrent
+    logits, kv, recurrent, streams = decode_and_record(*arguments, record)
+    after = dataclasses.replace(cache, kv=kv, recurrent=recurrent)
+    return logits[None], after, None if streams is None else streams[:, None, None]
 
 
 def why_unsupported(model: Decoder, batch: int, records: bool) -> str | None:

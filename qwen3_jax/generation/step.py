@@ -102,16 +102,17 @@ def _step(
     time, counts = tokens.shape[1], counts.astype(jnp.int32)
     context = Context.after(model.config, cache, counts, time, model.compute(backend.implementation))
     recorded: Activations = {}
-    if backend.name == "megakernel" and tokens.size == 1 and head and not (record or layers):
-        logits, after = megakernel.run(model, tokens[0], context.position, cache)
-        x = logits[None]
+    streams: Any
+    if backend.name == "megakernel" and tokens.size == 1 and head and not record:
+        x, after, streams = megakernel.run(model, tokens[0], context.position, cache, record=bool(layers))
     else:
         last = model.config.num_layers - 1
         inner = ("residual",) if set(layers) - {last} else ()  # To record is to keep the stream of every layer.
         x, after, recorded = model.run_layers(model.embed(tokens), context, cache, record=record + inner)
-        if layers:
-            recorded[FOR_DRAFT] = residuals_of(model, recorded.pop("residual") if inner else {last: x}, layers)
+        streams = recorded.pop("residual") if inner else {last: x}
         x = model.unembed(x, implementation=backend.implementation) if head else x
+    if layers:
+        recorded[FOR_DRAFT] = residuals_of(model, streams, layers)
     return Stepped(x, dataclasses.replace(after, lengths=cache.lengths + counts), recorded)
 
 

@@ -13,6 +13,7 @@ from benchmarks.random_drafts import random_dflash
 from qwen3_jax.backends import Backend
 from qwen3_jax.generation import loop
 from qwen3_jax.generation.speculation.draft import Passage, Text
+from qwen3_jax.generation.step import FOR_DRAFT, step
 from tests.generation.speculation import support
 from tests.model.family import shapes
 from tests.pallas_kernels.support import relative_error
@@ -107,6 +108,18 @@ def test_the_engine_drafts_for_many_rows_with_grammars_or_none(kind):
         assert 0 < sum(each.accepted_tokens for each in results) < sum(each.drafted_tokens for each in results)
         found = [[token.logprob for token in each.logprobs] for each in results]
         assert_logprobs_of_one_pass(model, prompts, [each.tokens for each in results], found)
+
+
+@pytest.mark.parametrize("config", [DENSE, shapes.WIDE_HYBRID], ids=["dense", "hybrid with experts"])
+def test_the_megakernel_gives_a_draft_the_residual_streams(config):
+    model, layers = qj.random_model(config, dtype="bfloat16"), tuple(range(config.num_layers))
+
+    @jax.jit(static_argnums=1)
+    def streams(model, backend):
+        return step(model, backend, np.int32([[7]]), np.int32([1]), model.init_cache(1, 64), layers=layers).recorded
+
+    ours, plain = (np.asarray(streams(model, Backend(name))[FOR_DRAFT]) for name in ("megakernel", "xla"))
+    assert relative_error(ours, plain) < 0.03
 
 
 def test_the_engine_drafts_across_the_edges_of_pages():
