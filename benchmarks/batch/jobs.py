@@ -1,6 +1,6 @@
 """`qwen3-jax batch` on the tests' toy model: killed at random, ten times as long, and on Ray with a worker killed.
 
-python -m benchmarks.batch.jobs [kills] [scale] [ray] [--lines N]
+python -m benchmarks.batch.jobs {kills,scale,ray}... [--lines N]
 
 Each part's answers must be those of one unbroken run. It needs Linux, and for `ray` the extra of that name.
 """
@@ -51,13 +51,14 @@ class Job:
         return time.perf_counter() - self.started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
-def write_requests(path: Path, count: int) -> Path:
+def write_requests(path: Path, count: int, *, light: bool) -> Path:
+    """Texts and chats by turns, or if `light`, only texts that get one token."""
     with path.open("w") as file:
         for index in range(count):
-            body = {"messages": [{"role": "user", "content": str(index)}]}
-            line = (
-                {"method": "POST", "url": "/v1/chat/completions", "body": body} if index % 2 else {"prompt": f"{index}"}
-            )
+            line: dict = {"prompt": str(index), "max_tokens": 1} if light else {"prompt": str(index)}
+            if index % 2 and not light:
+                body = {"messages": [{"role": "user", "content": str(index)}]}
+                line = {"method": "POST", "url": "/v1/chat/completions", "body": body}
             print(json.dumps({"custom_id": f"request-{index}"} | line), file=file)
     return path
 
@@ -69,8 +70,9 @@ def choices(path: Path, count: int) -> dict[str, object]:
     return dict(pairs)
 
 
-def unbroken(folder: Path, count: int) -> tuple[Path, Path]:
-    requests, answers = write_requests(folder / f"in-{count}.jsonl", count), folder / f"out-{count}.jsonl"
+def unbroken(folder: Path, count: int, *, light: bool = False) -> tuple[Path, Path]:
+    name = f"{'light' if light else 'mixed'}-{count}"
+    requests, answers = write_requests(folder / f"{name}.jsonl", count, light=light), folder / f"{name}.out.jsonl"
     job = Job(requests, answers)
     job.wait_for(1)
     (clock_before, cpu_before), (clock, cpu, memory) = job.spent(), job.finish()
@@ -109,6 +111,12 @@ def on_ray(requests: Path, size: int) -> Path:
     return answers
 
 
+def compare(part: str, got: dict[str, object], want: dict[str, object]) -> None:
+    different = [id for id in want if got[id] != want[id]]
+    assert not different, f"{part}: other answers for {different}"
+    print(f"{part}: each id once, with the answers of the unbroken run")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=["kills", "scale", "ray"])
@@ -117,18 +125,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = toy.write_checkpoint(Path(name))
         os.environ["XDG_CACHE_HOME"] = name
-        unbroken(folder, 1000)  # It compiles what the later runs then find.
-        requests, answers = unbroken(folder, options.lines)
-        want = choices(answers, options.lines)
-        for part in options.parts:
-            if part == "scale":
-                got = choices(unbroken(folder, 10 * options.lines)[1], 10 * options.lines)
-            else:
-                run = with_kills if part == "kills" else on_ray
-                got = choices(run(requests, answers.stat().st_size), options.lines)
-            different = [id for id in want if got[id] != want[id]]
-            assert not different, f"{part}: other answers for {different}"
-            print(f"{part}: each id once, with the answers of the unbroken run")
+        if "scale" in options.parts:
+            unbroken(folder, 1000, light=True)  # It compiles what the later runs then find.
+            few, many = (choices(unbroken(folder, n, light=True)[1], n) for n in (options.lines, 10 * options.lines))
+            compare("scale", many, few)
+        if broken := [part for part in options.parts if part != "scale"]:
+            requests, answers = unbroken(folder, options.lines)
+            for part in broken:
+                again = (with_kills if part == "kills" else on_ray)(requests, answers.stat().st_size)
+                compare(part, choices(again, options.lines), choices(answers, options.lines))
 
 
 if __name__ == "__main__":

@@ -79,6 +79,7 @@ GROUPS = {
         Job("text.lone_stream", (), 4.2),
         Job("peer.mixed", ("0.6b", 30), 2),
     ],
+    "job": [Job("batch_job.mixed", ("0.6b",), 26.5), Job("batch_job.mixed", ("8b",), 77)],
     "serving": [Job("serving.mixed", (), 26.5), Job("serving.one_stream", (), 6), Job("serving.constrained", (), 8)],
     "traffic": [Job("traffic.server", ("8b", "fp8"), 40)],
     "speculation": [
