@@ -1,11 +1,12 @@
 """Fits the two costs in a device's profile by which drafts are planned, from the times of steps with several tokens.
 
-    python benchmarks/step_costs.py [--model qwen3-8b] [--dtype bfloat16] [--quantize int4] [--tokens 4 8 16 ...]
+    python benchmarks/step_costs.py [--model qwen3-8b] [--layers N] [--quantize int4] [--tokens 4 8 16 ...]
 
 Both are in bytes for each weight, at the speed at which a step of one token reads them. The weights are random.
 """
 
 import argparse
+import dataclasses
 import time
 
 import jax
@@ -15,9 +16,12 @@ from jax import lax
 import qwen3_jax as qj
 from pallas_kernels.common.device import profile
 from qwen3_jax.backends import choose_backend
+from qwen3_jax.config import named_config
 from qwen3_jax.generation.speculation.costs import weights_in
 from qwen3_jax.generation.step import step
 from qwen3_jax.model.footprint import read_by_a_step, step_weight_bytes
+from qwen3_jax.model.parameters.paths import by_path, nested
+from qwen3_jax.quantization.scheme import is_matrix
 
 CONTEXT = 128
 
@@ -45,13 +49,18 @@ def step_seconds(model: qj.Decoder, tokens: int, repeats: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="qwen3-0.6b" if profile().is_cpu else "qwen3-8b")
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--layers", type=int, help="fewer than the model has, to save time")
     parser.add_argument("--quantize")
     parser.add_argument(
         "--tokens", type=int, nargs="+", default=[profile().few_tokens * n // 16 for n in (2, 4, 8, 16, 32)]
     )
     options = parser.parse_args()
-    model = qj.random_model(options.model, dtype=options.dtype, quantize=options.quantize)
+    config = named_config(options.model)
+    config = dataclasses.replace(config, num_layers=options.layers or config.num_layers)
+    model = qj.random_model(config, dtype="bfloat16", quantize=options.quantize)
+    if profile().is_cpu:  # As `qj.load` leaves it there.
+        wide = {path: param.astype(np.float32) for path, param in by_path(model.params).items() if not is_matrix(path)}
+        model = model.with_params(nested(by_path(model.params) | wide))
     one, *several = (step_seconds(model, n, 1 if profile().is_cpu else 20) for n in (1, *options.tokens))
     bytes_per_weight = step_weight_bytes(model) / read_by_a_step(model.config, model.params, 1, weights_in)
     beyond = (np.array(several) / one - 1) * bytes_per_weight

@@ -10,6 +10,7 @@ import pytest
 import qwen3_jax as qj
 from qwen3_jax.generation import loop
 from qwen3_jax.generation.sampling_params import SamplingParams, TableWidths, sampling_batch
+from qwen3_jax.generation.speculation.draft_length import Costs
 from tests.conftest import TINY
 from tests.generation.speculation import support
 from tests.model.family import shapes
@@ -133,7 +134,7 @@ def test_a_small_model_keeps_its_own_cache_right(target):
 
 
 def test_a_draft_that_is_never_right_is_soon_hardly_asked():
-    output = both("dense", model_of("dense"), wrong=1, costs=None)
+    output = both("dense", model_of("dense"), wrong=1, costs=Costs(np.float32(1.8), np.float32(0.2)))
     assert (output.drafted_tokens < NEW // 2).all()
 
 
