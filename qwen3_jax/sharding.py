@@ -243,6 +243,8 @@ def cache_specs(mesh: AnyMesh, tree: Any) -> Any:
         if isinstance(part, KeyValues) and part.page_table is not None:
             by_heads = part.map(lambda _: P(None, *batch_and_head_axes(mesh, 1)))
             return dataclasses.replace(by_heads, page_table=cast(Any, P()))
+        if isinstance(part, Recurrent) and part.places is not None:
+            return Recurrent(*cast(Any, [P(None, *batch_and_head_axes(mesh, 1))] * 2 + [P()]))
         return jax.tree.map(lambda leaf: P(None, *batch_and_head_axes(mesh, leaf.shape[1])), part)
 
     return jax.tree.map(specs, tree, is_leaf=lambda part: isinstance(part, KeyValues | Recurrent))

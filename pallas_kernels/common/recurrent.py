@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.common import operands
 
@@ -17,6 +17,8 @@ class Recurrent:
     conv: Float32[Array, "layers batch key_heads taps channels"]
     """The last inputs of the convolution, oldest first."""
     state: Float32[Array, "layers batch key_heads group key_dim value_dim"]
+    places: Int32[Array, " rows"] | None = None
+    """Which of the states each row of a step has, as `delta_step` takes them. Without these, each has its own."""
 
 
 class DeltaWeights(NamedTuple):

@@ -181,7 +181,9 @@ class EngineCore:
             return True
 
         programs = program_for(served, shape, sequences).result()
-        batch = batch or self.runner.new_batch(group, shape, programs, _in_rows(shape, sequences))
+        if batch is None:
+            in_rows = _in_rows(shape, sequences, self.runner.batches.get(group))
+            batch = self.runner.new_batch(group, shape, programs, in_rows)
         self._queue(sequences[0], self.runner.decode(batch, shape, programs, steps))
         return True
 
@@ -263,10 +265,15 @@ class EngineCore:
         self.reset()
 
 
-def _in_rows(shape: DecodeShape, sequences: list[Sequence]) -> ByRow:
+def _in_rows(shape: DecodeShape, sequences: list[Sequence], before: Batch | None) -> ByRow:
     if sequences[0].lockstep:
         by_row = {sequence.row: sequence for sequence in sequences}
         return [by_row.get(row) for row in range(shape.rows)]
+    if before and before.shape.rows == shape.rows and sequences[0].served.empty_state:  # A state stays in its row.
+        staying = {*sequences} & {*before.sequences}
+        joining = (sequence for sequence in sequences if sequence not in staying)
+        rows = before.sequences + [None] * (shape.rows - len(before.sequences))
+        return [sequence if sequence in staying else next(joining, None) for sequence in rows]
     # A GPU starts on the rows in order, and should not be left with a long one at the end.
     return [*sorted(sequences, key=lambda sequence: -sequence.computed)]
 

@@ -15,6 +15,7 @@ from qwen3_jax.engine import programs
 from qwen3_jax.engine.sequence import Sequence
 from qwen3_jax.engine.served_model import ServedModel
 from qwen3_jax.engine.shapes import DecodeShape, PrefillShape, Shape
+from qwen3_jax.engine.sizes import MOST_HYBRID_PROMPTS
 from qwen3_jax.generation.results import FinishReason, Output
 from qwen3_jax.generation.sampling_params import LogitsFn, SamplingBatch, SamplingParams, sampling_batch
 from qwen3_jax.generation.speculation.draft_length import Pace
@@ -111,10 +112,19 @@ def empty_output(served: ServedModel, shape: DecodeShape) -> Output:
     return served.place(programs.empty_output(shape, served.model.config.vocab_size, np.zeros))
 
 
-def states(served: ServedModel, shape: Shape, sequences: ByRow) -> list[Any]:
-    """Each row's `RowState`, or the future of it, if there are any."""
+def state_owners(served: ServedModel, shape: PrefillShape, sequences: ByRow) -> tuple[ByRow, np.ndarray | None]:
+    """Whose states a prefill takes, and which of them each row has, unless each has its own."""
+    if not served.empty_state or shape.rows == 1 or served.edits_by_row:
+        return _padded(shape, sequences), None
+    owners: ByRow = [*dict.fromkeys(filter(None, sequences))]
+    places = np.array([owners.index(each) if each else 0 for each in _padded(shape, sequences)], np.int32)
+    return owners + [None] * (min(shape.rows, MOST_HYBRID_PROMPTS) - len(owners)), places
+
+
+def states(served: ServedModel, sequences: ByRow) -> list[Any]:
+    """Each one's `RowState`, or the future of it, if there are any."""
     empty = served.empty_state
-    return [(each and each.recurrent) or empty for each in _padded(shape, sequences)] if empty else []
+    return [(each and each.recurrent) or empty for each in sequences] if empty else []
 
 
 def _logits_fn(shape: DecodeShape, sequences: list[Sequence]) -> LogitsFn:

@@ -16,17 +16,23 @@ from qwen3_jax.engine.compiling import abstract, compiled
 from qwen3_jax.engine.grammars import GrammarPrograms
 from qwen3_jax.engine.programs import Rows
 from qwen3_jax.engine.sequence import Sequence
-from qwen3_jax.engine.served_model import ServedModel
+from qwen3_jax.engine.served_model import RowState, ServedModel
 from qwen3_jax.engine.shapes import DecodeShape, Shape, can_run
 from qwen3_jax.generation.speculation.round import Masks
 
 AnyShape = TypeVar("AnyShape", bound=Shape)
 
 
+class StatePrograms(NamedTuple):
+    empty: Any
+    of_row: Callable[..., Any]
+    with_row: Callable[..., Any]
+
+
 class DecodePrograms(NamedTuple):
     first_rows: Callable[..., Any]
     count_tokens: Callable[..., Any]
-    row_states: Callable[..., Any] | None
+    states: StatePrograms | None
     catch_up: Callable[..., Any] | None
     step: Any
     """`decode`, or with a grammar `GrammarPrograms`."""
@@ -78,8 +84,9 @@ def _model_key(served: ServedModel) -> Hashable:
 
 
 def _prepare_prefill(served: ServedModel, shape: Any, _: list[Sequence]) -> Callable[[], Any]:
-    inputs = served.place((launch_inputs.adapters(served, shape, []), *launch_inputs.prompt_tokens(shape, [])))
-    arguments = abstract((_pool(served, shape), *inputs, launch_inputs.states(served, shape, [])))
+    owners, places = launch_inputs.state_owners(served, shape, [])
+    inputs = served.place((launch_inputs.adapters(served, shape, []), *launch_inputs.prompt_tokens(shape, []), places))
+    arguments = abstract((_pool(served, shape), *inputs, launch_inputs.states(served, owners)))
     with_model = _model_compiler(served, shape, shape.rows * shape.width)
     return functools.partial(with_model, programs.prefill, *arguments, donated=[1])
 
@@ -91,10 +98,10 @@ def _prepare_decode(served: ServedModel, shape: Any, sequences: list[Sequence]) 
     block = shape.rows, shape.draft_width + 1, -(-config.vocab_size // 32)
     masks = np.zeros(block[::2], np.uint32), Masks(np.zeros(block, np.uint32), np.zeros(shape.rows, np.int32))
     small = entries, masks if shape.grammar else None, np.int32(0), launch_inputs.adapters(served, shape, [])
-    entries, masks, steps, adapters = abstract(served.place(small))
+    entries, masks, number, adapters = abstract(served.place(small))
     params = abstract(launch_inputs.params(served, shape, [*sequences] if shape.logits_fn else []))
     output = abstract(launch_inputs.empty_output(served, shape)) if shape.grammar else None
-    states = abstract(launch_inputs.states(served, shape, []))
+    state = abstract(served.empty_state)
     by_row = launch_inputs.row_columns(shape, []), launch_inputs.texts(served, shape, []), launch_inputs.pace(shape, [])
     columns, texts, pace = abstract(served.place(by_row))
 
@@ -114,17 +121,23 @@ def _prepare_decode(served: ServedModel, shape: Any, sequences: list[Sequence]) 
             forward, choose, propose, check, with_model(grammars.conclude, *arguments, donated=[1, 2, 4])
         )
 
+    def for_states() -> StatePrograms:
+        empty = without_model(functools.partial(programs.empty_states, rows=shape.rows), state)
+        with_row = without_model(programs.with_row, empty.out_info, number, state, donate_argnums=0)
+        return StatePrograms(empty, without_model(programs.state_of_row, empty.out_info, number), with_row)
+
     def compile_all() -> DecodePrograms:
-        first_rows = without_model(functools.partial(programs.first_rows, config, draft), columns, states, texts, pace)
+        states = for_states() if state else None
+        arguments = columns, states.empty.out_info if states else RowState(None), texts, pace
+        first_rows = without_model(functools.partial(programs.first_rows, config, draft), *arguments, donate_argnums=1)
         rows = first_rows.out_info
         if shape.grammar:
             step = with_grammars(rows)
         else:
-            step = with_model(programs.decode, pool, rows, adapters, params, steps, donated=[1, 2])
+            step = with_model(programs.decode, pool, rows, adapters, params, number, donated=[1, 2])
         count_tokens = without_model(programs.count_tokens, rows.history, entries, donate_argnums=0)
-        row_states = without_model(programs.row_states, rows) if states else None
         catch_up = with_model(programs.catch_up, pool, rows, donated=[1, 2]) if pool.draft else None
-        return DecodePrograms(first_rows, count_tokens, row_states, catch_up, step)
+        return DecodePrograms(first_rows, count_tokens, states, catch_up, step)
 
     return compile_all
 

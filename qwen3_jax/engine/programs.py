@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int32
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Int32
 
 from pallas_kernels.common.recurrent import Recurrent
 from qwen3_jax.cache import Cache
@@ -43,6 +43,10 @@ class Rows(NamedTuple):
     drafting: Drafting | None
     """Without the draft's keys and values, which are in the pool."""
 
+    @property
+    def states(self) -> RowState:
+        return RowState(self.recurrent, self.drafting and self.drafting.cache.state)
+
 
 def prefill(
     shape: PrefillShape,
@@ -52,29 +56,32 @@ def prefill(
     tokens: Int32[Array, "rows width+1"],
     starts: Int32[Array, " rows"],
     counts: Int32[Array, " rows"],
+    places: Int32[Array, " rows"] | None,
     states: list[RowState],
 ) -> tuple[Pool, list[RowState], Array]:
     """Also gives a number for the host to wait for."""
     model, draft, state = model_of(constants, adapters), constants.draft, _concat_rows(states)
-    cache, draft_cache = _cache(shape, constants, pool, starts, state.recurrent), _draft_cache(pool, state.draft)
+    recurrent = state.recurrent and dataclasses.replace(state.recurrent, places=places)
+    cache, draft_cache = _cache(shape, constants, pool, starts, recurrent), _draft_cache(pool, state.draft)
     layers = draft.layers if draft else ()
     x, cache, recorded = step(model, shape.backend, tokens[:, :-1], counts, cache, head=False, layers=layers)
     if draft:
         passage = Passage(tokens, recorded.get(FOR_DRAFT), starts, counts)
         draft_cache = extend(draft, model, shape.backend, draft_cache, passage)
-    return _pool(cache, draft_cache), _split_rows(RowState(cache.recurrent, draft_cache.state)), x[0, 0, 0]
+    state = RowState(cache.recurrent and dataclasses.replace(cache.recurrent, places=None), draft_cache.state)
+    return _pool(cache, draft_cache), [state_of_row(state, row) for row in range(len(states))], x[0, 0, 0]
 
 
 def first_rows(
     config: ModelConfig,
     draft: Draft | None,
     columns: Int32[Array, "4 batch"],
-    states: list[RowState],
+    state: RowState,
     texts: Int32[Array, "batch capacity"] | None,
     pace: Pace,
 ) -> Rows:
     """`draft` needs no weights."""
-    (token, _, lengths, _), state, drafting = columns, _concat_rows(states), None
+    (token, _, lengths, _), drafting = columns, None
     if draft:
         text, draft_cache = Text(texts, lengths + 1, token), DraftCache(None, state.draft)
         drafting = Drafting.first(draft, config.hidden_size, text, pace, draft_cache)
@@ -82,8 +89,16 @@ def first_rows(
     return Rows(*columns, history, state.recurrent, drafting)  # type: ignore[call-arg]
 
 
-def row_states(rows: Rows) -> list[RowState]:
-    return _split_rows(RowState(rows.recurrent, rows.drafting and rows.drafting.cache.state))
+def empty_states(state: RowState, rows: int) -> RowState:
+    return map_rows(lambda axis, leaf: jnp.repeat(leaf, rows, axis).copy(), state)
+
+
+def state_of_row(states: RowState, row: ArrayLike) -> RowState:
+    return map_rows(lambda axis, leaf: lax.dynamic_index_in_dim(leaf, row, axis).copy(), states)
+
+
+def with_row(states: RowState, row: ArrayLike, state: RowState) -> RowState:
+    return map_rows(lambda axis, leaf, own: lax.dynamic_update_index_in_dim(leaf, own, row, axis), states, state)
 
 
 def count_tokens(history: History, entries: Int32[Array, "3 entries"]) -> History:
@@ -171,13 +186,6 @@ def rows_of(state: State, lengths: Array, recurrent: Recurrent | None, drafting:
 def _concat_rows(states: list[RowState]) -> RowState:
     """In new buffers."""
     return map_rows(lambda axis, *parts: jnp.concatenate(parts, axis).copy(), *states) if states else RowState(None)
-
-
-def _split_rows(batch: RowState) -> list[RowState]:
-    if not jax.tree.leaves(batch):
-        return []
-    by_leaf = map_rows(lambda axis, leaf: [part.copy() for part in jnp.split(leaf, leaf.shape[axis], axis)], batch)
-    return jax.tree.transpose(jax.tree.structure(batch), None, by_leaf)
 
 
 def _cache(shape: Shape, constants: Constants, pool: Pool, lengths: Array, recurrent: Recurrent | None) -> Cache:

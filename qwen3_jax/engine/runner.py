@@ -7,7 +7,7 @@ arrays and queues it, and the next one starts as soon as the last has ended.
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
@@ -86,41 +86,55 @@ class Runner:
     def prefill(self, shape: PrefillShape, program: Callable[..., Any], chunks: list[Chunk | None]) -> Launch:
         sequences: ByRow = [chunk and chunk.sequence for chunk in chunks]
         served = _served(sequences)
+        owners, places = launch_inputs.state_owners(served, shape, sequences)
         table, *inputs = served.place(
             (
                 launch_inputs.page_table(shape, sequences),
                 launch_inputs.adapters(served, shape, sequences),
                 *launch_inputs.prompt_tokens(shape, chunks),
+                places,
             )
         )
-        before, after = launch_inputs.states(served, shape, sequences), _new_states(served, sequences)
+        before, after = launch_inputs.states(served, owners), _new_states(served, owners)
 
         def run() -> Any:
             pages = self._pool.with_table(table)
             self._pool, states, done = program(served.constants[0], pages, *inputs, _results(before))
-            _fill(after, states)
+            for place, future in after.items():
+                future.set_result(states[place])
             return done
 
         return Launch(shape, sequences, 0, self._submit(run), time.perf_counter())
 
     def new_batch(self, group: Hashable, shape: DecodeShape, programs: DecodePrograms, sequences: ByRow) -> Batch:
         """No launch of the group, or with any of these, may be in flight."""
+        served, old = _served(sequences), self.batches.get(group)
+        if old and not (programs.states and old.shape.rows == shape.rows):
+            old = None
+        # The batch takes over the states of one of its size, in which those that stay in their rows are not moved.
+        staying = {new for new, before in zip(sequences, old.sequences if old else (), strict=False) if new is before}
         for other in [key for key, batch in self.batches.items() if key == group or {*batch.members} & {*sequences}]:
-            self.dissolve(other)
-        served = _served(sequences)
+            self.dissolve(other, staying)
         batch = self.batches[group] = Batch(shape, programs, sequences, launch_inputs.params(served, shape, sequences))
         columns, texts = served.place(
             (launch_inputs.row_columns(shape, sequences), launch_inputs.texts(served, shape, sequences))
         )
         entries = served.place(list(launch_inputs.history_entries(sequences)))
-        states, members = launch_inputs.states(served, shape, sequences), sequences.copy()
-        for sequence in filter(None, sequences):
+        members = sequences.copy()
+        joining = {row: each for row, each in enumerate(sequences) if each and each not in staying}
+        own_states, rows = launch_inputs.states(served, [*joining.values()]), _row_numbers(served, joining)
+        for sequence in joining.values():
             sequence.recurrent = None
             if sequence.matcher:
                 sequence.tell_matcher()
 
         def run() -> None:
-            batch.rows = programs.first_rows(columns, _results(states), texts, launch_inputs.pace(shape, members))
+            states = RowState(None)
+            if programs.states:
+                states = old.rows.states if old else programs.states.empty(served.empty_state)
+                for row, state in zip(rows, _results(own_states), strict=True):
+                    states = programs.states.with_row(states, row, state)
+            batch.rows = programs.first_rows(columns, states, texts, launch_inputs.pace(shape, members))
             for some in entries:
                 batch.rows = batch.rows._replace(history=programs.count_tokens(batch.rows.history, some))
 
@@ -162,10 +176,10 @@ class Runner:
         result = self._submit(run_with_grammars if shape.grammar else run)
         return Launch(shape, sequences, steps, result, time.perf_counter())
 
-    def dissolve(self, group: Hashable) -> None:
+    def dissolve(self, group: Hashable, staying: Collection[Sequence | None] = ()) -> None:
         batch = self.batches.pop(group)
         self._catch_up(batch)
-        self._take_states(batch, batch.sequences)
+        self._take_states(batch, batch.sequences, staying)
 
     def vacate(self, sequence: Sequence, *, keep_state: bool) -> None:
         for group, batch in list(self.batches.items()):
@@ -231,7 +245,8 @@ class Runner:
             self._submit(batch.catch_up)
             batch.catch_up = None
 
-    def _take_states(self, batch: Batch, sequences: ByRow) -> None:
+    def _take_states(self, batch: Batch, sequences: ByRow, staying: Collection[Sequence | None] = ()) -> None:
+        """Those that are `staying` leave theirs where they are."""
         members = {row: sequence for row, sequence in enumerate(sequences) if sequence}
 
         def take_paces() -> None:
@@ -240,9 +255,15 @@ class Runner:
             for row, sequence in members.items():
                 sequence.pace = Pace(*(part[row : row + 1] for part in pace))
 
-        if row_states := batch.programs.row_states:
-            states = _new_states(_served(sequences), sequences)
-            self._submit(lambda: _fill(states, row_states(batch.rows)))
+        def take_states() -> None:
+            assert batch.programs.states
+            for row, future in zip(rows, futures.values(), strict=True):
+                future.set_result(batch.programs.states.of_row(batch.rows.states, row))
+
+        served = _served(sequences)
+        futures = _new_states(served, [None if sequence in staying else sequence for sequence in sequences])
+        if rows := _row_numbers(served, futures):
+            self._submit(take_states)
         if batch.shape.draft_width:
             self._submit(take_paces)
 
@@ -278,9 +299,9 @@ def _new_states(served: ServedModel, sequences: ByRow) -> dict[int, Future[RowSt
     return futures
 
 
-def _fill(futures: dict[int, Future[RowState]], states: list[RowState]) -> None:
-    for row, future in futures.items():
-        future.set_result(states[row])
+def _row_numbers(served: ServedModel, rows: Iterable[int]) -> list[Any]:
+    """For the programs that move states, if there are any."""
+    return served.place([*map(np.int32, rows)]) if served.empty_state else []
 
 
 def _results(states: list[Any]) -> list[RowState]:

@@ -16,7 +16,7 @@ from qwen3_jax.engine.pages import Pages
 from qwen3_jax.engine.prefix_cache import PrefixCache, common_length
 from qwen3_jax.engine.sequence import CachedPrefix, Sequence
 from qwen3_jax.engine.served_model import ServedModel
-from qwen3_jax.engine.sizes import Sizes
+from qwen3_jax.engine.sizes import MOST_HYBRID_PROMPTS, Sizes
 from qwen3_jax.errors import CacheMemoryError
 
 CHAT_SNAPSHOTS = 4
@@ -151,10 +151,12 @@ class Scheduler:
     def chunks(self, sequences: list[Sequence], rows: int, width: int) -> list[Chunk]:
         """What to prefill next. Prompts take turns, and one that has just started is next.
 
-        A sequence may have several rows, since each layer writes the keys of all rows before any of them attends.
+        A sequence may have several rows, since each layer writes the keys of all rows before any of them attends,
+        and passes a recurrent state from row to row.
         """
         chunks: list[Chunk] = []
-        for sequence in sorted(sequences, key=lambda each: (each.last_prefill, each.pending)):
+        most = MOST_HYBRID_PROMPTS if sequences and sequences[0].served.model.config.delta_net else None
+        for sequence in sorted(sequences, key=lambda each: (each.last_prefill, each.pending))[:most]:
             pauses = (point for point in sequence.snapshot_points if point > sequence.computed)
             end = min([sequence.computed + sequence.pending, *pauses])
             starts = range(sequence.computed, end, width)[: rows - len(chunks)]

@@ -22,6 +22,8 @@ _ALL_POOLS = 1 + 1 / 4 + 1 / 6
 _STATE_COPIES = 3
 """A hybrid's state exists in the batch, for each sequence while a new batch is made, and as a snapshot."""
 _FEWEST_SNAPSHOTS = 8
+MOST_HYBRID_PROMPTS = 8
+"""In one launch, which copies that many states in and out."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +43,10 @@ class Sizes:
         # Each size of the pool has programs of its own, so it keeps one where the memory is a server's alone.
         grows = on_cpu or not serving
         rows, chunks = profile().batch_sizes, profile().chunk_sizes
-        # A state takes its tokens in order, and the kernel widens all of an int8 cache's row for each row of a chunk.
-        # A window's slots take turns, so it cannot hold two pieces of a prompt at once.
-        if served.empty_state or served.window or (page.kv.quantized and not on_cpu):
+        # A window's slots take turns, so it cannot hold two pieces of a prompt at once. A draft's state takes its
+        # tokens in order. So does a hybrid's, and without the kernel its rows would leave an accelerator idle.
+        is_slow = page.recurrent and not on_cpu and served.backend_for(1).name == "xla"
+        if served.window or is_slow or (served.empty_state and served.empty_state.draft is not None):
             chunks = tuple((1, count * width) for count, width in chunks)
         if served.backend == "megakernel":
             rows = (1,)

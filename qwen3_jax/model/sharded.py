@@ -39,7 +39,7 @@ def run_block(part: str, block: Any, inputs: BlockInputs, cache: BlockCache) -> 
         return block(inputs._replace(context=context), cache)
 
     mesh = jax.sharding.get_abstract_mesh()
-    is_pool = isinstance(cache, KeyValues) and cache.page_table is not None
+    is_pool = cache is not None and (cache.page_table if isinstance(cache, KeyValues) else cache.places) is not None
     rows, heads = sharding.batch_and_head_axes(mesh, 1 if is_pool else len(x))
     ways, cache_specs = mesh.shape.get(MODEL, 1), sharding.cache_specs(mesh, cache)
     found, tree = jax.tree.flatten_with_path(block, is_leaf=lambda node: isinstance(node, nnx.Param | LowRank))

@@ -93,7 +93,7 @@ class Simulation:
             pass
         for model in self.models:
             prompts = [sequence for sequence in scheduler.running if sequence.pending and sequence.served is model]
-            chunks = scheduler.chunks(prompts, 1 if self.hybrid else 4, 48)
+            chunks = scheduler.chunks(prompts, 4, 48)
             for sequence, first, end in chunks:
                 self.write(sequence, first, end)
                 self.tokens_prefilled += end - first

@@ -104,8 +104,9 @@ def test_each_request_gives_what_it_gives_alone(tmp_path, monkeypatch, name, set
     llm, beginning = base.with_adapters(loras), draw.choices(range(200), k=130)
 
     clients = [crowding, *(some_client(draw, beginning) for _ in range(40 if seed else 12))]
+    outcomes = crowding(llm)  # Among the others, its rows may happen never to run together.
     with ThreadPoolExecutor(6) as threads:
-        outcomes = [outcome for found in threads.map(lambda client: client(llm), clients) for outcome in found]
+        outcomes += [outcome for found in threads.map(lambda client: client(llm), clients) for outcome in found]
     wait_until_idle(llm)
     assert preempted
     assert any(result.cached_tokens for _, _, result in outcomes) or "window" in settings

@@ -82,7 +82,7 @@ class GatedDeltaNet(nnx.Module):
         compute: Compute,
         out_dtype: DTypeLike = jnp.float32,
     ) -> tuple[Array, Recurrent]:
-        mixed, *after = delta_step(
+        mixed, conv, state = delta_step(
             heads,
             cache.conv,
             cache.state,
@@ -90,8 +90,9 @@ class GatedDeltaNet(nnx.Module):
             counts,
             weights,
             eps=self.norm.eps,
+            places=cache.places,
             operand_dtype=compute.dtype,
             out_dtype=out_dtype,
             implementation=compute.implementation,
         )
-        return mixed, Recurrent(*after)
+        return mixed, Recurrent(conv, state, cache.places)

@@ -32,7 +32,7 @@ def as_tensors(prefix: CachedPrefix, options: Mapping[str, Any], runtime: Runtim
         arrays["key_balance"] = balance
     for number, (point, state) in enumerate(sorted(snapshots.items())):
         group = "" if point == length else f"snapshots.{number}."
-        arrays |= {group + name: part for name, part in vars(state.result().recurrent).items()}
+        arrays |= {group + name: part for name, part in vars(state.result().recurrent).items() if part is not None}
         arrays[f"{group}length"] = np.array([point], np.int32)
     arrays |= {
         "tokens": np.array([token for token in prefix.tokens if token >= 0], np.int32),
@@ -58,6 +58,7 @@ def as_prefix(tensors: Tensors, options: Mapping[str, Any], runtime: Runtime) ->
         parts = {
             name: place_like(checked(group + name, like, like.shape), like)
             for name, like in vars(page.recurrent).items()
+            if like is not None
         }
         future: Future[RowState] = Future()
         future.set_result(RowState(Recurrent(**parts)))
