@@ -113,8 +113,8 @@ GROUPS = {
     "training": [
         Job("training_peer.forward_and_gradient", ("0.6b", 4096), 16),
         Job("training.forward_and_gradient", ("0.6b", 4096), 17),
-        Job("training_peer.forward_and_gradient", ("hybrid-0.8b", 4096), 22),
-        Job("training.long_gradient", ("hybrid-0.8b", 4096), 10),
+        Job("training_peer.forward_and_gradient", ("hybrid-0.8b", 2048), 12),
+        Job("training.long_gradient", ("hybrid-0.8b", 2048), 8),
         Job("training.lora_step", ("8b", "int4", 4096), 17),
         Job("training.long_gradient", ("0.6b", 32768), 16),
     ],
