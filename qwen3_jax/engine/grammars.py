@@ -54,12 +54,12 @@ For each row: whether it goes on, whether a round would pay now, its count of to
 
 
 @dataclasses.dataclass
-class News:
+class LastOutcome:
     """A batch keeps it, so that a launch need not wait for its own end before the next is queued."""
 
-    unheard: Outcome | None = None
-    drafts: bool = False
-    """Whether a round is due."""
+    pending: Outcome | None = None
+    """Until the host has read it."""
+    round_is_due: bool = False
 
 
 @dataclasses.dataclass
@@ -76,27 +76,27 @@ class GrammarLaunch:
     pool: Pool
     rows: Rows
     output: Output
-    news: News
+    last: LastOutcome
 
     def run(self, steps: int) -> None:
-        while steps > 0 and (made := self._round() if self.news.drafts else self._step()):
+        while steps > 0 and (made := self._round() if self.last.round_is_due else self._step()):
             steps -= made
 
     def _step(self) -> int:
-        """It is launched before the last has been heard of, so a round may come one step late."""
+        """It is launched before the last one's outcome has been read, so a round may come one step late."""
         self.pool, self.rows, forwarded = self.programs.forward(self.constants, self.pool, self.rows, self.adapters)
-        if not self._hear():
+        if not self._read_outcome():
             return 0
         masks = self._any_ids(self.shape.rows)
         for row, matcher in self._matchers():
             masks[row] = matcher.allowed()
         arguments = self.rows, self.output, self.params, forwarded, masks
         self.rows, self.output, outcome = self.programs.choose(self.constants, *arguments)
-        self.news.unheard = jax.copy_to_host_async(outcome)
+        self.last.pending = jax.copy_to_host_async(outcome)
         return 1
 
     def _round(self) -> int:
-        if not self._hear():
+        if not self._read_outcome():
             return 0
         self.pool, self.rows, proposal = self.programs.propose(self.constants, self.pool, self.rows, self.params)
         jax.copy_to_host_async(proposal)
@@ -110,18 +110,18 @@ class GrammarLaunch:
         self.pool, self.rows, self.output, outcome = self.programs.conclude(
             self.constants, self.pool, self.rows, *arguments
         )
-        self.news.unheard = outcome
-        return self._hear() * int(np.asarray(outcome)[:, 2].max())
+        self.last.pending = outcome
+        return self._read_outcome() * int(np.asarray(outcome)[:, 2].max())
 
-    def _hear(self) -> bool:
-        """Tells the matchers of the last outcome, and says whether any row goes on."""
-        if self.news.unheard is None:
+    def _read_outcome(self) -> bool:
+        """Advances the matchers over the last outcome, and says whether any row goes on."""
+        if self.last.pending is None:
             return True
-        outcome, self.news.unheard = np.asarray(self.news.unheard), None
-        self.news.drafts = bool(outcome[:, 1].any())
+        outcome, self.last.pending = np.asarray(self.last.pending), None
+        self.last.round_is_due = bool(outcome[:, 1].any())
         for row, sequence in self.constrained.items():
             goes_on, _, count, *tokens = outcome[row].tolist()
-            sequence.tell_matcher(tokens[: count * goes_on])
+            sequence.advance_matcher(tokens[: count * goes_on])
         return bool(outcome[:, 0].any())
 
     def _matchers(self) -> list[tuple[int, Any]]:

@@ -1,7 +1,7 @@
 """The engine's work on the device. It holds the pool and the batches, and launches on a thread of its own.
 
-A GPU holds the host thread of a launch for as long as its loop runs. So the engine's thread only prepares a launch's
-arrays and queues it, and the next one starts as soon as the last has ended.
+A launch may hold its host thread for as long as its loop runs. So the engine's thread only prepares a launch's arrays
+and queues it, and the next one starts as soon as the last has ended.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ import numpy as np
 from pallas_kernels import KeyValues
 from qwen3_jax.cache import pool
 from qwen3_jax.engine import launch_inputs
-from qwen3_jax.engine.grammars import GrammarLaunch, News
+from qwen3_jax.engine.grammars import GrammarLaunch, LastOutcome
 from qwen3_jax.engine.launch_inputs import ByRow, Chunk
 from qwen3_jax.engine.program_cache import DecodePrograms, program_for
 from qwen3_jax.engine.programs import Rows
@@ -43,7 +43,7 @@ class Batch:
     params: SamplingBatch
     rows: Rows = dataclasses.field(init=False)
     """Only the device's thread touches it, and the next."""
-    news: News = dataclasses.field(default_factory=News)
+    last_outcome: LastOutcome = dataclasses.field(default_factory=LastOutcome)
     catch_up: Callable[[], None] | None = None
     """Has the draft read what the last launch may have left of its backlog."""
 
@@ -125,8 +125,8 @@ class Runner:
         own_states, rows = launch_inputs.states(served, [*joining.values()]), _row_numbers(served, joining)
         for sequence in joining.values():
             sequence.recurrent = None
-            if sequence.matcher:
-                sequence.tell_matcher()
+        for sequence in filter(None, sequences):
+            sequence.advance_matcher()  # The old batch's last outcome goes with it.
 
         def run() -> None:
             states = RowState(None)
@@ -162,7 +162,7 @@ class Runner:
         def run_with_grammars() -> Output:
             assert empty
             constrained = {row: each for row, each in enumerate(sequences) if each and each.matcher}
-            carried = self._pool.with_table(table), batch.rows, empty, batch.news
+            carried = self._pool.with_table(table), batch.rows, empty, batch.last_outcome
             launch = GrammarLaunch(shape, programs.step, constants, adapters, batch.params, constrained, *carried)
             launch.run(steps)
             self._pool, batch.rows = launch.pool, launch.rows

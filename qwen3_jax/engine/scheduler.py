@@ -155,7 +155,7 @@ class Scheduler:
         and passes a recurrent state from row to row.
         """
         chunks: list[Chunk] = []
-        most = MOST_HYBRID_PROMPTS if sequences and sequences[0].served.model.config.delta_net else None
+        most = MOST_HYBRID_PROMPTS if sequences and sequences[0].served.empty_state else None
         for sequence in sorted(sequences, key=lambda each: (each.last_prefill, each.pending))[:most]:
             pauses = (point for point in sequence.snapshot_points if point > sequence.computed)
             end = min([sequence.computed + sequence.pending, *pauses])
@@ -234,6 +234,8 @@ class Scheduler:
             pages, tokens = sequence.pages[: pages_for(sequence.computed)], sequence.tokens[: sequence.computed]
             sequence.prefix = CachedPrefix(tokens, sequence.namespace, snapshots, pages, None, sequence.is_trusted)
             self.pages.share(pages)
+            while snapshots and self._idle_chat_states() > self._sizes.chat_states:
+                self._evict_chat(0)
             self._chats.append((weakref.ref(sequence.prefix), pages))
         self.running.remove(sequence)
         self.pages.free(sequence.pages)
@@ -313,6 +315,10 @@ class Scheduler:
         while pages > self.pages.available and self._chats:
             self._evict_chat(0)
         return Room.FOUND if pages <= self.pages.available else Room.NONE
+
+    def _idle_chat_states(self) -> int:
+        self._forget_ended_chats()
+        return sum(len(prefix.snapshots) for reference, _ in self._chats if (prefix := reference()))
 
     def _forget_ended_chats(self) -> None:
         if jax.process_count() > 1:  # Each host's garbage collector runs at other times.

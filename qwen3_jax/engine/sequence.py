@@ -117,7 +117,7 @@ class Sequence:
     """How many of `tokens` are in its pages, once the chunks that have been launched have run."""
     last_prefill: int = 0
     """The number of the last prefill that it was in."""
-    heard: int = 0
+    matched: int = 0
     """How many new tokens the matcher has taken. While the sequence has a row, the device's thread counts them."""
     is_trusted: bool = True
     forced: dict[int, int] = field(init=False, default_factory=dict)
@@ -184,12 +184,12 @@ class Sequence:
         if self.limit_is_default and 0 < (room := slots - len(self.tokens)) < self.remaining:
             self.params = dataclasses.replace(self.params, max_new_tokens=self.generated + room)
 
-    def tell_matcher(self, tokens: list[int] | None = None) -> None:
-        """By default, all of `tokens` that it has not heard of."""
-        assert self.matcher
-        for token in self.tokens[len(self.prompt) + self.heard :] if tokens is None else tokens:
-            self.matcher.take(token)
-            self.heard += 1
+    def advance_matcher(self, tokens: list[int] | None = None) -> None:
+        """By default, over all of `tokens` that it has not taken."""
+        if self.matcher:
+            for token in self.tokens[len(self.prompt) + self.matched :] if tokens is None else tokens:
+                self.matcher.take(token)
+                self.matched += 1
 
     def tokens_to_force(self) -> list[int] | None:
         """At a pause, in the engine's thread. The next pause comes after them, or after one free token if there are

@@ -22,6 +22,7 @@ _ALL_POOLS = 1 + 1 / 4 + 1 / 6
 _STATE_COPIES = 3
 """A hybrid's state exists in the batch, for each sequence while a new batch is made, and as a snapshot."""
 _FEWEST_SNAPSHOTS = 8
+_SHARE_FOR_CHAT_STATES = 0.1
 MOST_HYBRID_PROMPTS = 8
 """In one launch, which copies that many states in and out."""
 
@@ -35,6 +36,8 @@ class Sizes:
     """In pages."""
     page_bytes: int
     """On each device."""
+    chat_states: int = 0
+    """How many of a hybrid's the idle chats keep together, beside the newest chat's."""
 
     @classmethod
     def of(cls, served: ServedModel, share_of_memory: float, *, serving: bool = False) -> Self:
@@ -43,24 +46,25 @@ class Sizes:
         # Each size of the pool has programs of its own, so it keeps one where the memory is a server's alone.
         grows = on_cpu or not serving
         rows, chunks = profile().batch_sizes, profile().chunk_sizes
-        # A window's slots take turns, so it cannot hold two pieces of a prompt at once. A draft's state takes its
-        # tokens in order. So does a hybrid's, and without the kernel its rows would leave an accelerator idle.
-        is_slow = page.recurrent and not on_cpu and served.backend_for(1).name == "xla"
-        if served.window or is_slow or (served.empty_state and served.empty_state.draft is not None):
+        # A window's slots take turns, so it cannot hold two pieces of a prompt at once. A hybrid's state takes its
+        # tokens in order, so without the kernel its rows would leave an accelerator idle.
+        if served.window or (page.recurrent and not on_cpu and served.backend_for(1).name == "xla"):
             chunks = tuple((1, count * width) for count, width in chunks)
         if served.backend == "megakernel":
             rows = (1,)
 
         ways = sharding.cache_ways(mesh, 1)
         page_bytes = tree_bytes(served.empty_pool) // ways
-        state_bytes = _STATE_COPIES * tree_bytes(served.empty_state) // ways
+        state_bytes = tree_bytes(served.empty_state) // ways
         budget = share_of_memory * free_memory(served)
-        rows = tuple(count for count in rows if count == 1 or count * state_bytes <= budget / 2)
+        rows = tuple(count for count in rows if count == 1 or count * _STATE_COPIES * state_bytes <= budget / 2)
+        chat_states = state_bytes and int(_SHARE_FOR_CHAT_STATES * budget / state_bytes)
+        budget -= (rows[-1] * _STATE_COPIES + chat_states) * state_bytes
         # The attention kernel of a prefill reads one layer of an int8 pool in 16 bits, from a buffer of its own.
         widened = 4 * page.kv.keys.size // len(page.kv.keys) // ways if page.kv.quantized and not on_cpu else 0
-        affordable = int((budget - rows[-1] * state_bytes) / (page_bytes * (_ALL_POOLS if grows else 1) + widened))
+        affordable = int(budget / (page_bytes * (_ALL_POOLS if grows else 1) + widened))
         largest = _rounded(min(max(affordable, 1), 2 * rows[-1] * pages_for(served.model.config.max_context)))
-        return cls(rows, chunks, _pool_sizes(largest, on_cpu) if grows else (largest,), page_bytes)
+        return cls(rows, chunks, _pool_sizes(largest, on_cpu) if grows else (largest,), page_bytes, chat_states)
 
     @property
     def most_tokens(self) -> int:
