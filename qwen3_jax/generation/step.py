@@ -14,7 +14,7 @@ from qwen3_jax.cache import Cache, Snapshot
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.context import Context
-from qwen3_jax.model.hooks import DELTA_INPUTS, Activations
+from qwen3_jax.model.hooks import DELTA_INPUTS, STREAMS, Activations
 
 FOR_DRAFT = "for_draft"
 
@@ -106,10 +106,9 @@ def _step(
     if backend.name == "megakernel" and tokens.size == 1 and head and not record:
         x, after, streams = megakernel.run(model, tokens[0], context.position, cache, record=bool(layers))
     else:
-        last = model.config.num_layers - 1
-        inner = ("residual",) if set(layers) - {last} else ()  # To record is to keep the stream of every layer.
-        x, after, recorded = model.run_layers(model.embed(tokens), context, cache, record=record + inner)
-        streams = recorded.pop("residual") if inner else {last: x}
+        inner = tuple(sorted(set(layers) - {last := model.config.num_layers - 1}))
+        x, after, recorded = model.run_layers(model.embed(tokens), context, cache, record=record, streams_after=inner)
+        streams = dict(zip(inner, recorded.pop(STREAMS, ()), strict=False)) | {last: x}
         x = model.unembed(x, implementation=backend.implementation) if head else x
     if layers:
         recorded[FOR_DRAFT] = residuals_of(model, streams, layers)

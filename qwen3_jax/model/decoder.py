@@ -22,7 +22,7 @@ from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.interrupts import interruptible
 from qwen3_jax.model.blocks.block import Residual
 from qwen3_jax.model.context import Compute, Context, LayerIndex
-from qwen3_jax.model.hooks import Activations, Edit, Hooks, as_pytree, checked_sites
+from qwen3_jax.model.hooks import Activations, Edit, Hooks, as_pytree, checked_sites, no_streams, with_stream
 from qwen3_jax.model.layer import Layer
 from qwen3_jax.model.linear import Linear
 from qwen3_jax.model.logprobs import over_logits, token_logprob
@@ -68,14 +68,21 @@ class Decoder(nnx.Module):
 
     @sharding.on_mesh
     def run_layers(
-        self, x: Residual, context: Context, cache: Cache | None, *, record: tuple[str, ...] = (), remat: bool = False
+        self,
+        x: Residual,
+        context: Context,
+        cache: Cache | None,
+        *,
+        record: tuple[str, ...] = (),
+        streams_after: tuple[int, ...] = (),
+        remat: bool = False,
     ) -> tuple[Residual, Any, Activations]:
         """What training, prefill and decoding share. The cache is in the carry, so that it changes in place."""
 
-        def step(carry: tuple[Residual, Cache | None], layer: Layer, index: LayerIndex) -> tuple[tuple, Activations]:
-            hooks = Hooks(index.number, context.token_positions, self.edits, record)
-            x, cache = carry
-            return layer(x, cache, context, index, hooks), hooks.recorded
+        def step(carry: tuple, layer: Layer, index: LayerIndex) -> tuple[tuple, Activations]:
+            (x, cache, streams), hooks = carry, Hooks(index.number, context.token_positions, self.edits, record)
+            x, cache = layer(x, cache, context, index, hooks)
+            return (x, cache, with_stream(streams, streams_after, index.number, x)), hooks.recorded
 
         if self.row_adapters is not None:
             row_adapters = jnp.broadcast_to(self.row_adapters, (len(x), self.row_adapters.shape[1]))
@@ -84,10 +91,11 @@ class Decoder(nnx.Module):
             )
         self._refuse_training_narrow_matrices()
         run = jax.checkpoint(step, prevent_cse=False) if remat else step
-        (x, cache), recorded = scan_layers(
-            self.config, self.layers_for(cache), run, (x, cache), context, in_place=self._in_place(context, cache)
+        first, in_place = (x, cache, no_streams(streams_after, x)), self._in_place(context, cache)
+        (x, cache, streams), recorded = scan_layers(
+            self.config, self.layers_for(cache), run, first, context, in_place=in_place
         )
-        return x, cache, recorded
+        return x, cache, recorded | streams
 
     @sharding.on_mesh
     def unembed(

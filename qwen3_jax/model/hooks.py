@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int32
 
@@ -14,6 +15,8 @@ from qwen3_jax.errors import Qwen3Error
 SITES = ("attention_weights", "attention", "mlp", "residual")
 DELTA_INPUTS = "delta_inputs"
 """A site that users do not see: a linear layer's projections, from which its state can be computed again."""
+STREAMS = "streams"
+"""Another: the residual stream after only some layers, for a draft. All of a chunk's would take gigabytes."""
 
 Edit = Callable[[Array, Int32[Array, ""], Int32[Array, "batch time"]], Array]
 """`edit(value, layer, positions)` gives the value to go on with."""
@@ -40,6 +43,17 @@ class Hooks:
         if site in self.record:
             self.recorded[site] = value
         return value
+
+
+def no_streams(layers: tuple[int, ...], x: Array) -> Activations:
+    return {STREAMS: jnp.zeros((len(layers) + 1, *x.shape), x.dtype)} if layers else {}
+
+
+def with_stream(streams: Activations, layers: tuple[int, ...], layer: Int32[Array, ""], x: Array) -> Activations:
+    """Each layer writes to the place of the next of the rising `layers`, which so has the last word."""
+    return jax.tree.map(
+        lambda kept: lax.dynamic_update_index_in_dim(kept, x, (layer > jnp.array(layers)).sum(), 0), streams
+    )
 
 
 def checked_sites(sites: str | Iterable[str]) -> tuple[str, ...]:
