@@ -28,9 +28,9 @@ from qwen3_jax.generation.speculation.drafting import Drafting
 from qwen3_jax.generation.speculation.prompt import first_drafting, prefill_with_draft
 from qwen3_jax.generation.speculation.round import Speculation, draft_counts, run_round, steps_to_wait
 from qwen3_jax.generation.state import State, first_state, ids_in_prompt, require_output_memory
-from qwen3_jax.generation.step import FOR_DRAFT, free_slots, step, token_limit
+from qwen3_jax.generation.step import FOR_DRAFT, Stepped, free_slots, step, token_limit
 from qwen3_jax.model import Decoder, vocab_size
-from qwen3_jax.model.hooks import checked_sites
+from qwen3_jax.model.hooks import Activations, checked_sites
 from qwen3_jax.sampling import Sampling, is_greedy, may_need_no_branch
 from qwen3_jax.sampling.filters import MOST_RANKED_ROWS
 from qwen3_jax.sampling.penalties import has_penalty
@@ -141,12 +141,21 @@ def burst_length(model: Decoder) -> int:
     return next((length for length in (8, 4, 2) if length * weight_bytes <= _BURST_BYTES), 1)
 
 
+class _Held(NamedTuple):
+    """A step's results, which wait if the choice of its token needed a branch. To run the step again, as other models
+    do, would put its token into a recurrent state twice."""
+
+    results: tuple[Array, Activations]
+    waits: Array
+
+
 class _Carry(NamedTuple):
     state: State
     cache: Cache
     drafting: Any
     steps: Array
     """How many are left of this launch."""
+    held: _Held | None = None
 
 
 @compiler.jit(static_argnames=("backend", "burst"), donate_argnames=("cache", "drafting"))
@@ -234,12 +243,16 @@ def _plain_steps(
 
     scores = {} if params.logprobs is None else {name: getattr(carry.state.output, name) for name in SCORE_FIELDS}
     carry = _with_output(carry, dict.fromkeys(scores))  # No row of a burst then wants them.
-    for simpler, suits in _without_branches(model, burst, params, carry):
+    forms = _without_branches(model, burst, params, carry)
+    if forms and params.keys is not None and carry.cache.recurrent and carry.cache.batch <= MOST_RANKED_ROWS:
+        results = jax.eval_shape(lambda: _forward(model, backend, carry, layers)[::2])
+        carry = carry._replace(held=_Held(jax.tree.map(jnp.zeros_like, results), jnp.array(False)))
+    for simpler, suits in forms:
         carry = in_bursts(simpler, suits, carry)
     carry = _with_output(carry, scores)
     return lax.while_loop(
         lambda carry: _has_steps(params, carry, 1), functools.partial(next_token, params, branch=True), carry
-    )
+    )._replace(held=None)
 
 
 def _without_branches(
@@ -258,12 +271,9 @@ def _without_branches(
         if carry.cache.batch > MOST_RANKED_ROWS:  # Then it pays not to read every row's history.
             params, suits = dataclasses.replace(params, penalizes=False), suits & ~has_penalty(params.sampling)
         # Each form is one more copy of the model to compile, so a greedy one is only where it gains most.
-        if carry.cache.batch == 1 or carry.cache.recurrent:
+        if carry.cache.batch == 1:
             forms.append((dataclasses.replace(params, keys=None), suits & is_greedy(params.sampling)))
-    # A sampled step of a burst may have to be run again, which would put its token into a recurrent state twice.
-    if not carry.cache.recurrent:
-        forms.append((params, suits & may_need_no_branch(params.sampling, model.config.vocab_size)))
-    return forms
+    return [*forms, (params, suits & may_need_no_branch(params.sampling, model.config.vocab_size))]
 
 
 def _with_output(carry: _Carry, fields: dict[str, Any]) -> _Carry:
@@ -281,18 +291,26 @@ def _first_token(model: Decoder, params: SamplingBatch, state: State, cache: Cac
 _step = jax.jit(step, static_argnames=("backend", "record", "layers"))
 
 
+def _forward(model: Decoder, backend: Backend, carry: _Carry, layers: tuple[int, ...]) -> Stepped:
+    state, rows = carry.state, carry.state.running & ~carry.held.waits if carry.held else carry.state.running
+    return _step(
+        model, backend, state.token[:, None], rows, carry.cache, tuple(state.output.activations), layers=layers
+    )
+
+
 def _next_token(
     model: Decoder, backend: Backend, params: SamplingBatch, carry: _Carry, layers: tuple[int, ...], *, branch: bool
 ) -> _Carry:
     """One step. It moves no row if the choice needs a `branch` that it may not take.
 
-    Unless the cache has a recurrent state, the step can then be run again: it would fill its slot in the same way.
+    The step is then `held`, or else can be run again: it would fill its slot in the same way.
     """
-    state, cache, drafting, steps = carry
-    logits, after, recorded = _step(
-        model, backend, state.token[:, None], state.running, cache, tuple(state.output.activations), layers=layers
-    )
-    full = after.lengths >= token_limit(model, cache)
+    state, cache, drafting, steps, held = carry
+    logits, after, recorded = _forward(model, backend, carry, layers)
+    if held:
+        logits, recorded = jax.tree.map(functools.partial(jnp.where, held.waits), held.results, (logits, recorded))
+    full = cache.lengths + state.running >= token_limit(model, cache)
     state, moved = choose_token(params, state, logits[:, 0], recorded, full, branch=branch)
     drafting = drafting and drafting.after_step(state.token, moved, recorded.get(FOR_DRAFT))
-    return _Carry(state, dataclasses.replace(after, lengths=cache.lengths + moved), drafting, steps - moved.any())
+    held = held and _Held((logits, recorded), ~moved.any())
+    return _Carry(state, dataclasses.replace(after, lengths=cache.lengths + moved), drafting, steps - moved.any(), held)

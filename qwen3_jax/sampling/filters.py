@@ -98,7 +98,7 @@ def kept(logits: Logits, sampling: Sampling) -> Bool[Array, "batch vocab"]:
     It sorts nothing, since a GPU's sort cannot be a part of a loop that runs without the host.
     """
     columns, vocab, (peak, best) = as_columns(sampling), logits.shape[-1], argmax(logits)
-    has_top_k = (columns.top_k > 0) & (columns.top_k < vocab)
+    has_top_k = jnp.logical_and(columns.top_k > 0, columns.top_k < vocab)
     order, too_low = ordinals(logits), jnp.where(has_top_k, vocab - columns.top_k, 0)
     kth = lax.cond(
         has_top_k.any(), lambda: quantile(order, jnp.ones_like(too_low), too_low), lambda: jnp.zeros_like(order[:, :1])

@@ -60,3 +60,14 @@ def test_the_rows_of_a_16_bit_batch_stay_apart():
     assert support.relative_error(logits[::2, 0], want[[0, 2], [60, 33]]) < 1e-2
     assert np.isnan(logits[3]).all()
     assert support.same_bits(*(jax.tree.map(lambda leaf: leaf[:, 1], (c.kv, c.recurrent)) for c in (before, after)))
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_hybrids_burst_holds_a_step_whose_token_needs_a_branch(batch):
+    """At every third step, the whole vocabulary ties."""
+    model, prompt = qj.random_model(shapes.WIDE_HYBRID, dtype="float32"), np.arange(9 * batch).reshape(batch, 9)
+    options = {"sampling": qj.Sampling(temperature=1, top_k=5), "key": jax.random.key(0), "max_new_tokens": 20}
+    result = qj.generate(model, prompt, logits_fn=lambda logits, _, step: logits * (step % 3 != 2), **options)
+    text = np.concatenate([prompt, result.tokens], axis=1)
+    logits, _ = qj.decode_step(model, text[:, -1], result.cache)
+    assert support.relative_error(logits, model(text)[:, -1]) < 1e-4

@@ -102,7 +102,7 @@ def test_another_models_cache(model, begun):
 
 @pytest.mark.parametrize("sampled", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_bursts_and_ended_rows_leave_the_state_of_the_tokens_read(model, monkeypatch, sampled):
-    """With a tie across the vocabulary, a sampled step of a burst cannot settle, and would be run again."""
+    """With a tie across the vocabulary, a sampled step of a burst cannot settle, and must not be run again."""
     monkeypatch.setattr(loop, "burst_length", lambda *_: 4)
 
     def logits_fn(logits, tokens, step):
