@@ -20,6 +20,9 @@ class Recurrent:
     places: Int32[Array, " rows"] | None = None
     """Which of the states each row of a step has, as `delta_step` takes them. Without these, each has its own."""
 
+    def at_places(self, places: Int32[Array, " rows"] | None) -> "Recurrent":
+        return dataclasses.replace(self, places=places)
+
 
 class DeltaWeights(NamedTuple):
     taps: Float32[Array, "layers key_heads width channels"]

@@ -61,14 +61,14 @@ def prefill(
 ) -> tuple[Pool, list[RowState], Array]:
     """Also gives a number for the host to wait for."""
     model, draft, state = model_of(constants, adapters), constants.draft, _concat_rows(states)
-    recurrent = state.recurrent and dataclasses.replace(state.recurrent, places=places)
+    recurrent = state.recurrent and state.recurrent.at_places(places)
     cache, draft_cache = _cache(shape, constants, pool, starts, recurrent), _draft_cache(pool, state.draft)
     layers = draft.layers if draft else ()
     x, cache, recorded = step(model, shape.backend, tokens[:, :-1], counts, cache, head=False, layers=layers)
     if draft:
-        passage = Passage(tokens, recorded.get(FOR_DRAFT), starts, counts)
+        passage = Passage(tokens, recorded.get(FOR_DRAFT), starts, counts, places)
         draft_cache = extend(draft, model, shape.backend, draft_cache, passage)
-    state = RowState(cache.recurrent and dataclasses.replace(cache.recurrent, places=None), draft_cache.state)
+    state = RowState(cache.recurrent and cache.recurrent.at_places(None), draft_cache.state)
     return _pool(cache, draft_cache), [state_of_row(state, row) for row in range(len(states))], x[0, 0, 0]
 
 

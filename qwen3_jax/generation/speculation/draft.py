@@ -47,6 +47,8 @@ class Passage(NamedTuple):
     firsts: Int32[Array, " batch"]
     """The position of each row's first."""
     counts: Int32[Array, " batch"]
+    places: Int32[Array, " batch"] | None = None
+    """Which of the cache's states each row has, as in `Recurrent`. Without these, each has its own."""
 
 
 class Draft(abc.ABC):

@@ -18,7 +18,7 @@ from qwen3_jax.generation.speculation.draft import DraftCache
 from qwen3_jax.text.loading import Unloaded
 from qwen3_jax.text.options.loading import LoadOptions
 from tests.checkpoint import support as checkpoints
-from tests.engine.support import mixed_requests, wait_until_idle, with_steps
+from tests.engine.support import mixed_requests, noting_launches, wait_until_idle, with_steps
 from tests.generation.speculation import reference, support
 from tests.support import tune
 from tests.text import toy
@@ -43,14 +43,14 @@ def hybrid(tmp_path_factory):
     return qj.load(toy.write_tokenizer(folder), dtype="float32")
 
 
-def assert_pages_are_whole(llm, tokens):
+def assert_pages_are_whole(llm, tokens, state=None):
     """The draft's part of the pages in which the prefix cache has all but the last of these."""
     wait_until_idle(llm)
     core, served = llm._runtime.engine._core, llm._runtime.served()
     pages, length = core.scheduler.pages.prefixes.find(namespace_of(served, None, ""), tokens[:-1])
     assert length == len(tokens) - 1
     row = core.runner._submit(lambda: pool.pages_to_row(core.runner._pool.draft, pages)).result()
-    support.assert_has_read(DraftCache(row), llm.model, served.draft, tokens)
+    support.assert_has_read(DraftCache(row, state), llm.model, served.draft, tokens)
 
 
 def test_a_stream_ends_at_a_stop_string_in_the_middle_of_a_block(llm, drafting):
@@ -93,6 +93,22 @@ def test_a_draft_knows_every_token_however_it_came(request, monkeypatch, target,
 
 
 @slow
+@pytest.mark.parametrize("kind", ["mtp", "model"])
+def test_prompts_share_a_launch_and_each_keeps_its_drafts_state(hybrid, monkeypatch, kind):
+    tune(monkeypatch, batch_sizes=(1, 3), chunk_sizes=((8, 16),))
+    llm = hybrid.with_draft(hybrid.model if kind == "model" else support.draft_of(kind, hybrid.model))
+    launches, prompts = noting_launches(monkeypatch), [list(range(first, 3 * first)) for first in (9, 20, 17)]
+    llm.generate(prompts, max_new_tokens=1)
+    assert len({*launches[0].sequences} - {None}) == 3
+    prefixes, namespace = (
+        llm._runtime.engine._core.scheduler.pages.prefixes,
+        namespace_of(llm._runtime.served(), None, ""),
+    )
+    for prompt in prompts:
+        assert_pages_are_whole(llm, prompt, prefixes.find_snapshot(namespace, prompt[:-1])[0].result().draft)
+
+
+@slow
 def test_a_draft_knows_the_tokens_of_rows_that_were_preempted_or_moved_to_a_larger_pool(llm, monkeypatch):
     tune(monkeypatch, batch_sizes=(4,), chunk_sizes=((2, 32),))
     monkeypatch.setattr("qwen3_jax.engine.sizes._pool_sizes", lambda *_: (4, 7))
@@ -111,7 +127,7 @@ def test_32_rows_with_grammars_or_none_give_the_same_greedy_and_seeded(request, 
     tune(
         monkeypatch,
         batch_sizes=(32,),
-        chunk_sizes=((1, 64),),
+        chunk_sizes=((4, 16),),
         several_tokens_cost=0.25,
         token_cost=0.01,
         few_tokens=128,
@@ -189,7 +205,7 @@ def test_a_missing_or_mismatched_mtp_head_is_refused_before_any_weights_are_read
         (toy_folder, "has none"),
         (source, "has none"),
         (orbax, "convert the published"),
-        (other, "no place in the draft"),
+        (other, r"lacks the tensor mtp\.layers\.0\.mlp\.gate_proj"),
     ]:
         with pytest.raises(qj.Qwen3Error, match=message):
             Unloaded(folder, LoadOptions(draft="mtp")).load_runtime()

@@ -96,7 +96,7 @@ class DFlash(DraftNetwork):
     def extend(
         self, model: Decoder, backend: Backend, cache: DraftCache, passage: Passage, proposed: Array | None = None
     ) -> DraftCache:
-        (_, residuals, firsts, counts), kv, attention = passage, cache.kv, self._attention()
+        (_, residuals, firsts, counts, _), kv, attention = passage, cache.kv, self._attention()
         assert residuals is not None and kv is not None
         compute = model.compute(backend.implementation).outside_shard_map()
         context = Context.at(self.shape, firsts[:, None] + jnp.arange(residuals.shape[1]), counts, compute)

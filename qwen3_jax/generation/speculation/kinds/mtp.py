@@ -62,18 +62,20 @@ class MtpHead(DraftNetwork):
             drafted = drafted.at[:, place].set(token)
             if place + 1 < width:
                 span = text.lengths - 1 + place, (place + 1 < counts).astype(jnp.int32)
-                x, kv = self._read(model, compute, kv, self._norm("final_norm")(x), token[:, None], *span)
+                x, kv = self._append(model, compute, kv, self._norm("final_norm")(x), token[:, None], *span)
         return drafted, cache._replace(kv=kv)
 
     def extend(
         self, model: Decoder, backend: Backend, cache: DraftCache, passage: Passage, proposed: Array | None = None
     ) -> DraftCache:
-        (tokens, residuals, firsts, counts), compute = passage, model.compute(backend.implementation)
-        x, kv = self._read(model, compute, cache.kv, residuals, tokens[:, 1:], firsts, counts)
-        last = jnp.take_along_axis(x, (counts - 1).clip(0)[:, None, None], axis=1)[:, 0]
-        return DraftCache(kv, jnp.where(counts[:, None] > 0, last, cache.state))
+        (tokens, residuals, firsts, counts, places), compute = passage, model.compute(backend.implementation)
+        x, kv = self._append(model, compute, cache.kv, residuals, tokens[:, 1:], firsts, counts)
+        rows = jnp.arange(len(counts))
+        is_own = (rows if places is None else places) == jnp.arange(len(cache.state))[:, None]
+        last_row = jnp.where(is_own & (counts > 0), rows, -1).max(1)
+        return DraftCache(kv, jnp.where(last_row[:, None] < 0, cache.state, x[rows, counts - 1][last_row]))
 
-    def _read(
+    def _append(
         self,
         model: Decoder,
         compute: Compute,

@@ -62,11 +62,12 @@ class ModelDraft(Draft):
     def extend(
         self, model: Decoder, backend: Backend, cache: DraftCache, passage: Passage, proposed: Array | None = None
     ) -> DraftCache:
-        def read(tokens: Array, firsts: Array, counts: Array, cache: DraftCache) -> DraftCache:
-            after = self._step(backend, tokens, counts, _as_cache(cache, firsts)).cache
-            return DraftCache(after.kv, after.recurrent)
+        tokens, _, firsts, counts, places = passage
 
-        tokens, _, firsts, counts = passage
+        def read(tokens: Array, firsts: Array, counts: Array, cache: DraftCache) -> DraftCache:
+            after = self._step(backend, tokens, counts, _as_cache(cache, firsts, places)).cache
+            return DraftCache(after.kv, after.recurrent and after.recurrent.at_places(None))
+
         if proposed is None or cache.state is not None:
             return read(tokens[:, :-1], firsts, counts, cache)
         # Proposing has read all but the last drafted token, which is kept only with all the others.
@@ -79,6 +80,6 @@ class ModelDraft(Draft):
         return step(self.small, own, tokens.clip(0, self.small.config.vocab_size - 1), counts, cache)
 
 
-def _as_cache(cache: DraftCache, lengths: Array) -> Cache:
+def _as_cache(cache: DraftCache, lengths: Array, places: Array | None = None) -> Cache:
     assert cache.kv is not None
-    return Cache(cache.kv, lengths, recurrent=cache.state)
+    return Cache(cache.kv, lengths, recurrent=cache.state and cache.state.at_places(places))
