@@ -74,6 +74,8 @@ def config_of(keys: Mapping[str, Any], entries: Mapping[str, Entry], read: Calla
         )
     own = {key.removeprefix(f"{name}."): value for key, value in keys.items() if key.startswith(f"{name}.")}
     _check_keys(name, own)
+    if rotation := next((key for key in keys if key.startswith("prism.hadamard.")), None):
+        raise Qwen3Error(f"{rotation} says that the weights are rotated, which is not implemented. Use another file")
     if (embedding := entries.get("token_embd.weight")) is None:
         raise Qwen3Error("it has no token_embd.weight, so it is not a whole model")
     fields: dict[str, Any] = {

@@ -173,6 +173,7 @@ def test_split_parts_are_found_from_any_of_them(tmp_path):
     [
         ({"general.architecture": "gemma3"}, "general.architecture is 'gemma3', which is not implemented"),
         ({"general.type": "adapter"}, "general.type is 'adapter'"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard.version says that the weights are rotated"),
         ({"tokenizer.ggml.pre": "tekken"}, "tokenizer.ggml.pre is 'tekken'"),
         ({"tokenizer.ggml.model": "t5"}, 'tokenizer.ggml.model is "t5"'),
         ({"tokenizer.ggml.merges": ["no such"]}, "its vocabulary is damaged"),
