@@ -48,10 +48,10 @@ _NAME = re.compile(r"(?:blk\.(\d{1,6})\.)?(.*?)(\.weight|\.bias)?", re.DOTALL)
 
 
 def renamed(stored: Mapping[str, GgufTensor], config: ModelConfig) -> dict[str, GgufTensor]:
-    """A block after the model's last layer is its MTP head. Scales for activations are of no use here."""
+    """A block after the model's last layer is its MTP head. Scales for activations or a cache are of no use."""
     found: dict[str, GgufTensor] = {}
     for name, whole in stored.items():
-        if name == ROPE_FACTORS or name.endswith((".scale", ".input_scale")):
+        if name == ROPE_FACTORS or name.endswith((".scale", ".input_scale", ".k_scale", ".v_scale")):
             continue
         number, fused, suffix = _NAME.fullmatch(name).groups("")  # type: ignore[union-attr]
         layer, factors = int(number) if number else None, stored.get(name.removesuffix("weight") + "scale")

@@ -63,11 +63,10 @@ def test_each_type_keeps_its_levels_exactly(kind, tmp_path):
     np.testing.assert_array_equal(plain(up)[1].astype(np.float32), gguf.dequantize(blocks, kind))
 
 
-def test_a_tensors_own_scale_is_applied(tmp_path):
+def test_a_tensors_own_scale_is_applied_and_those_for_activations_are_not(tmp_path):
     blocks = random_blocks(Kind.NVFP4, 32, 256)
-    tensors = {UP: (blocks, Kind.NVFP4)} | {
-        UP.replace("weight", name): (np.float32([0.25]), Kind.F32) for name in ("scale", "input_scale")
-    }
+    scales = ("ffn_up.scale", "ffn_up.input_scale", "attn_k.k_scale", "attn_v.v_scale")
+    tensors = {UP: (blocks, Kind.NVFP4)} | {f"blk.1.{name}": (np.float32([0.25]), Kind.F32) for name in scales}
     up = load(rewritten(DENSE.stem, tmp_path / "model.gguf", tensors=tensors)).params["layers"]["mlp"]["up"]["weight"]
     np.testing.assert_array_equal(plain(up)[1], gguf.dequantize(blocks, Kind.NVFP4) / 4)
 
