@@ -101,9 +101,7 @@ def config_of(keys: Mapping[str, Any], entries: Mapping[str, Entry], read: Calla
     if architecture.hybrid:
         fields |= _hybrid_fields(own, fields["num_hidden_layers"])
     if own.get("rope.scaling.type", "linear" if "rope.scaling.factor" in own else "none") != "none":
-        fields["rope_scaling"] = {"rope_type": "linear"} | {
-            _ROPE_KEYS[key]: own[key] for key in own.keys() & _ROPE_KEYS
-        }
+        fields["rope_scaling"] = _rope_scaling(own)
     _check_sizes(config := parse_config(fields), [entry.shape for entry in entries.values()])
     if ROPE_FACTORS in entries:
         if config.rope_scaling or entries[ROPE_FACTORS].shape != (config.rotated_dim // 2,):
@@ -137,6 +135,16 @@ def _hybrid_fields(own: Mapping[str, Any], layers: int) -> dict[str, Any]:
     if isinstance(recurrent := own.get("attention.recurrent_layers"), list):
         fields["layer_types"] = [f"{'linear' if each else 'full'}_attention" for each in recurrent[:layers]]
     return fields
+
+
+def _rope_scaling(own: Mapping[str, Any]) -> dict[str, Any]:
+    """The converter has one key for `attention_factor` and `attn_factor`. The second is known by cancelling YaRN's."""
+    scaling = {"rope_type": "linear"} | {_ROPE_KEYS[key]: own[key] for key in own.keys() & _ROPE_KEYS}
+    factor, magnitude = own.get("rope.scaling.factor", 1), own.get("rope.scaling.yarn_attn_factor", 1)
+    are_numbers = isinstance(factor, float) and isinstance(magnitude, float) and factor > 1
+    if are_numbers and math.isclose(magnitude * (1 + 0.1 * math.log(factor)), 1, rel_tol=1e-3):
+        scaling["attn_factor"] = scaling.pop("attention_factor")
+    return scaling
 
 
 def _llama3_scaling(factors: np.ndarray, theta: float) -> dict[str, Any] | None:

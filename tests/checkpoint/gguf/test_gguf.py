@@ -143,6 +143,13 @@ def test_sentencepiece_joins_the_pieces_with_the_best_score_first(tmp_path):
     assert tokenizer.decode(tokenizer.encode("abc é"), skip_special_tokens=True) == "abc é"
 
 
+@pytest.mark.parametrize(("stored", "multiplier"), [(0.8782488562869419, 1.0), (1.25, 1.25)])
+def test_yarns_multiplier_is_that_of_the_original(stored, multiplier, tmp_path):
+    """The first is the `attn_factor` of DeepSeek-R1-0528-Qwen3-8B, and the second an `attention_factor`."""
+    path = rewritten("qwen3", tmp_path / "model.gguf", {"qwen3.rope.scaling.yarn_attn_factor": stored})
+    assert open_checkpoint(path, None).config.rope_scaling.attention_factor == pytest.approx(multiplier)
+
+
 def test_the_mtp_head():
     """`makers.py` made it of the model's own tensors."""
     checkpoint = open_checkpoint(STORED / "qwen35.gguf", None)
