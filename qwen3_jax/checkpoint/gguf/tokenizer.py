@@ -56,6 +56,9 @@ class _VocabularyKeys(pydantic.BaseModel):
     merges: list[str] = []
     scores: list[float] = []
     add_space_prefix: bool = True
+    nfc: bool = pydantic.Field(False, alias="normalizer.nfc")
+    lowercase: Literal[False] = pydantic.Field(False, alias="normalizer.lowercase")
+    strip_accents: Literal[False] = pydantic.Field(False, alias="normalizer.strip_accents")
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     bos_token_id: int | None = None
@@ -127,7 +130,7 @@ def _tokenizer(keys: _VocabularyKeys) -> tokenizers.Tokenizer:
 def _byte_level(keys: _VocabularyKeys, ids: dict[str, int]) -> tokenizers.Tokenizer:
     rule, merges = _SPLITTINGS[keys.pre], [merge.partition(" ")[::2] for merge in keys.merges]
     tokenizer = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words_first))
-    if rule.nfc:
+    if rule.nfc or keys.nfc:
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), behavior="isolated") for pattern in rule.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -141,8 +144,8 @@ def _sentence_piece(keys: _VocabularyKeys, ids: dict[str, int]) -> tokenizers.To
     pairs = ((token[:cut], token[cut:]) for token in best_first for cut in range(1, len(token)))
     merges = [(left, right) for left, right in pairs if left in ids and right in ids]
     tokenizer = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=keys.spelling("unknown"), byte_fallback=True))
-    prefix = [normalizers.Prepend(_SPACE)] * keys.add_space_prefix
-    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    first = [normalizers.NFC()] * keys.nfc + [normalizers.Prepend(_SPACE)] * keys.add_space_prefix
+    tokenizer.normalizer = normalizers.Sequence([*first, normalizers.Replace(" ", _SPACE)])
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * keys.add_space_prefix)
     return tokenizer

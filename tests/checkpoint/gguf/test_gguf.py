@@ -132,6 +132,13 @@ def test_qwen3s_vocabulary_gives_the_ids_of_its_own_files(tmp_path):
         assert ours.encode(text) == own.encode(text)
 
 
+@pytest.mark.parametrize("nfc", [None, True])
+def test_text_is_normalized_if_the_file_says_so(nfc, tmp_path):
+    keys = {"tokenizer.ggml.pre": "gpt-2", "tokenizer.ggml.normalizer.nfc": nfc}
+    tokenizer = unloaded(rewritten("qwen3", tmp_path / "model.gguf", keys)).parser.tokenizer
+    assert tokenizer.decode(tokenizer.encode("cafe\u0301")) == ("caf\u00e9" if nfc else "cafe\u0301")
+
+
 def test_sentencepiece_joins_the_pieces_with_the_best_score_first(tmp_path):
     pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -2.0, "bc": -1.0, "▁a": -3.0}
     tokens = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", *pieces]
@@ -182,6 +189,7 @@ def test_split_parts_are_found_from_any_of_them(tmp_path):
         ({"prism.hadamard.version": 1}, "prism.hadamard.version says that the weights are rotated"),
         ({"tokenizer.ggml.pre": "tekken"}, "tokenizer.ggml.pre is 'tekken'"),
         ({"tokenizer.ggml.model": "t5"}, 'tokenizer.ggml.model is "t5"'),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, "normalizer.lowercase is true, which is not implemented"),
         ({"tokenizer.ggml.merges": ["no such"]}, "its vocabulary is damaged"),
         ({"qwen3.final_logit_softcapping": 30.0}, "qwen3.final_logit_softcapping is 30.0, which is not implemented"),
         ({"qwen3.attention.causal": False}, "is_causal is false"),
