@@ -1,5 +1,6 @@
 """From a GGUF file's keys to the files of its tokenizer, its chat templates and its defaults for generating."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -43,6 +44,8 @@ _SPLITTINGS = {
 }
 # A file has room for few end tokens, so llama.cpp also knows them by their spelling.
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+# A file does not say which tokens take the blanks that follow them. All of Phi-3's added ones do, but for these.
+_LEAVE_BLANKS = ("<unk>", "<s>", "<|endoftext|>")
 _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
     n: n for n in ("top_k", "top_p", "min_p")
 }
@@ -88,7 +91,7 @@ def text_files(keys: Mapping[str, Any]) -> dict[str, str]:
             f"Those that are: {', '.join(_SPLITTINGS)}"
         )
     try:
-        tokenizer = _tokenizer(vocabulary)
+        tokenizer = _tokenizer(vocabulary, keys["general.architecture"] == "phi3" and vocabulary.model == "llama")
     except Exception as error:  # tokenizers raises nothing narrower.
         raise Qwen3Error(f"its vocabulary is damaged ({error}). Download or copy it again") from None
     names = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
@@ -110,15 +113,14 @@ def text_files(keys: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _tokenizer(keys: _VocabularyKeys) -> tokenizers.Tokenizer:
+def _tokenizer(keys: _VocabularyKeys, is_phi3s: bool) -> tokenizers.Tokenizer:
     # Unused tokens at the end only pad the list to the embedding's rows.
     size = 1 + max(token for token, kind in enumerate(keys.token_type) if kind != TokenType.UNUSED)
     ids = {token: number for number, token in enumerate(keys.tokens[:size])}
     tokenizer = _byte_level(keys, ids) if keys.model == "gpt2" else _sentence_piece(keys, ids)
     for special, types in ((True, (TokenType.CONTROL, TokenType.UNKNOWN)), (False, (TokenType.USER_DEFINED,))):
-        tokenizer.add_tokens(
-            [tokenizers.AddedToken(t, special=special, normalized=False) for t in keys.of_type(*types)]
-        )
+        added = functools.partial(tokenizers.AddedToken, special=special, normalized=False)
+        tokenizer.add_tokens([added(t, rstrip=is_phi3s and t not in _LEAVE_BLANKS) for t in keys.of_type(*types)])
     usual_bos = keys.model == "llama" or _SPLITTINGS[keys.pre].whole_words_first
     wanted = {"bos": usual_bos if keys.add_bos_token is None else keys.add_bos_token, "eos": keys.add_eos_token}
     if ends := {name: ids[token] for name in wanted if wanted[name] and (token := keys.spelling(name))}:

@@ -139,13 +139,15 @@ def test_text_is_normalized_if_the_file_says_so(nfc, tmp_path):
     assert tokenizer.decode(tokenizer.encode("cafe\u0301")) == ("caf\u00e9" if nfc else "cafe\u0301")
 
 
-def test_sentencepiece_joins_the_pieces_with_the_best_score_first(tmp_path):
+@pytest.mark.parametrize(("name", "blanks"), [("llama", ["▁"]), ("phi3", [])])
+def test_sentencepiece_joins_the_pieces_with_the_best_score_first(name, blanks, tmp_path):
     pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -2.0, "bc": -1.0, "▁a": -3.0}
     tokens = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", *pieces]
     own = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 3, 6, 6] + [1] * 7, "merges": None}
     own |= {"scores": [0.0] * 5 + [*pieces.values()], "add_bos_token": True, "bos_token_id": 1, "eos_token_id": 2}
     keys = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
-    tokenizer = unloaded(rewritten("llama", tmp_path / "model.gguf", keys)).parser.tokenizer
+    tokenizer = unloaded(rewritten(name, tmp_path / "model.gguf", keys)).parser.tokenizer
+    assert [tokens[id] for id in tokenizer.encode("</s> a")] == ["<s>", "</s>", *blanks, "▁a"]
     assert [tokens[id] for id in tokenizer.encode("abc é")] == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
     assert tokenizer.decode(tokenizer.encode("abc é"), skip_special_tokens=True) == "abc é"
 
