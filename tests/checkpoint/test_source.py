@@ -169,6 +169,7 @@ def test_unreachable_and_offline(closed_port, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
+        ("owner/name/tiny-Q8_0.gguf", r"no file .*tiny-Q8_0\.gguf\. .*'owner/name:Q4_K_M'"),
         ("./models/qwn3", r"no folder .*models/qwn3\. Did you mean models/qwen3\?$"),
         ("models/qwn3", r"no folder .* Did you mean models/qwen3\? As a hub id: the hub knows no model"),
         ("a/b/c", "no folder .*a/b/c"),

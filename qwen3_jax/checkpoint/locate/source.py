@@ -91,6 +91,9 @@ def find(source: Source, revision: str | None = None, needs: str | None = None) 
         unsupported_formats.refuse(str(path), [path.name])
         raise Qwen3Error(f"{path} is a file. Name the folder that holds {configs[0]} and the weights")
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+        if path.suffix.lower() == ".gguf":
+            advice = _suggestion(path, hub_form="owner/name:Q4_K_M")
+            raise Qwen3Error(f"there is no file {path.absolute()}. {advice}")
         raise Qwen3Error(f"there is no folder {path.absolute()}. {_suggestion(path)}")
     try:
         folder, unfetched = hub.download_small_files(source, revision)
@@ -144,10 +147,10 @@ def _checked(folder: Path, configs: list[str]) -> Path:
     raise Qwen3Error(f"{folder} has no {configs[0]}. {advice}")
 
 
-def _suggestion(path: Path) -> str:
+def _suggestion(path: Path, hub_form: str = "owner/name") -> str:
     if str(path).lower() in config_names():
         return f"For the trained model, use the hub id 'Qwen/Qwen3-{path.name[len('qwen3-') :].upper()}'."
     siblings = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
     if close := difflib.get_close_matches(path.name, siblings, n=1):
         return f"Did you mean {path.parent / close[0]}?"
-    return "Check the path; a hub id has the form 'owner/name'."
+    return f"Check the path; a hub id has the form {hub_form!r}."
