@@ -21,7 +21,7 @@ from tests.pallas_kernels.support import relative_error
 pytestmark = pytest.mark.gpu
 
 DENSE = dataclasses.replace(shapes.EXPERTS, architecture="qwen3", experts=None, mlp_size=128)
-HYBRID = dataclasses.replace(shapes.WIDE_HYBRID, experts=None, mlp_size=128)
+HYBRID = dataclasses.replace(shapes.WIDE_HYBRID, architecture="qwen3_5_text", experts=None, mlp_size=128)
 NEW = 48
 
 
@@ -103,8 +103,8 @@ def test_the_engine_drafts_for_many_rows_with_grammars_or_none(kind):
     model = qj.random_model(HYBRID if kind == "mtp" else DENSE, dtype="bfloat16")
     llm, prompts = llm_around(model).with_draft(support.draft_of(kind, model)), np.arange(400).reshape(8, 50) % 320
     options = {"max_new_tokens": 40, "logprobs": 0, "temperature": 1.0, "seed": 0, "logit_bias": {65: 7.0}}
-    for regex in (None, "[a-z]{99}"):
-        results = llm.generate([qj.Request(prompt) for prompt in prompts.tolist()], regex=regex, **options)
+    for grammar in ({}, {"regex": "[a-z]{99}", "stop_token_ids": [0]}):
+        results = llm.generate([qj.Request(prompt) for prompt in prompts.tolist()], **grammar, **options)
         assert 0 < sum(each.accepted_tokens for each in results) < sum(each.drafted_tokens for each in results)
         found = [[token.logprob for token in each.logprobs] for each in results]
         assert_logprobs_of_one_pass(model, prompts, [each.tokens for each in results], found)
