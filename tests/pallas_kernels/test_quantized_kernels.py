@@ -90,6 +90,8 @@ CASES = {
     "MXFP4": Case("fp4", 128, 2880, 90, "bfloat16"),
     "groups of 16 with offsets": Case("int4", 128, 1280, 80, terms="gain"),
     "groups of 48": Case("int4", 64, 576, 12),
+    "Q4_K, with a last tile of fewer groups": Case("int4", 72, 17408, 544, terms="residual"),
+    "Q6_K": Case("int8", 136, 4096, 256, terms="gain gate", offsets=False),
 }
 EXTREMES = {f"x of {size}": Case("int4", 64, 256, 2, x_scale=size) for size in (1e-12, 1e11)}
 
@@ -110,7 +112,9 @@ def test_one_token(name):
 @pytest.mark.parametrize(
     ("name", "tokens"),
     [
-        *zip(CASES, [8, 16, 3, 128, 40, 2, 32, 24, 8, 64, 16, 8, 72, 8, 100, 5, 16, 8, 40, 8, 200, 3], strict=True),
+        *zip(
+            CASES, [8, 16, 3, 128, 40, 2, 32, 24, 8, 64, 16, 8, 72, 8, 100, 5, 16, 8, 40, 8, 200, 3, 8, 16], strict=True
+        ),
         *[("8B gate and up", 1024), ("8B down", 500), ("5 groups", 130), ("groups of 96", 24), ("int8 head", 256)],
         *[("FP8", 192), *((name, 32) for name in EXTREMES)],
     ],

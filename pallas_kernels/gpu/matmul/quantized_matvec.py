@@ -17,7 +17,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import vector
+from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels.gpu import addresses, layouts
 from pallas_kernels.gpu.addresses import SharedTile
@@ -42,12 +42,10 @@ selp.f32 low, $2, $1, odd; selp.f32 high, $4, $3, odd; selp.f32 $0, high, low, l
 
 
 class _Operand(NamedTuple):
-    """For whole spans, or if the cut is `halved` for each half of them, with zeros in the other."""
-
-    digits: list[jax.Array]
+    digits: jax.Array
     """`[spans, 2, columns]`, with each word's columns in the order of its pairs."""
     sums: Sequence[jax.Array | None]
-    """Of each span, if an offset is to multiply them."""
+    """Of each span, or of each half of them, if an offset is to multiply them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,12 +58,8 @@ class QuantizedTiles:
     def operand(self, part_smem: Ref) -> _Operand:
         spans, layout = self._steps * SPANS_AT_ONCE, self._digits_layout
         x = layouts.load(part_smem.reshape(spans, self._span), layout.reduce(1))
-        halves = [layouts.spread(x, (0, 2), (spans, 2, self._span), layout)]
-        if self.cut.halved:
-            is_first = plgpu.broadcasted_iota(jnp.int32, halves[0].shape, 2, layout=layout) < self._span // 2
-            halves = [jnp.where(is_first, halves[0], 0.0), jnp.where(is_first, 0.0, halves[0])]
-        digits = [_digits(half, layout, self._word) for half in halves]
-        return _Operand(digits, self._span_sums(digits, None) if unpack.needs_sums(self.cut) else [None] * len(digits))
+        digits = _digits(layouts.spread(x, (0, 2), (spans, 2, self._span), layout), layout, self._word)
+        return _Operand(digits, self._span_sums(digits, None) if unpack.needs_sums(self.cut) else [None] * self._halves)
 
     def zeros(self) -> jax.Array:
         return layouts.full((TILE_ROWS, SPANS_AT_ONCE), 0, _SPANS.reduce(1))
@@ -75,10 +69,10 @@ class QuantizedTiles:
         shape = (TILE_ROWS, self._steps, SPANS_AT_ONCE)
         row, step, span = (plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=_SPANS) for axis in range(3))
         span += (tile * self._steps + step) * SPANS_AT_ONCE
-        halves = len(x.digits)
+        halves = self._halves
         for half, products in enumerate(self._span_sums(x.digits, levels_smem)):
             group = lax.div(span * halves + half, cut.group_size * halves // self._span)
-            place = row * cut.groups + jnp.minimum(group, cut.groups - 1)
+            place = row * cut.scaling_stride + jnp.minimum(group, cut.groups - 1) - cut.first_group(tile)
             scaling = [layouts.gather(ref, place, _SPANS).astype(jnp.float32) for ref in scaling_smem]
             products = self._word.scaled(products, x.sums[half], scaling)
             if cut.padded_columns > cut.columns:
@@ -91,25 +85,26 @@ class QuantizedTiles:
             layouts.store(self.partial_smem.at[i], by_lane * (1 / unpack.PRODUCT_UNIT))
         return [layouts.load(self.partial_smem.at[i], _ACROSS_WARPS).sum(axis=1) for i in range(len(sums))]
 
-    def _span_sums(self, digits: list[jax.Array], levels_smem: Ref | None) -> list[jax.Array]:
-        """Of the levels times each of the vectors, `_SPANS`. Without levels, of the vectors alone."""
+    def _span_sums(self, digits: jax.Array, levels_smem: Ref | None) -> list[jax.Array]:
+        """Of the levels times the vector, `_SPANS`, or one for each half. Without levels, of the vector alone."""
         cut, word = self.cut, self._word
         refs = [] if levels_smem is None else [levels_smem]
         ref_types = [addresses.ref_type(cut.dtype, cut.swizzle)] * len(refs)
         result = plgpu.ShapeDtypeStruct((TILE_ROWS, self._steps, SPANS_AT_ONCE), jnp.float32, _SPANS)
 
-        @plgpu.inline_mgpu(
-            arg_types=([self._digits_layout] * len(digits), ref_types), return_type=[result] * len(digits)
-        )
-        def span_sums(_: Any, digits: list[mgpu.FragmentedArray], refs: list[ir.Value]) -> list[mgpu.FragmentedArray]:
+        @plgpu.inline_mgpu(arg_types=(self._digits_layout, ref_types), return_type=[result] * self._halves)
+        def span_sums(_: Any, digits: mgpu.FragmentedArray, refs: list[ir.Value]) -> list[mgpu.FragmentedArray]:
             f32, ones = ir.F32Type.get(), [unpack.constant(word.ones)] * 4
-            sums = [mgpu.FragmentedArray.splat(mgpu.c(0, f32), result.shape, _SPANS.to_mgpu()) for _ in digits]
+            sums = [
+                mgpu.FragmentedArray.splat(mgpu.c(0, f32), result.shape, _SPANS.to_mgpu()) for _ in range(self._halves)
+            ]
             tile = SharedTile.of(refs[0], cut.swizzle) if refs else None
             for step, index in enumerate(np.ndindex(sums[0].registers.shape)):
                 chunks = range(cut.span_bytes // CHUNK_BYTES)
                 levels = [_load_chunk(tile, cut, step, chunk) if tile else ones for chunk in chunks]
-                for own, x in zip(sums, digits, strict=True):
-                    pairs = map(words, x.registers.reshape(self._steps, -1)[step])
+                whole = [*map(words, digits.registers.reshape(self._steps, -1)[step])]
+                for half, own in enumerate(sums):
+                    pairs = [_of_half(half, chunk) for chunk in whole] if cut.halved else whole
                     total = _dot(list(zip(levels, pairs, strict=True)), word)
                     own.registers[index] = vector.from_elements(ir.VectorType.get((1,), f32), [total])
             return sums
@@ -119,6 +114,10 @@ class QuantizedTiles:
     @property
     def _word(self) -> PackedWord:
         return PackedWord.of(self.cut)
+
+    @property
+    def _halves(self) -> int:
+        return 1 + self.cut.halved
 
     @property
     def _span(self) -> int:
@@ -153,6 +152,12 @@ def _digits(x: jax.Array, layout: Layout, word: PackedWord) -> jax.Array:
         return digits
 
     return split(x)
+
+
+def _of_half(half: int, pairs: Sequence[ir.Value]) -> list[ir.Value]:
+    """A lane's pairs of the vector if it has that half of a chunk, and otherwise zeros."""
+    has_it = addresses.value((addresses.thread() & 2) == 2 * half)
+    return [arith.select(has_it, pair, unpack.constant(0)) for pair in pairs]
 
 
 def _load_chunk(tile: SharedTile, cut: Cut, step: int, chunk: int) -> Sequence[ir.Value]:

@@ -55,8 +55,19 @@ class Bands:
         width = self.cut.tile_row_bytes if self.scaling else self.cut.tile_columns // math.prod(self.values.shape[2:])
         source = self.values.at[rows_of(band), pl.ds(tile * width, width)]
         destination = values_smem.at[:, :width] if self.scaling else values_smem.reshape(source.shape)
-        along = [(gmem.at[band], smem) for gmem, smem in zip(self.scaling, scaling_smem, strict=True)]
+        pairs = zip(self.scaling, scaling_smem, strict=True)
+        along = [piece for gmem, smem in pairs for piece in self._scaling_pieces(gmem, band, tile, smem)]
         return [Copy(source, destination, self.cut.swizzle if self.scaling else 0, along)]
+
+    def _scaling_pieces(self, gmem: Ref, band: jax.Array, tile: jax.Array, smem: Ref) -> list[tuple[Ref, Ref]]:
+        cut = self.cut
+        if not (count := cut.tile_groups):
+            return [(gmem.at[band], smem)]
+        first = cut.first_group(tile)
+        return [
+            (gmem.at[band, pl.ds(row * cut.groups + first, count)], smem.at[pl.ds(row * cut.scaling_stride, count)])
+            for row in range(TILE_ROWS)
+        ]
 
 
 def rows_of(band: jax.Array) -> pl.Slice:

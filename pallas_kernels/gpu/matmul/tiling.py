@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -18,6 +19,7 @@ _WIDEST_SPAN_BYTES, _WIDEST_SWIZZLE = 64, 128
 _ROW_BYTES = TILE_BYTES // TILE_ROWS
 _WIDE_ROW_BYTES = 2560
 """Sizes such as 5,120 would leave over a third of the usual tiles empty."""
+_MANY_GROUPS, _GROUPS_IN_A_CHUNK = 128, CHUNK_BYTES // 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,13 +83,33 @@ class Cut:
         return math.gcd(self.row_bytes, _WIDEST_SWIZZLE)
 
     @property
+    def tile_groups(self) -> int:
+        """A tile's in each row, if it comes with only their scales. If 0, it has all of its rows', in one copy."""
+        own, rest = divmod(self.tile_columns, self.group_size)
+        is_aligned = not (rest or own % _GROUPS_IN_A_CHUNK or self.groups % _GROUPS_IN_A_CHUNK)
+        return own if is_aligned and _MANY_GROUPS <= own <= self.groups else 0
+
+    @property
+    def scaling_stride(self) -> int:
+        """From row to row in a slot. Without the gap, the lanes of all rows would read one bank."""
+        return self.tile_groups + _GROUPS_IN_A_CHUNK if self.tile_groups else self.groups
+
+    def first_group(self, tile: Any) -> Any:
+        """Of those that come with a tile."""
+        return jnp.minimum(tile * self.tile_groups, self.groups - self.tile_groups) if self.tile_groups else 0
+
+    @property
     def scaling_bytes(self) -> int:
-        """Room for a band's scales, or for its offsets. Each tile comes with all of them, as they lie in one piece."""
-        widest = max((dtype.itemsize for dtype in self.scaling), default=0)
-        return TILE_ROWS * self.groups * widest
+        """Room for a tile's scales, or for its offsets."""
+        return TILE_ROWS * self.scaling_stride * self._scale_bytes
 
     def scaling_bytes_of(self, rows: int) -> int:
-        return rows // TILE_ROWS * len(self.scaling) * self.scaling_bytes
+        """Room for the scales and offsets of whole rows."""
+        return rows * self.groups * len(self.scaling) * self._scale_bytes
+
+    @property
+    def _scale_bytes(self) -> int:
+        return max((dtype.itemsize for dtype in self.scaling), default=0)
 
     def stage_bytes(self, rows: int, tokens: int, channels: int) -> int:
         """Of these channels of so many rows, and of 16-bit tokens."""
