@@ -101,7 +101,7 @@ def experts(tokens: Tokens, weights: WeightFormat) -> Calls:
     stacks = {name: draw.matrix(weights, _EXPERTS, *shape) for name, shape in shapes.items()}
     chosen = np.argsort(draw.normal(tokens.number, _EXPERTS))[:, :2].astype(np.int32)
     x = draw.normal(tokens.number, hidden, dtype=tokens.dtype)
-    shared = [draw.matrix(weights, *shape) for shape in shapes.values()] if tokens.number > 1 else None
+    shared = [draw.matrix(weights, *shape) for shape in shapes.values()]
     return [{"x": x, "chosen": chosen, **stacks, "shared": shared, "layer": 1, "operand_dtype": tokens.dtype}]
 
 

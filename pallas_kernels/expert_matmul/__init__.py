@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -11,7 +12,7 @@ from pallas_kernels import expert_matvec
 from pallas_kernels.common import operands, samples
 from pallas_kernels.common.dispatch import Implementation, uses_kernel
 from pallas_kernels.common.matrix import Matrix
-from pallas_kernels.common.mixed import Mixed, PartAt
+from pallas_kernels.common.mixed import Mixed, PartAt, Stack, matrices_of
 from pallas_kernels.common.samples import Tokens, WeightFormat
 from pallas_kernels.common.trials import Trial
 from pallas_kernels.expert_matmul import reference
@@ -41,14 +42,13 @@ def why_unsupported(tokens: int, gate: Matrix, up: Matrix, down: Matrix, dtype: 
     )
 
 
-def can_share(tokens: int, routed: Sequence[object], shared: Sequence[object]) -> bool:
+def can_share(routed: Sequence[Stack], shared: Sequence[Stack]) -> bool:
     """Whether the kernel can run these matrices of a shared expert in its launches for those of the routed ones."""
-    return tokens > 1 and all(
-        isinstance(many, Matrix)
-        and isinstance(one, Matrix)
-        and (Cut.of(many), many.shape[-2]) == (Cut.of(one), one.shape[-2])
-        for many, one in zip(routed, shared, strict=True)
-    )
+
+    def storage(stack: Stack) -> tuple:
+        return getattr(stack, "patterns", None), [(Cut.of(part), part.shape[-2]) for part in matrices_of(stack)]
+
+    return [*map(storage, routed)] == [*map(storage, shared)]
 
 
 def run_experts(
@@ -59,7 +59,7 @@ def run_experts(
     down: Float[Array, "*layers experts hidden width"] | Matrix | Mixed,
     *,
     layer: ArrayLike | None,
-    shared: Sequence[Array | Matrix] | None = None,
+    shared: Sequence[Any] | None = None,
     gain: Float[Array, "*layers hidden"] | None = None,
     eps: float = 1e-6,
     operand_dtype: DTypeLike | None = None,
@@ -69,13 +69,13 @@ def run_experts(
 
     `shared` is the gate, up and down of an expert that all tokens have. Its result comes after the chosen ones'.
     The kernels need stacks, and a `layer`. With several tokens of bfloat16, they round the results to that too.
-    If one stack is `Mixed`, all three are, in the same pattern.
+    If one stack is `Mixed`, all are, in the same pattern.
     """
     if isinstance(gate, Mixed) or isinstance(up, Mixed) or isinstance(down, Mixed):
-        if shared is not None:
-            raise ValueError("Mixed experts take no shared one")
         options: dict = {"eps": eps, "operand_dtype": operand_dtype or jnp.bfloat16, "implementation": implementation}
-        return _run_mixed(functools.partial(run_experts, x, chosen, **options), (gate, up, down), layer, gain)
+        return _run_mixed(
+            functools.partial(run_experts, x, chosen, **options), (gate, up, down, *(shared or ())), layer, gain
+        )
     up = operands.check_matrix("up", up)
     if len(up.shape) != (3 if layer is None else 4) or chosen.ndim != 2 or not chosen.size:
         raise ValueError(
@@ -89,16 +89,19 @@ def run_experts(
     dtype = operands.operand_type(up, operand_dtype)
     index = None if layer is None else operands.layer_index(layer, layers[0])
     reason = "the experts' kernels need stacks" if index is None else why_unsupported(len(x), gate, up, down, dtype)
-    if for_all is not None and not can_share(len(x), routed, for_all):
-        reason = "the experts' kernel takes a shared expert only for several tokens, and if it is like the others"
+    if for_all is not None and not can_share(routed, for_all):
+        reason = "the experts' kernel takes a shared expert only if it is like the others"
 
     form = Tokens.like(len(x), dtype, forms=(1, 2) if chosen.size <= experts else (1, 16, 256))
     trial = Trial(run_experts, samples.experts, (form, WeightFormat.of(up)))
     if uses_kernel("run_experts", implementation, reason, trial):
         assert index is not None
         if len(x) == 1:
-            project = functools.partial(expert_matvec.project_experts, layer=index, implementation="pallas")
-            return project(project(x, up, chosen[0], gain=gain, eps=eps, gate=gate), down, chosen[0])[None]
+            from pallas_kernels.expert_matvec.kernel import project_experts
+
+            inward, outward = (for_all[:2], for_all[2:]) if for_all else ((), ())
+            activations = project_experts(x, up, chosen[0], index, gain, eps, gate, inward)
+            return project_experts(activations, down, chosen[0], index, None, eps, None, outward)[None]
         from pallas_kernels.expert_matmul import kernel
 
         return kernel.run_experts(x, chosen, routed, for_all, index, gain, eps, dtype)
@@ -118,10 +121,11 @@ def _checked(matrices: Sequence[Array | Matrix], stack: Sequence[int], hidden: i
 
 def _run_mixed(run: Callable[..., Array], stacks: tuple, layer: ArrayLike | None, gain: Array | None) -> Array:
     if layer is None or len({getattr(stack, "patterns", None) for stack in stacks}) > 1:
-        raise ValueError("Mixed experts need a `layer`, and the same patterns in gate, up and down")
+        raise ValueError("Mixed experts need a `layer`, and the same patterns in all their matrices")
 
     def of_part(_: object, parts: list[PartAt]) -> Array:
         ((number, index, layers),) = parts
-        return run(*(stack.parts[number] for stack in stacks), layer=index, gain=None if gain is None else gain[layers])
+        own = [stack.parts[number] for stack in stacks]
+        return run(*own[:3], shared=own[3:] or None, layer=index, gain=None if gain is None else gain[layers])
 
     return stacks[0].at_layer(layer, of_part)

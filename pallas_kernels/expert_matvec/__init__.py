@@ -1,5 +1,7 @@
 """One token's projections by its chosen experts, which reads no other expert's weights."""
 
+from collections.abc import Callable
+
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
 from pallas_kernels.common import operands, samples
@@ -36,14 +38,14 @@ def project_experts(
             "x must be [1 or chosen, in], weights [layers, experts, out, in] and chosen a vector; "
             f"got shapes {x.shape}, {weights.shape} and {chosen.shape}"
         )
-    layers, experts, _, channels = weights.shape
+    layers, _, _, channels = weights.shape
     operands.check_shape("x", x, (1 if len(x) == 1 else len(chosen), channels))
     if gain is not None:
         operands.check_shape("gain", gain, (layers, channels))
-    run = reference.project_experts
+    run: Callable[..., Array] = reference.project_experts
     trial = Trial(project_experts, samples.one_tokens_experts, (WeightFormat.of(weights),))
     if uses_kernel("project_experts", implementation, why_unsupported(weights, gate), trial):
         from pallas_kernels.expert_matvec import kernel
 
         run = kernel.project_experts
-    return run(x, weights, chosen.clip(0, experts - 1), operands.layer_index(layer, layers), gain, eps, gate)
+    return run(x, weights, chosen, operands.layer_index(layer, layers), gain, eps, gate)

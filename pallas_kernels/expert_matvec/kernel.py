@@ -1,6 +1,7 @@
 """The chosen experts' projections: one launch, whose blocks are shared out among the experts."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,21 +24,24 @@ def project_experts(
     gain: jax.Array | None,
     eps: float,
     gate: Matrix | None,
+    shared: Sequence[Matrix] = (),
 ) -> jax.Array:
-    rows = weights.shape[2]
-    blocks_each = max(1, min(rows // tiles.TILE_ROWS, card.multiprocessors() // len(chosen)))
-    matrices = [Bands.of(stack).in_boxes() for stack in (gate, weights) if stack is not None]
+    """`shared` are any gate and the weights of one more expert, whose row comes last."""
+    rows, count = weights.shape[2], len(chosen) + bool(shared)
+    blocks_each = max(1, min(rows // tiles.TILE_ROWS, card.multiprocessors() // count))
+    matrices = [[Bands.of(stack).in_boxes() for stack in filter(None, kind)] for kind in ((gate, weights), shared)]
     body = functools.partial(_chosen_matvecs, blocks_each, eps)
-    out = jax.ShapeDtypeStruct((len(chosen), rows), jnp.float32)
-    kernel = matvec.kernel(body, "expert_matvec", out, len(chosen) * blocks_each, weights)
-    return kernel(x, matrices, chosen, layer[None], gain)
+    out = jax.ShapeDtypeStruct((count, rows), jnp.float32)
+    kernel = matvec.kernel(body, "expert_matvec", out, count * blocks_each, weights)
+    return kernel(x, *matrices, chosen, layer[None], gain)
 
 
 def _chosen_matvecs(
     blocks_each: int,
     eps: float,
     x_gmem: Ref,
-    stacks: list[Bands],
+    routed: list[Bands],
+    shared: list[Bands],
     chosen_gmem: Ref,
     layer_gmem: Ref,
     gain_gmem: Ref | None,
@@ -45,19 +49,23 @@ def _chosen_matvecs(
     *scratch: Ref,
 ) -> None:
     layer, block = layer_gmem[0], lax.axis_index("block")
-    choice = lax.div(block, blocks_each)
-    expert = chosen_gmem[choice]
+    choice, experts = lax.div(block, blocks_each), routed[0].values.shape[1]
 
     def finish(rows: pl.Slice, *products: jax.Array) -> None:
         layouts.store(out_gmem.at[choice, rows], projection.swiglu(*products) if len(products) == 2 else products[0])
 
-    matvec.multiply_share(
-        x_gmem.at[0 if x_gmem.shape[0] == 1 else choice],
-        [stack.at(layer, expert) for stack in stacks],
-        None if gain_gmem is None else gain_gmem.at[layer],
-        eps,
-        lax.rem(block, blocks_each),
-        blocks_each,
-        finish,
-        *scratch,
-    )
+    def multiply(stacks: list[Bands], *index: jax.Array) -> None:
+        matvec.multiply_share(
+            x_gmem.at[0 if x_gmem.shape[0] == 1 else choice],
+            [stack.at(layer, *index) for stack in stacks],
+            None if gain_gmem is None else gain_gmem.at[layer],
+            eps,
+            lax.rem(block, blocks_each),
+            blocks_each,
+            finish,
+            *scratch,
+        )
+
+    pl.when(choice < chosen_gmem.shape[0])(lambda: multiply(routed, jnp.clip(chosen_gmem[choice], 0, experts - 1)))
+    if shared:
+        pl.when(choice == chosen_gmem.shape[0])(lambda: multiply(shared))

@@ -24,4 +24,5 @@ def project_experts(
         out = multiply(row, weights.at(layer).at(expert))
         return out if gate is None else out * jax.nn.silu(multiply(row, gate.at(layer).at(expert)))
 
-    return jax.lax.map(project, (jnp.broadcast_to(x, (len(chosen), x.shape[1])), chosen))
+    rows = jnp.broadcast_to(x, (len(chosen), x.shape[1]))
+    return jax.lax.map(project, (rows, chosen.clip(0, weights.shape[1] - 1)))

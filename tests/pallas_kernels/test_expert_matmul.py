@@ -67,6 +67,7 @@ def test_each_token_gets_its_own_experts(wrap, implementation, tokens, hidden, w
     [
         (jax.jit, "xla", 3, 2),
         pytest.param(support.interpreted, "pallas", 9, 1, marks=[support.needs_mosaic, pytest.mark.slow]),
+        on_gpu(1, 2),
         on_gpu(11, 1),
         on_gpu(3, 3),
         on_gpu(300, 3),

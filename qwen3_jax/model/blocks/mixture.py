@@ -33,7 +33,7 @@ class Mixture(nnx.Module):
         )
         rows, fused_norm = norm.fused(rows, layer)
         routed = [self.experts[name].matrix for name in _EXPERT_MATRICES]
-        shared = self._shared_among(routed, len(rows))
+        shared = self._shared_among(routed)
         outputs = run_experts(
             rows,
             chosen,
@@ -50,11 +50,11 @@ class Mixture(nnx.Module):
             y += jax.nn.sigmoid(self.shared_gate(x, layer, compute, norm=norm)) * for_all
         return y if inputs.residual is None else inputs.residual + y, cache
 
-    def _shared_among(self, routed: list, tokens: int) -> list | None:
+    def _shared_among(self, routed: list) -> list | None:
         """The shared expert's matrices, if it can run as one more of the routed ones."""
         if self.shared is None:
             return None
         linears = [getattr(self.shared, name) for name in _EXPERT_MATRICES]
         matrices = [linear.matrix for linear in linears]
         is_plain = all(linear.update is None and linear.bias is None for linear in linears)
-        return matrices if is_plain and can_share(tokens, routed, matrices) else None
+        return matrices if is_plain and can_share(routed, matrices) else None
