@@ -77,7 +77,7 @@ def test_a_shared_expert_comes_last(wrap, implementation, tokens, chosen):
     """Nearly all tokens have the same first expert, which so takes several blocks."""
     x, experts, *stacks = operands(tokens, 128, 64, "bfloat16")
     shared, experts = experts[0, -1], experts[:, :chosen]
-    experts[1:, 0], gain = experts[1, 0], support.normal(np.random.default_rng(1), (2, 128), "float32")
+    experts[1:, 0], gain = experts[1:2, 0], support.normal(np.random.default_rng(1), (2, 128), "float32")
     got = wrap(functools.partial(run(implementation), shared=[stack[:, shared] for stack in stacks], gain=gain))(
         x, experts, *stacks
     )

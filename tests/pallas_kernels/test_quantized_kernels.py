@@ -90,7 +90,7 @@ CASES = {
     "MXFP4": Case("fp4", 128, 2880, 90, "bfloat16"),
     "groups of 16 with offsets": Case("int4", 128, 1280, 80, terms="gain"),
     "groups of 48": Case("int4", 64, 576, 12),
-    "Q4_K, with a last tile of fewer groups": Case("int4", 72, 17408, 544, terms="residual"),
+    "Q4_K, with a last tile of fewer groups": Case("int4", 72, 7680, 240, terms="residual"),
     "Q6_K": Case("int8", 136, 4096, 256, terms="gain gate", offsets=False),
 }
 EXTREMES = {f"x of {size}": Case("int4", 64, 256, 2, x_scale=size) for size in (1e-12, 1e11)}
