@@ -20,7 +20,11 @@ _LOOPS_IN_GRAPHS = {
     "xla_gpu_graph_min_graph_size": 1,
     "xla_gpu_enable_cub_radix_sort": False,
 }
-"""XLA leaves WHILE out by default. A loop with one of CUB's sorts in it would stay on the host."""
+"""XLA leaves WHILE out by default. A loop with one of CUB's sorts in it would stay on the host.
+
+Each loop's condition must compute something. XLA records one that only returns a flag of the carry with no order among
+the graph's other nodes, and results are then wrong. So loops stay on the host beside an edit or a `logits_fn`.
+"""
 
 
 def options_for(token_count: int) -> dict[str, Any]:
@@ -29,7 +33,7 @@ def options_for(token_count: int) -> dict[str, Any]:
     return _GPU_OPTIONS if token_count > GPU_FEW_TOKENS and profile().platform == "gpu" else {}
 
 
-def beside_launches(backend: Backend) -> dict[str, Any]:
+def beside_launches(backend: Backend, *, runs_user_code: bool = False) -> dict[str, Any]:
     """Further options, for a program that compiles while others run and that changes a large pool in place.
 
     Autotuning takes most of the time to compile, and holds up every launch meanwhile; with kernels there is little for
@@ -40,7 +44,9 @@ def beside_launches(backend: Backend) -> dict[str, Any]:
     """
     if profile().platform != "gpu":
         return {}
-    tuning = {} if backend.name == "xla" else {"xla_gpu_autotune_level": 0} | _LOOPS_IN_GRAPHS
+    tuning = (
+        {} if backend.name == "xla" else {"xla_gpu_autotune_level": 0} | ({} if runs_user_code else _LOOPS_IN_GRAPHS)
+    )
     return {"xla_disable_hlo_passes": "rematerialization", **tuning}
 
 

@@ -149,6 +149,7 @@ def _prepare_decode(served: ServedModel, shape: Any, sequences: list[Sequence]) 
 def _model_compiler(served: ServedModel, shape: Shape, token_count: int) -> Callable[..., Any]:
     """Its programs take the leaves of `served.constants` first. It holds no weights, as it may outlast a call."""
     leaves, structure, mesh = abstract(served.constants[0]), served.constants[1], served.model.mesh
+    runs_user_code = bool(served.has_edits or getattr(shape, "logits_fn", None))
 
     def compile_one(function: Callable[..., Any], *arguments: Any, donated: list[int]) -> Any:
         def program(leaves: list[Any], *arguments: Any) -> Any:
@@ -156,7 +157,9 @@ def _model_compiler(served: ServedModel, shape: Shape, token_count: int) -> Call
                 mesh, functools.partial(function, shape), structure.unflatten(leaves), *arguments
             )
 
-        options = compiler.options_for(token_count) | compiler.beside_launches(shape.backend)
+        options = compiler.options_for(token_count) | compiler.beside_launches(
+            shape.backend, runs_user_code=runs_user_code
+        )
         return compiled(program, leaves, *arguments, donate_argnums=donated, compiler_options=options)
 
     return compile_one

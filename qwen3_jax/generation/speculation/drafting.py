@@ -85,8 +85,11 @@ def continued(text: Text, tokens: Int32[Array, "batch time"], counts: Array, las
 
 
 def when(condition: Array, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """As a loop of at most one turn, since a branch may copy a cache that it passes on."""
-    return lax.while_loop(lambda pair: pair[0], lambda pair: (jnp.array(False), change(pair[1])), (condition, carry))[1]
+    """As a loop of at most one turn, since a branch may copy a cache that it passes on.
+
+    It counts its turns, for the sake of `compiler._LOOPS_IN_GRAPHS`.
+    """
+    return lax.fori_loop(jnp.int32(0), jnp.int32(condition), lambda _, carry: change(carry), carry)
 
 
 def _put(buffer: Array, firsts: Int32[Array, " batch"], entries: Array | None) -> Array:
