@@ -12,22 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32, UInt32
 
-from pallas_kernels.common.device import profile
 from qwen3_jax.cache.pool import Pool
-from qwen3_jax.config import ModelConfig
 from qwen3_jax.engine.programs import Adapters, Rows, model_of, packed, rows_of, speculation_of, state_of, unpacked
 from qwen3_jax.engine.sequence import Sequence
 from qwen3_jax.engine.served_model import Constants
 from qwen3_jax.engine.shapes import DecodeShape
 from qwen3_jax.generation.next_token import choose_token
-from qwen3_jax.generation.results import SCORE_FIELDS, Output
+from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.sampling_params import SamplingBatch
 from qwen3_jax.generation.speculation import round
 from qwen3_jax.generation.speculation.drafting import Drafting
 from qwen3_jax.generation.speculation.round import Masks, Proposal
 from qwen3_jax.generation.state import State
 from qwen3_jax.generation.step import FOR_DRAFT, Stepped, free_slots, step
-from qwen3_jax.sampling import Logits, may_need_no_branch
+from qwen3_jax.sampling import Logits
 
 _ANY_ID = 2**32 - 1
 
@@ -36,8 +34,7 @@ class GrammarPrograms(NamedTuple):
     """The functions below, compiled. The last three are only for a batch that drafts."""
 
     forward: Callable[..., Any]
-    choose: dict[bool, Callable[..., Any]]
-    """By whether it may branch."""
+    choose: Callable[..., Any]
     propose: Any = None
     check: Any = None
     conclude: Any = None
@@ -49,11 +46,10 @@ class Forwarded(NamedTuple):
     residuals: Array | None
 
 
-Outcome = Int32[Array, "batch 4+most"]
+Outcome = Int32[Array, "batch 3+most"]
 """What the host must know of a step or a round, in one array, since each copy costs it tens of microseconds.
 
-For each row: whether it goes on, whether a round would pay now, whether its next token needs a branch, its count of
-tokens, and those.
+For each row: whether it goes on, whether a round would pay now, its count of tokens, and those.
 """
 
 
@@ -64,7 +60,6 @@ class LastOutcome:
     pending: Outcome | None = None
     """Until the host has read it."""
     round_is_due: bool = False
-    needs_branch: bool = True
 
 
 @dataclasses.dataclass
@@ -96,7 +91,7 @@ class GrammarLaunch:
         for row, matcher in self._matchers():
             masks[row] = matcher.allowed()
         arguments = self.rows, self.output, self.params, forwarded, masks
-        self.rows, self.output, outcome = self.programs.choose[self.last.needs_branch](self.constants, *arguments)
+        self.rows, self.output, outcome = self.programs.choose(self.constants, *arguments)
         self.last.pending = jax.copy_to_host_async(outcome)
         return 1
 
@@ -116,18 +111,18 @@ class GrammarLaunch:
             self.constants, self.pool, self.rows, *arguments
         )
         self.last.pending = outcome
-        return self._read_outcome() * int(np.asarray(outcome)[:, 3].max())
+        return self._read_outcome() * int(np.asarray(outcome)[:, 2].max())
 
     def _read_outcome(self) -> bool:
         """Advances the matchers over the last outcome, and says whether any row goes on."""
         if self.last.pending is None:
             return True
         outcome, self.last.pending = np.asarray(self.last.pending), None
-        goes_on, self.last.round_is_due, self.last.needs_branch = outcome[:, :3].any(0).tolist()
+        self.last.round_is_due = bool(outcome[:, 1].any())
         for row, sequence in self.constrained.items():
-            is_running, _, _, count, *tokens = outcome[row].tolist()
-            sequence.advance_matcher(tokens[: count * is_running])
-        return goes_on
+            goes_on, _, count, *tokens = outcome[row].tolist()
+            sequence.advance_matcher(tokens[: count * goes_on])
+        return bool(outcome[:, 0].any())
 
     def _matchers(self) -> list[tuple[int, Any]]:
         return [(row, sequence.matcher) for row, sequence in self.constrained.items()]
@@ -157,24 +152,12 @@ def choose(
     params: SamplingBatch,
     forwarded: Forwarded,
     masks: UInt32[Array, "batch words"],
-    *,
-    branch: bool,
 ) -> tuple[Rows, Output, Outcome]:
-    """A GPU's program takes several times as long to launch if it has a branch. As in a burst, a step whose token
-    turns out to need one is run again."""
-    scores = {} if branch else {name: getattr(output, name) for name in SCORE_FIELDS}
-    without: dict[str, Any] = dict.fromkeys(scores)
-    (logits, free, residuals), before = forwarded, state_of(rows, dataclasses.replace(output, **without))
-    state, moved = choose_token(params.restricted(masks), before, logits, {}, free <= 0, branch=branch)
+    (logits, free, residuals), before = forwarded, state_of(rows, output)
+    state, moved = choose_token(params.restricted(masks), before, logits, {}, free <= 0, branch=True)
     drafting = rows.drafting and rows.drafting.after_step(state.token, moved, residuals)
     outcome = _outcome(shape, constants, params, before, state, state.token[:, None], free, drafting)
-    after = rows_of(state, rows.lengths - before.running + moved, rows.recurrent, drafting)
-    return after, dataclasses.replace(state.output, **scores), outcome
-
-
-def may_spare_branches(config: ModelConfig) -> bool:
-    """A hybrid cannot run a step again."""
-    return profile().waits_at_branches and config.delta_net is None
+    return rows_of(state, rows.lengths, rows.recurrent, drafting), state.output, outcome
 
 
 def propose(
@@ -233,8 +216,4 @@ def _outcome(
     drafts = jnp.zeros_like(after.running)
     if (speculation := speculation_of(shape, constants)) and drafting:
         drafts = round.draft_counts(speculation, params, after, free, drafting) > 0
-    assert params.logprobs is not None
-    config, counts = constants.model.config, after.generated - before.generated
-    branches = ~may_need_no_branch(params.sampling, config.vocab_size) | params.logprobs | (counts == 0)
-    branches = branches & after.running | (not may_spare_branches(config))
-    return jnp.column_stack([after.running, drafts, branches, counts, tokens])
+    return jnp.column_stack([after.running, drafts, after.generated - before.generated, tokens])

@@ -111,18 +111,14 @@ def _prepare_decode(served: ServedModel, shape: Any, sequences: list[Sequence]) 
 
     def with_grammars(rows: Rows) -> GrammarPrograms:
         forward = with_model(grammars.forward, pool, rows, adapters, donated=[1, 2])
-        arguments = rows, output, params, forward.out_info[2], masks[0]
-        choose = {
-            branch: with_model(functools.partial(grammars.choose, branch=branch), *arguments, donated=[1, 2])
-            for branch in {True, not grammars.may_spare_branches(config)}
-        }
+        choose = with_model(grammars.choose, rows, output, params, forward.out_info[2], masks[0], donated=[1, 2])
         if not shape.draft_width:
             return GrammarPrograms(forward, choose)
         propose = with_model(grammars.propose, pool, rows, params, donated=[1, 2])
         check = with_model(grammars.check, pool, rows, adapters, propose.out_info[2], donated=[1])
-        ending = pool, rows, adapters, output, params, propose.out_info[2], check.out_info[1], masks[1]
+        arguments = pool, rows, adapters, output, params, propose.out_info[2], check.out_info[1], masks[1]
         return GrammarPrograms(
-            forward, choose, propose, check, with_model(grammars.conclude, *ending, donated=[1, 2, 4])
+            forward, choose, propose, check, with_model(grammars.conclude, *arguments, donated=[1, 2, 4])
         )
 
     def for_states() -> StatePrograms:
