@@ -94,6 +94,8 @@ CASES = {
     "Q6_K": Case("int8", 136, 4096, 256, terms="gain gate", offsets=False),
 }
 EXTREMES = {f"x of {size}": Case("int4", 64, 256, 2, x_scale=size) for size in (1e-12, 1e11)}
+MANY_GROUPS = ("NVFP4 gate and up", "NVFP4 down", "Q4_K, with a last tile of fewer groups", "Q6_K")
+"""A block for several tokens holds its rows' scales, and with 99 KB of shared memory these do not fit."""
 
 
 @pytest.mark.gpu
@@ -122,6 +124,10 @@ def test_one_token(name):
 def test_several_tokens(name, tokens):
     dtype = "float16" if tokens in (2, 40) else "bfloat16"
     operands, run = (CASES | EXTREMES)[name].operands(tokens, dtype), support.with_poisoned_outputs(kernel(dtype))
+    if name in MANY_GROUPS and card.current().shared_memory < 128 * 1024:
+        with pytest.raises(ValueError, match="too many for shared memory"):
+            run(operands)
+        return
     got = run(operands)
     assert support.relative_error(got, in_float64(**operands)) < 2 * support.ROUNDING[dtype]
     assert support.same_bits(got, run(operands))
