@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 from qwen3_jax.batch.input import Line
 from qwen3_jax.batch.output import OutputLine
@@ -23,10 +24,12 @@ from qwen3_jax.text.chat.fingerprint import model_fingerprint
 from qwen3_jax.text.chat.saved_chat import cache_settings
 from qwen3_jax.text.llm import LLM, embedder_of, parts_of
 from qwen3_jax.text.options.keywords import Options
+from qwen3_jax.text.request import RequestParser
 from qwen3_jax.text.running.as_completed import Labelled, ReadAhead
 from qwen3_jax.text.running.call import no_token_error
 from qwen3_jax.text.scoring.embedding import Embedder, EmbeddingInput
 from qwen3_jax.text.sequence import TextSequence
+from qwen3_jax.text.tokenizer.tokenizer import tokenizer_settings
 
 _EMBEDDED_AT_ONCE = 256
 """Lines."""
@@ -47,23 +50,38 @@ class Answerer:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of what decides the answers, but for rounding. So a job may go on from another folder or on other devices."""
-        runtime, adapters = self._runtime, self._runtime.adapters.names
-        with_all_adapters = runtime.adapted(next(iter(adapters), None)).model
-        settings = cache_settings(runtime) | {
-            "dtype": None,
+        """Of what decides the answers. So a job may go on from another folder, or wherever the weights are the same."""
+        runtime, parsers = self._runtime, {"": self._parser, **self._parser.adapters}
+        with_all_adapters = runtime.adapted(next(iter(runtime.adapters.names), None)).model
+        settings = cache_settings(runtime)
+        settings |= {
+            "dtype": settings["dtype"] == "int8",
             "weights": model_fingerprint(with_all_adapters).whole,
-            "adapters": adapters,
-            "sampling": {name: value.item() for name, value in vars(self._parser.defaults.sampling).items()},
-            "generation_config": runtime.options.generation_config,
+            "prompts": [(name, _prompt_settings(parser)) for name, parser in parsers.items()],
             "flags": self._flags,
         }
-        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+        with contextlib.suppress(Qwen3Error):  # That is only the fault of lines that embed.
+            pipeline = embedder_of(self._llm).pipeline
+            settings["embedding"] = vars(pipeline) | {"after_pooling": len(pipeline.after_pooling)}
+        return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
     def answer(self, lines: Iterator[Line], count: int) -> Generator[OutputLine, None, None]:
-        requests = map(LineRequest.of, lines)
-        for are_embeddings, run in itertools.groupby(requests, lambda each: isinstance(each.body, EmbeddingBody)):
-            yield from (self._embed if are_embeddings else self._generate)(run)
+        """Embeddings are set aside until there are many, since the engine's batch runs empty before them."""
+        requests, aside = map(LineRequest.of, lines), list[LineRequest]()
+
+        def generating() -> Iterator[LineRequest]:
+            while len(aside) < _EMBEDDED_AT_ONCE and (request := next(requests, None)):
+                if isinstance(request.body, EmbeddingBody):
+                    aside.append(request)
+                else:
+                    yield request
+
+        while True:
+            yield from self._generate(generating())
+            if not aside:
+                return
+            yield from self._embed(aside)
+            aside.clear()
 
     def _generate(self, requests: Iterator[LineRequest]) -> Iterator[OutputLine]:
         started = itertools.chain.from_iterable(map(self._sequences, requests))
@@ -104,23 +122,22 @@ class Answerer:
         ]
         return shapes.text_envelope(model) | {"choices": choices, "usage": envelopes.usage(results, body.n)}
 
-    def _embed(self, requests: Iterator[LineRequest]) -> Iterator[OutputLine]:
-        while some := list(itertools.islice(requests, _EMBEDDED_AT_ONCE)):
-            by_adapter: dict[str | None, dict[LineRequest, list[EmbeddingInput]]] = {}
-            for request in some:
+    def _embed(self, requests: list[LineRequest]) -> Iterator[OutputLine]:
+        by_adapter: dict[str | None, dict[LineRequest, list[EmbeddingInput]]] = {}
+        for request in requests:
+            with request.failing():
+                embedder = self._embedder(adapter := self._adapter(request))
+                request.body.check_dimensions(embedder.pipeline.width)
+                inputs = embedder.tokenize(request.body.texts(), "input")
+                by_adapter.setdefault(adapter, {})[request] = inputs
+        responses: dict[LineRequest, Json] = {}
+        for adapter, together in by_adapter.items():
+            with contextlib.suppress(Qwen3Error):  # One text's NaN. Each line then runs alone, to find which.
+                responses |= self._embeddings(adapter, together)
+            for request in together.keys() - responses.keys():
                 with request.failing():
-                    embedder = self._embedder(adapter := self._adapter(request))
-                    request.body.check_dimensions(embedder.pipeline.width)
-                    inputs = embedder.tokenize(request.body.texts(), "input")
-                    by_adapter.setdefault(adapter, {})[request] = inputs
-            responses: dict[LineRequest, Json] = {}
-            for adapter, together in by_adapter.items():
-                with contextlib.suppress(Qwen3Error):  # One text's NaN. Each line then runs alone, to find which.
-                    responses |= self._embeddings(adapter, together)
-                for request in together.keys() - responses.keys():
-                    with request.failing():
-                        responses |= self._embeddings(adapter, {request: together[request]})
-            yield from (self._output(request, functools.partial(responses.pop, request)) for request in some)
+                    responses |= self._embeddings(adapter, {request: together[request]})
+        return (self._output(request, functools.partial(responses.pop, request)) for request in requests)
 
     def _embeddings(
         self, adapter: str | None, inputs: dict[LineRequest, list[EmbeddingInput]]
@@ -147,3 +164,13 @@ class Answerer:
             with request.failing():
                 body = response()
         return OutputLine.of(request.line, request.custom_id, self.fingerprint, request.error or body)
+
+
+def _prompt_settings(parser: RequestParser) -> dict[str, Any]:
+    defaults = parser.defaults
+    own = {
+        "sampling": vars(defaults.sampling),
+        "barred_at_first": sorted(defaults.barred_at_first),
+        "unsupported": None,
+    }
+    return vars(defaults) | own | {"tokenizer": tokenizer_settings(parser.tokenizer)}

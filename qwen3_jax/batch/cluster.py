@@ -83,6 +83,8 @@ def _table(rows: list[Line] | list[OutputLine]) -> pyarrow.Table:
 
 
 def _connect(address: str) -> None:
+    if address in ("", "local"):  # Ray would start a cluster, which asks clouds' metadata services where it runs.
+        raise Qwen3Error(f"--ray {address!r} is no running cluster. Start one with `ray start`, or leave --ray out.")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
         ray.init(address, logging_level=logging.ERROR)

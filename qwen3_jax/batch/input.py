@@ -3,6 +3,7 @@
 import array
 import contextlib
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +21,7 @@ class Line(NamedTuple):
     """From 1, as in an editor."""
     data: bytes
     repeats: int = 0
-    """The number of an earlier line with the same `custom_id`, if there is one."""
+    """The number of another line that has the same `custom_id`, and the right to it."""
 
     @property
     def digest(self) -> int:
@@ -67,14 +68,16 @@ class InputFile:
         self._first_with_its_id[numbers] = np.asarray(numbers)[firsts[groups]]
 
     def lines(self, skipping: Bool[np.ndarray, " numbers"]) -> Iterator[Line]:
-        for line in self._read():
-            if line.number >= len(self.digests):  # Lines that were added meanwhile are left to the next run.
-                return
-            if line.digest != self.digests[line.number]:
-                raise Qwen3Error(f"Line {line.number} of {self.path} has changed while the job ran. Run it again.")
-            if not skipping[line.number]:
-                first = int(self._first_with_its_id[line.number])
-                yield line._replace(repeats=first if first < line.number else 0)
+        """An id belongs to a line that has been answered, and otherwise to the first that has it."""
+        owners, answered = np.arange(len(self.digests)), np.flatnonzero(skipping)
+        owners[self._first_with_its_id[answered]] = answered
+        # Lines that were added meanwhile are left to the next run.
+        for number, line in zip(np.flatnonzero(self.digests), itertools.chain(self._read(), [None]), strict=False):
+            if line is None or line.digest != self.digests[number]:
+                raise Qwen3Error(f"Line {number} of {self.path} has changed while the job ran. Run it again.")
+            if not skipping[number]:
+                owner = int(owners[self._first_with_its_id[number]])
+                yield line._replace(repeats=0 if owner == number else owner)
 
     def _read(self) -> Iterator[Line]:
         try:

@@ -66,8 +66,8 @@ class OutputFile:
         """Changes nothing unless the answers are this model's. Then errors go, as their lines get another try."""
         if self._fingerprints - {fingerprint}:
             raise Qwen3Error(
-                f"{self._path} has the answers of another model, or of this one with other flags. Run the command as "
-                "it was, or name another output."
+                f"{self._path} has the answers of another model, or of this one with other flags or in another type. "
+                "Run the command as it was, with the --dtype that it had, or name another output."
             )
         with _writing(self._path):
             if not self._is_tidy:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import pydantic
 
@@ -11,7 +11,7 @@ from qwen3_jax.batch.input import Line
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.serve.errors import ApiError, as_api_error, invalid_body
 from qwen3_jax.serve.openai.fields import ChatBody, CompletionBody, EmbeddingBody
-from qwen3_jax.text.options.keywords import Options
+from qwen3_jax.text.options.keywords import FOR_REPLIES, Options
 
 _BODIES: dict[str, Any] = {
     "/v1/chat/completions": ChatBody,
@@ -53,6 +53,7 @@ class LineRequest:
                 raise Qwen3Error("A job only generates, so it takes no echo, nor 0 as max_tokens. Use score_pairs.")
             if "max_tokens" not in self.body.model_fields_set and (self.is_short or "max_new_tokens" in flags):
                 del own["max_new_tokens"]
+            flags = cast(Options, {name: value for name, value in flags.items() if name not in FOR_REPLIES})
         if (seed := flags.get("seed")) is not None:  # Equal lines get other samples.
             own.setdefault("seed", (seed + (self.line.number << 32)) % 2**64)
         return {**flags, **own}

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from qwen3_jax.batch.answerer import Answerer
     from qwen3_jax.batch.cluster import Cluster
 
-_FOR_REPLIES = {"enable_thinking", "thinking_budget", "reasoning_effort"}
-
 
 @with_flag_groups
 def batch(
@@ -54,11 +52,12 @@ def batch(
 
 def _answerer(source: ModelFlags, name: str, options: OptionFlags) -> "Answerer":
     from qwen3_jax.batch.answerer import Answerer
+    from qwen3_jax.text.options.keywords import FOR_REPLIES
 
     unloaded = source.open()
     # A bad flag would fail each line. A model without a template may still continue texts.
     unloaded.parser.parse(
-        [opening_messages(None, "Hi") if _FOR_REPLIES & {*options} else [0]], options, cut_to_fit=True
+        [opening_messages(None, "Hi") if {*FOR_REPLIES} & {*options} else [0]], options, cut_to_fit=True
     )
     return Answerer(unloaded.load(), name, options)
 

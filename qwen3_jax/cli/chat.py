@@ -48,12 +48,13 @@ def chat(
         try:
             if not _run_command(line, conversation):
                 _answer(line, conversation)
-        except KeyboardInterrupt:
-            terminal.show_aside("\n[interrupted; this turn is forgotten]\n")
-        except Qwen3Error as error:
+        except (KeyboardInterrupt, Qwen3Error) as error:
             if not interactive:  # A script's later lines count on this one.
                 raise
-            terminal.show_message(f"error: {error}")
+            if isinstance(error, Qwen3Error):
+                terminal.show_message(f"error: {error}")
+            else:
+                terminal.show_aside("\n[interrupted; this turn is forgotten]\n")
 
 
 def _piped_lines() -> Iterator[str]:

@@ -11,7 +11,7 @@ from qwen3_jax.files import Format
 
 
 def convert(
-    source: Annotated[str, typer.Argument(help="A hub id, a Hugging Face folder or an Orbax folder.")],
+    source: Annotated[str, typer.Argument(help="A hub id, a Hugging Face or Orbax folder, or a GGUF file.")],
     dest: Annotated[str, typer.Argument(help="The folder to write.")],
     to: Annotated[Format, typer.Option(help="The format to write.")] = "orbax",
     dtype: Annotated[

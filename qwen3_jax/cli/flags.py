@@ -81,7 +81,7 @@ class ModelFlags:
 
 
 def _model_flags(
-    model: Annotated[str, typer.Option("--model", "-m", help="A hub id or a folder.")] = "Qwen/Qwen3-0.6B",
+    model: Annotated[str, typer.Option("--model", "-m", help="A hub id, a folder or a GGUF file.")] = "Qwen/Qwen3-0.6B",
     tensor_parallel: Annotated[int, typer.Option(min=1, help="Shard the model over this many devices.")] = 1,
     compilation_cache: Annotated[
         bool, typer.Option(help="Keep compiled programs between runs, in ~/.cache/qwen3-jax.")

@@ -16,9 +16,10 @@ from jax.experimental import multihost_utils
 from qwen3_jax.errors import ContextLengthError, Qwen3Error
 from qwen3_jax.generation.sampling_params import SamplingParams
 from qwen3_jax.inputs import token_ids, whole_number
+from qwen3_jax.sampling import Sampling
 from qwen3_jax.text.grammar.constraint import constraint_of
 from qwen3_jax.text.options.defaults import MOST_NEW_TOKENS, SAMPLING_NAMES, GenerationDefaults
-from qwen3_jax.text.options.keywords import TEMPLATE_OPTIONS, Options, checked_options, overridden
+from qwen3_jax.text.options.keywords import FOR_REPLIES, TEMPLATE_OPTIONS, Options, checked_options, overridden
 from qwen3_jax.text.parsing.stop_strings import checked_stop_strings
 from qwen3_jax.text.sequence import TextSequence
 from qwen3_jax.text.tokenizer.efforts import BUDGETS
@@ -121,7 +122,7 @@ class RequestParser:
                     stacklevel=5,
                 )
             return tokens
-        if for_replies := [key for key in (*TEMPLATE_OPTIONS, "thinking_budget") if options.get(key) is not None]:
+        if for_replies := [key for key in FOR_REPLIES if options.get(key) is not None]:
             raise Qwen3Error(
                 f"{for_replies[0]} acts through the chat template, but {name} is a plain string or token "
                 "ids, which are continued as they are. Pass messages: [{'role': 'user', 'content': ...}]."
@@ -158,11 +159,14 @@ class RequestParser:
         if self.context and tokens > self.context:
             raise self._too_long(what)
 
+    def sampling_of(self, options: Mapping[str, Any]) -> Sampling:
+        changes = {key: options[key] for key in SAMPLING_NAMES if key in options}
+        return dataclasses.replace(self.defaults.sampling, **changes)
+
     def _parse_one(self, prompt: Any, name: str, given: dict[str, Any], cut_to_fit: bool) -> TextSequence:
         if given.get("tool_choice") == "none":
             given.pop("tools", None)
-        changes = {key: given[key] for key in SAMPLING_NAMES if key in given}
-        sampling = dataclasses.replace(self.defaults.sampling, **changes)
+        sampling = self.sampling_of(given)
         stops = checked_stop_strings(given.get("stop", self.defaults.stop))
         for key in ("logit_bias", "stop_token_ids"):
             self._check_ids(key, given.get(key, ()))

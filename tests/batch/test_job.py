@@ -169,6 +169,43 @@ def test_an_output_of_anything_else_is_refused_and_left_alone(job, tmp_path_fact
         assert job.output.read_bytes() == text
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("chat_template.jinja", "{{ messages[0].content }}"), ("generation_config.json", '{"suppress_tokens": [5]}')],
+)
+def test_so_are_answers_from_before_a_change_to_the_checkpoints_other_files(job, tmp_path_factory, name, text):
+    other = toy.write_checkpoint(tmp_path_factory.mktemp("other"))
+    job.write(PROMPTS[:1]).run(*FLAGS, "--model", other)
+    assert "another model" in job.run(*FLAGS, "--model", other, "--kv-dtype", "int8", status=1)
+    (other / name).write_text(text)
+    assert "another model" in job.run(*FLAGS, "--model", other, status=1)
+
+
+def test_an_id_stays_with_the_line_that_was_answered(job):
+    job.write([b'{"custom_id": "p0", ', PROMPTS[0]]).run(*FLAGS)
+    assert "that of line 2 " in job.write([PROMPTS[0], PROMPTS[0]]).run(*FLAGS)
+    assert [bool(job.results()[number]["response"]) for number in (1, 2)] == [False, True]
+
+
+def test_an_input_that_is_cut_short_meanwhile_is_no_success(job):
+    requests = InputFile(job.write(PROMPTS).input)
+    job.write(PROMPTS[:3])
+    with pytest.raises(qj.Qwen3Error, match=r"Line 4 of .* has changed"):
+        list(requests.lines(skipping=np.zeros(len(requests.digests), bool)))
+
+
+def test_lines_of_different_kinds_neither_fail_nor_part_each_others_batches(job, monkeypatch):
+    monkeypatch.setattr(as_completed, "_READ_AHEAD", 8)
+    start, started = as_completed.ReadAhead._start, []
+    monkeypatch.setattr(
+        as_completed.ReadAhead, "_start", lambda self, new: started.append(len(new)) or start(self, new)
+    )
+    embedding = {"url": EMBED, "body": {"input": "A"}}
+    job.write([PROMPTS[0], embedding, {"messages": QUESTION}, embedding, PROMPTS[1]])
+    assert "5 answered now" in job.run(*FLAGS, "--no-thinking")
+    assert started[0] == 3
+
+
 def test_what_would_fail_every_line_fails_the_command(job):
     assert "Cannot read" in job.run(status=1)
     assert "is empty" in job.write([b" "]).run(status=1)

@@ -106,6 +106,8 @@ class Options(ScoreOptions, AnswerOptions, SamplingOptions, total=False):
 
 
 ANSWER_OPTIONS, TEMPLATE_OPTIONS = tuple(AnswerOptions.__annotations__), tuple(TemplateOptions.__annotations__)
+FOR_REPLIES = (*TEMPLATE_OPTIONS, "thinking_budget")
+"""These have no meaning for a plain text."""
 
 
 def checked_options(options: Mapping[str, Any], allowed: type = Options) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class ChatTemplate:
     """Compiled at first use, so that a checkpoint with a broken template can still continue plain text."""
 
     def __init__(self, source: str, origin: Path, named_tokens: Mapping[str, str], marks: Marks):
-        self._source, self._origin, self._marks = source, origin, marks
+        self.source, self._origin, self._marks = source, origin, marks
         self._named_tokens = {name: marks.as_tokens(token) for name, token in named_tokens.items()}
 
     def render(
@@ -145,7 +145,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _compiled(self) -> jinja2.Template:
-        return template_sandbox().from_string(self._marks.mark_source(template_sandbox().parse(self._source)))
+        return template_sandbox().from_string(self._marks.mark_source(template_sandbox().parse(self.source)))
 
     @functools.cached_property
     def _variables(self) -> set[str]:
@@ -163,7 +163,7 @@ class ChatTemplate:
 
     def _parse(self) -> jinja2.nodes.Template:
         with self._explained():
-            return template_sandbox().parse(self._source)
+            return template_sandbox().parse(self.source)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -175,6 +175,12 @@ def first_difference(first: Tokenizer, second: Tokenizer) -> int | None:
     return next((id for id in ids if first._tokenizer.id_to_token(id) != second._tokenizer.id_to_token(id)), None)
 
 
+def tokenizer_settings(tokenizer: Tokenizer) -> list[Any]:
+    """What people change of a checkpoint's, as plain values."""
+    templates = {name: template.source for name, template in tokenizer._templates.items()}
+    return [tokenizer.vocab_size, tokenizer._special, templates]
+
+
 def special_tokens(tokenizer: Tokenizer) -> Mapping[str, int]:
     return tokenizer._special
 
