@@ -52,7 +52,7 @@ def some_options(draw):
     )
 
 
-def some_client(draw, beginning):
+def some_client(draw, beginning, *, chats=False):
     """A function of an `LLM`, which gives each of its results with the prompt and the options that it came from."""
     prompts = [
         beginning[: draw.choice([0, 20, 64, 130])] + draw.choices(range(200), k=draw.randint(1, 30)) for _ in "abc"
@@ -80,7 +80,7 @@ def some_client(draw, beginning):
             turns.append(([*chat.messages, {"role": "user", "content": text}], own, chat.send(text)))
         return turns
 
-    return draw.choice([listed, listed, streamed, cancelled, chatted])
+    return chatted if chats else draw.choice([listed, listed, streamed, cancelled, chatted])
 
 
 def crowding(llm):
@@ -104,7 +104,8 @@ def test_each_request_gives_what_it_gives_alone(tmp_path, monkeypatch, name, set
     llm, beginning = base.with_adapters(loras), draw.choices(range(200), k=130)
 
     clients = [crowding, *(some_client(draw, beginning) for _ in range(40 if seed else 12))]
-    outcomes = crowding(llm)  # Among the others, its rows may happen never to run together.
+    # Among the others, these rows may happen never to run together, and a chat never to keep its pages.
+    outcomes = crowding(llm) + some_client(draw, beginning, chats=True)(llm)
     with ThreadPoolExecutor(6) as threads:
         outcomes += [outcome for found in threads.map(lambda client: client(llm), clients) for outcome in found]
     wait_until_idle(llm)

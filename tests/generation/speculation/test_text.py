@@ -132,13 +132,15 @@ def test_32_rows_with_grammars_or_none_give_the_same_greedy_and_seeded(request, 
         token_cost=0.01,
         few_tokens=128,
     )
-    llm, biases = plain.with_draft(support.draft_of(kind, plain.model)), {65: 5.0, 66: 4.0}  # So it is right at times.
+    llm = plain.with_draft(support.draft_of(kind, plain.model))
+    # Each row leans to a letter of the grammar, by more than a random draft's logits spread, so that it is often right.
+    leanings = [{"logit_bias": {letter: 8.0}} for letter in llm.tokenizer.encode("bcdef" * 7)]
     for regex in (None, "[b-f]{3,20}(yes|no)"):
         requests = [
-            qj.Request(f"{row} " * row + "?", seed=row, temperature=row % 2, regex=regex if row % 3 else None)
-            for row in range(32)
+            qj.Request(f"{row} " * row + "?", seed=row, temperature=row % 2, regex=regex if row % 3 else None, **own)
+            for row, own in enumerate(leanings[:32])
         ]
-        got, want = (each.generate(requests, max_new_tokens=30, logit_bias=biases, top_k=20) for each in (llm, plain))
+        got, want = (each.generate(requests, max_new_tokens=30, top_k=20) for each in (llm, plain))
         assert [each.tokens for each in got] == [each.tokens for each in want]
         assert 0 < sum(each.accepted_tokens for each in got) < sum(each.drafted_tokens for each in got)
         assert sum(each.accepted_tokens > 0 for each in got) > 16
