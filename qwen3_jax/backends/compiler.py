@@ -44,9 +44,8 @@ def beside_launches(backend: Backend, *, runs_user_code: bool = False) -> dict[s
     """
     if profile().platform != "gpu":
         return {}
-    tuning = (
-        {} if backend.name == "xla" else {"xla_gpu_autotune_level": 0} | ({} if runs_user_code else _LOOPS_IN_GRAPHS)
-    )
+    graphs = {} if runs_user_code else _LOOPS_IN_GRAPHS
+    tuning = {} if backend.name == "xla" else {"xla_gpu_autotune_level": 0, **graphs}
     return {"xla_disable_hlo_passes": "rematerialization", **tuning}
 
 

@@ -146,6 +146,7 @@ def _model_compiler(served: ServedModel, shape: Shape, token_count: int) -> Call
     """Its programs take the leaves of `served.constants` first. It holds no weights, as it may outlast a call."""
     leaves, structure, mesh = abstract(served.constants[0]), served.constants[1], served.model.mesh
     runs_user_code = bool(served.has_edits or getattr(shape, "logits_fn", None))
+    options = compiler.options_for(token_count) | compiler.beside_launches(shape.backend, runs_user_code=runs_user_code)
 
     def compile_one(function: Callable[..., Any], *arguments: Any, donated: list[int]) -> Any:
         def program(leaves: list[Any], *arguments: Any) -> Any:
@@ -153,9 +154,6 @@ def _model_compiler(served: ServedModel, shape: Shape, token_count: int) -> Call
                 mesh, functools.partial(function, shape), structure.unflatten(leaves), *arguments
             )
 
-        options = compiler.options_for(token_count) | compiler.beside_launches(
-            shape.backend, runs_user_code=runs_user_code
-        )
         return compiled(program, leaves, *arguments, donate_argnums=donated, compiler_options=options)
 
     return compile_one
