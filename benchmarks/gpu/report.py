@@ -46,7 +46,14 @@ _STEP_TARGETS = (
     ("lookup round", 6.8, 5.9),
     ("small round", 9.0, 7.8),
     ("dflash round", 8.5, 7.2),
-    ("int4 dflash round", 5.5, 4.2),
+    ("int4 dflash round", 3.9, 3.3),
+    ("int4 dspark round", 3.5, 2.9),
+    ("8b int4 4 tokens", 2.35, 2.0),
+    ("8b int4 16 tokens", 2.55, 2.1),
+    ("8b int4 32 rows", 3.4, 2.8),
+    ("8b int4 prefill 512", 22, 17),
+    ("8b fp8 16 tokens", 3.3, 3.0),
+    ("8b fp8 128 rows", 6.0, 5.0),
 )
 _TRAFFIC_TARGETS = (
     ("0.6b mixed first call s", 25, 15),

@@ -35,7 +35,7 @@ from qwen3_jax.quantization.scheme import Scheme
 
 NETWORKS: dict[type[DFlashConfig], type[DFlash]] = {DFlashConfig: DFlash, DSparkConfig: DSpark, DFlash2Config: DFlash2}
 ROUNDING = Scheme("int8")
-"""Of a quantized model's draft. In 4 bits it would lose more tokens than it saves time: see docs/speculation.md."""
+"""Of a quantized model's draft. In 4 bits it would lose an eighth of a round's tokens: see docs/speculation.md."""
 
 
 def load_draft(
