@@ -4,6 +4,7 @@ python -m benchmarks.gpu [GROUP ...] [--json FILE] [--against CHECKOUT]
 """
 
 import argparse
+import dataclasses
 import json
 import subprocess
 from pathlib import Path
@@ -12,7 +13,7 @@ from benchmarks.gpu import report
 from benchmarks.gpu.harness import Job, run_all
 
 _WEIGHTS_GIB = {"0.6b": 1.2, "1.7b": 3.3, "4b": 7.6, "8b": 15.3}
-_ON_BOTH_CHECKOUTS = ("releases.", "features.", "text.lone_stream")
+_RUN_ON_BOTH = ("releases.", "features.", "step_sizes.", "traffic.", "text.lone_stream", "batching.first_call")
 
 # transformers compiles for longest, so its jobs come first and share one wait.
 GROUPS = {
@@ -69,8 +70,8 @@ GROUPS = {
         *(Job("kernels.attention", (64, 2048), 5, card=card) for card in ("", "8.6")),
     ],
     "many": [
-        Job("batching.mixed", ("8b",), 77),
-        Job("batching.mixed", ("0.6b",), 26.5),
+        Job("batching.mixed", ("8b",), 77, from_checkout=True),
+        Job("batching.mixed", ("0.6b",), 26.5, from_checkout=True),
         Job("batching.mixed", ("8b", "fp8"), 41),
         Job("batching.mixed", ("0.6b", None, "int8"), 14.5),
         Job("batching.first_call", ("0.6b",), 26.5),
@@ -80,7 +81,11 @@ GROUPS = {
         Job("peer.mixed", ("0.6b", 30), 2),
     ],
     "job": [Job("batch_job.mixed", ("0.6b",), 26.5), Job("batch_job.mixed", ("8b",), 77)],
-    "serving": [Job("serving.mixed", (), 26.5), Job("serving.one_stream", (), 6), Job("serving.constrained", (), 8)],
+    "serving": [
+        Job("serving.mixed", (), 26.5),
+        Job("serving.one_stream", (), 6),
+        Job("serving.constrained", (), 8, from_checkout=True),
+    ],
     "traffic": [Job("traffic.server", ("8b", "fp8"), 40)],
     "speculation": [
         Job("speculation.rounds", (("lookup", "small", "dflash"),), 30),
@@ -125,11 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; all by default")
     parser.add_argument("--json", type=Path, help="where to write the figures")
-    parser.add_argument(
-        "--against",
-        type=Path,
-        help="an earlier checkout, on which the groups kernels, compilation and features also run",
-    )
+    parser.add_argument("--against", type=Path, help="an earlier checkout, on which the jobs that can also run")
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"unknown groups: {', '.join(unknown)}")
@@ -138,9 +139,8 @@ def main() -> None:
     card, mebibytes = subprocess.run(query, capture_output=True, text=True, check=True).stdout.split(", ")
     jobs = [*(job for group in options.groups or GROUPS for job in GROUPS[group]), Job("kernels.read_bandwidth", (), 5)]
     if options.against:
-        checkout = str(options.against.resolve())
-        both = [job for job in jobs if job.benchmark.startswith(_ON_BOTH_CHECKOUTS)]
-        jobs += [Job(job.benchmark, (*job.arguments, " before"), job.gibibytes, checkout) for job in both]
+        both = [job for job in jobs if job.from_checkout or job.benchmark.startswith(_RUN_ON_BOTH)]
+        jobs += [dataclasses.replace(job, checkout=str(options.against.resolve())) for job in both]
     results = run_all(jobs, int(mebibytes) / 1024 - 1)
     figures = {name: value for found in results.values() for name, value in found.items()}
     if options.json:

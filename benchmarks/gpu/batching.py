@@ -17,6 +17,7 @@ from benchmarks.gpu.decoding import LOGIT_TOLERANCE, check_tokens, model_of, ran
 from benchmarks.gpu.harness import Figures, Measure, median_seconds
 from benchmarks.gpu.text import llm_around
 from qwen3_jax.sampling.noise import gumbel, token_keys
+from qwen3_jax.text.request import _key
 
 _CHECKED_EVERY = 16
 _STREAMS, _LONG_PROMPT = 32, 32768
@@ -52,7 +53,7 @@ def _mixed_run(size: Any, quantize: str | None, kv_dtype: str | None) -> tuple[q
     prompts, limits = workload.mixed()
     requests = [qj.Request(prompt, max_new_tokens=limit) for prompt, limit in zip(prompts, limits, strict=True)]
     options = {"temperature": workload.TEMPERATURE, "ignore_eos": True, "seed": 0}
-    keys = [np.array(request.params.key, np.uint32) for request in llm._parser.parse(requests, options)]
+    keys = [np.array(_key(options["seed"], index, 0), np.uint32) for index in range(len(requests))]
 
     def run() -> float:
         unshared = llm.with_model(model)  # It has the same pool, and finds nothing in it.

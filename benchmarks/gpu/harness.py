@@ -26,9 +26,15 @@ class Job:
     arguments: tuple = ()
     gibibytes: float = 4
     checkout: str = ""
-    """Another one, from which to import `qwen3_jax`."""
+    """An earlier one, from which to import `qwen3_jax`. The name of each figure then ends in "before"."""
+    from_checkout: bool = False
+    """Whether the benchmark would come from there too, as it must if it uses names that have changed."""
     card: str = ""
     """The compute capability of another one, for which to build the kernels. It ends the name of each figure."""
+
+    @property
+    def suffix(self) -> str:
+        return " before" * bool(self.checkout) + f" as {self.card}" * bool(self.card)
 
 
 def median_seconds(run: Callable[[], object], repeats: int = 5) -> float:
@@ -77,6 +83,13 @@ def _run_wave(jobs: Sequence[Job], card_gibibytes: float) -> dict[Job, Figures]:
     return results
 
 
+def import_from(checkout: str, *, benchmarks_too: bool = False) -> None:
+    """Comes before any import of `qwen3_jax`."""
+    folder = os.path.join(checkout, *__package__.split(".")) if benchmarks_too else os.path.dirname(__file__)
+    sys.modules[__package__].__path__ = [folder]
+    sys.path.insert(0, checkout)
+
+
 def _building_for(card: str) -> contextlib.AbstractContextManager:
     if not card:
         return contextlib.nullcontext()
@@ -86,14 +99,13 @@ def _building_for(card: str) -> contextlib.AbstractContextManager:
 def _serve(job: Job, share_of_card: float, pipe: Any) -> None:
     os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{share_of_card:.4f}"}
     if job.checkout:
-        sys.modules[__package__].__path__ = [os.path.dirname(__file__)]  # The benchmarks stay these.
-        sys.path.insert(0, job.checkout)
+        import_from(job.checkout, benchmarks_too=job.from_checkout)
     module, function = job.benchmark.split(".")
     try:
         with _building_for(job.card):
             measure = getattr(importlib.import_module(f"{__package__}.{module}"), function)(*job.arguments)
             pipe.send("ready")
             pipe.recv()
-            pipe.send({name + f" as {job.card}" * bool(job.card): value for name, value in measure().items()})
+            pipe.send({name + job.suffix: value for name, value in measure().items()})
     except Exception:
         traceback.print_exc()

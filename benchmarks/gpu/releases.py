@@ -15,18 +15,18 @@ from benchmarks.gpu.shapes import config_json
 from qwen3_jax.config import parse_config
 
 
-def decode_and_prefill(size: str, label: str = "") -> Measure:
+def decode_and_prefill(size: str) -> Measure:
     model = model_of(size)
     return prepared(
         {
-            f"{size} 1x128 megakernel{label}": lambda: step_timer(model, 128, backend="megakernel"),
-            f"{size} 8x128 pallas{label}": lambda: step_timer(model, 128, 8, backend="pallas"),
-            f"{size} prefill 4096{label}": lambda: prefill_timer(model, 4096),
+            f"{size} 1x128 megakernel": lambda: step_timer(model, 128, backend="megakernel"),
+            f"{size} 8x128 pallas": lambda: step_timer(model, 128, 8, backend="pallas"),
+            f"{size} prefill 4096": lambda: prefill_timer(model, 4096),
         }
     )
 
 
-def compilation(size: str, label: str = "") -> Measure:
+def compilation(size: str) -> Measure:
     """The processor's seconds from tracing to a program, which other processes disturb less than they do the clock."""
     config = parse_config(config_json(size))
     with mock.patch("qwen3_jax.memory.device_memory", return_value=None):  # Only its shapes are needed.
@@ -40,8 +40,8 @@ def compilation(size: str, label: str = "") -> Measure:
         return time.process_time() - start
 
     figures = {
-        f"{size} compiling the megakernel s{label}": seconds(qj.decode_step, (1,), "megakernel"),
-        f"{size} compiling 8 rows s{label}": seconds(qj.decode_step, (8,), "pallas"),
-        f"{size} compiling prefill s{label}": seconds(qj.prefill, (1, 4096), "pallas"),
+        f"{size} compiling the megakernel s": seconds(qj.decode_step, (1,), "megakernel"),
+        f"{size} compiling 8 rows s": seconds(qj.decode_step, (8,), "pallas"),
+        f"{size} compiling prefill s": seconds(qj.prefill, (1, 4096), "pallas"),
     }
     return lambda: figures

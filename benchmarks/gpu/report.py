@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -166,7 +167,7 @@ def _targets(f: Figures) -> Iterator[Target]:
     yield Target("the 9B hybrid, the mixed workload, of the 8B's speed", kept, times, 0.85, 1)
     for name, must, aim in _TRAFFIC_TARGETS:
         yield Target(name, f[name], "{:.3g}", must, aim, True)
-    for name in [name for name in f if name.startswith("server longest wait")]:
+    for name in [name for name in f if name.startswith("server longest wait") and "before" not in name]:
         yield Target(name, f[name], ms, 150, 80, True)
     slower = f["0.6b 32 requests over 8 named adapters s"] / f["0.6b 32 requests over one named adapter s"]
     yield Target("32 requests over 8 adapters, time over one's", slower, times, 1.3, None, True)
@@ -176,7 +177,7 @@ def _targets(f: Figures) -> Iterator[Target]:
     for kind, library, must in (("stream", "llm.stream", 0.9), ("mixed", "llm.generate mixed", 0.85)):
         kept = f[f"HTTP {kind} tokens/s"] / f[f"{library} tokens/s"]
         yield Target(f"0.6B, {kind} over HTTP, of the library's speed", kept, share, must)
-    for name in [name for name in f if name.startswith("constrained tokens/s")]:
+    for name in [name for name in f if name.startswith("constrained tokens/s") and "before" not in name]:
         yield Target(f"0.6B, {name}", f[name], "{:,.0f}", 1300, 1700)
     for name, must, aim in _STEP_TARGETS:
         yield Target(name, f[name], ms, must, aim, True)
@@ -184,9 +185,14 @@ def _targets(f: Figures) -> Iterator[Target]:
         yield Target(
             f"0.6B {case}, time over plain pallas", f[f"0.6b {case}"] / f["0.6b plain"], times, must, 1.05, True
         )
-    for kind in ("lookup", "small", "dflash"):
-        slower = f[f"{kind} 1000 tokens"] / f["plain 1000 tokens"]
-        yield Target(f"8B, a {kind} draft that is never right, time over none's", slower, times, 1.1, None, True)
+    for weights, kind in itertools.product(("", "int4 "), ("lookup", "small", "dflash", "dspark")):
+        slower = f[f"{weights}{kind} 1000 tokens"] / f[f"{weights}plain 1000 tokens"]
+        yield Target(f"8B, {weights}{kind} that is never right, time over no draft's", slower, times, 1.05, None, True)
+    steps = f["27b int4 mtp round"] / f["27b int4 plain round"]
+    yield Target("27B in int4, a round of MTP, time over a plain step's", steps, times, 1.6, 1.35, True)
+    yield Target(
+        "8B in int4, a stream with DSpark, tokens a second", f["dspark stream tokens/s"], "{:,.0f}", 1000, 1250
+    )
     slower = f["35b-a3b partly int4 1x128 auto"] / f["35b-a3b int4 1x128 auto"]
     yield Target("35B-A3B, time with some plain matrices over all in int4", slower, times, 1.4, None, True)
     slower = f["8b int4 prefill"] / f["8b bfloat16 prefill"]
@@ -194,9 +200,10 @@ def _targets(f: Figures) -> Iterator[Target]:
     for levels in ("int8", "fp8", "int4"):
         slower = f[f"8b {levels} xla"] / f["8b bfloat16 xla"]
         yield Target(f"8B on xla, {levels}'s time over bfloat16's", slower, times, 1, None, True)
-    for name in [name for name in f if name.endswith(" before")]:
+    for name in [name for name in f if name.endswith(" before") and "pages" not in name]:
         now, most = name.removesuffix(" before"), 1.05 if name.startswith("lone stream") else 1.03
-        yield Target(f"{now}, time over the earlier checkout's", f[now] / f[name], times, most, None, True)
+        slower = f[name] / f[now] if "tokens/s" in name else f[now] / f[name]
+        yield Target(f"{now}, time over the earlier checkout's", slower, times, most, None, True)
     near, far = (f[f"linear layer 1x{context} us"] for context in (128, 32768))
     yield Target("a linear layer at context 32,768 over 128", far / near, times, 1.05, None, True)
     extra = f["0.6b prefill 131072 extra GB"]

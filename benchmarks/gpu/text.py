@@ -99,8 +99,8 @@ def streaming_and_cold_start() -> Measure:
     return measure
 
 
-def lone_stream(suffix: str = "") -> Measure:
-    """Greedy, and with Qwen3's sampling. It also runs on earlier releases."""
+def lone_stream() -> Measure:
+    """Greedy, and with Qwen3's sampling."""
     llm = llm_around(qj.random_model("qwen3-0.6b", dtype="bfloat16"))
     prompt = np.array([llm.tokenizer.encode(_PROMPT)], np.int32)
 
@@ -116,4 +116,4 @@ def lone_stream(suffix: str = "") -> Measure:
         return lambda: 1e3 * median_seconds(lambda: np.testing.assert_equal(stream().tokens, checked.tokens), 3)
 
     timers = {"greedy": timer(), "sampled": timer(temperature=0.6, top_k=20, top_p=0.95, seed=0)}
-    return lambda: {f"lone stream, {name}{suffix}": timer() for name, timer in timers.items()}
+    return lambda: {f"lone stream, {name}": timer() for name, timer in timers.items()}

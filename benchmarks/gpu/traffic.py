@@ -5,6 +5,7 @@ As a program, it is that server, with random weights in the place of a checkpoin
 
 import contextlib
 import http.client
+import importlib.util
 import json
 import os
 import random
@@ -17,9 +18,10 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.gpu.harness import Figures, Measure
+from benchmarks.gpu.harness import Figures, Measure, import_from
 
 _SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "ignore_eos": True}
 _ARRIVAL_SECONDS, _STREAMS, _JOINS_AFTER = 12, 16, 0.2
@@ -128,7 +130,8 @@ def _newcomers(client: _Client, scale: float) -> Figures:
 def _started(size: str, quantize: str, cache: str) -> Iterator[tuple[_Client, float]]:
     """With the seconds from the start of its process until `/health` says that it is ready."""
     start, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache, "CUDA_CACHE_DISABLE": "1"}
-    command = [sys.executable, "-m", __name__, size, quantize]
+    checkout = Path(importlib.util.find_spec("qwen3_jax").origin).parents[1]
+    command = [sys.executable, "-m", __name__, size, quantize, checkout]
     with (
         subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process,
         ThreadPoolExecutor(1) as log,
@@ -145,12 +148,13 @@ def _started(size: str, quantize: str, cache: str) -> Iterator[tuple[_Client, fl
 
 
 if __name__ == "__main__":
+    size, quantize, checkout = sys.argv[1:]
+    import_from(checkout)
     from benchmarks.gpu.decoding import model_of
     from benchmarks.gpu.shapes import config_json
     from benchmarks.gpu.text import standing_in
     from qwen3_jax.cli import main
     from qwen3_jax.config import parse_config
 
-    size, quantize = sys.argv[1:]
     with standing_in(parse_config(config_json(size)), "bfloat16", lambda: model_of(size, quantize)) as folder:
         main(["serve", "--model", str(folder), "--dtype", "bfloat16", "--port", "0"])
