@@ -20,7 +20,8 @@ class Simulation:
         self.random, self.hybrid = random.Random(seed), hybrid
         self.scheduler = Scheduler(self, Sizes((ROWS,), (), POOLS, 0), prefix_cache=shares)
         self.slots, self.size = {}, 0
-        model = types.SimpleNamespace(config=types.SimpleNamespace(delta_net=hybrid or None), edits={})
+        config, cache = types.SimpleNamespace(delta_net=hybrid or None), types.SimpleNamespace(recurrent=hybrid or None)
+        model = types.SimpleNamespace(config=config, edits={}, init_cache=lambda *_: cache)
         self.models = [ServedModel(model=model, version=bytes([number]), whole_pages=whole_pages) for number in (0, 1)]
         self.texts = [self.random.choices(range(3), k=300) for _ in range(3)]
         self.ended, self.tokens_prefilled, self.preempted = [], 0, 0
