@@ -43,6 +43,18 @@ def test_a_cluster_completes_an_output_with_the_answers_of_one_process(cluster, 
     assert refused.returncode == 1 and refused.stderr.startswith("error: On a node of the cluster: top_p must be")
 
 
+def test_usage_reports_are_off_before_ray_connects(ray, monkeypatch):
+    from ray._common.usage.usage_lib import usage_stats_enabled
+
+    from qwen3_jax.batch.cluster import _connect
+
+    enabled = []
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    monkeypatch.setattr(ray, "init", lambda *_, **__: enabled.append(usage_stats_enabled()))
+    _connect("127.0.0.1:1")
+    assert enabled == [False]
+
+
 def test_the_pages_python_runs(cluster, llm, folder, tmp_path):
     (tmp_path / "in.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in PROMPTS))
     (block,) = blocks(ROOT / "docs/batch.md", "python")

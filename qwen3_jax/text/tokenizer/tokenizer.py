@@ -119,10 +119,12 @@ class Tokenizer:
         rows = []
         for index, example in enumerate(examples):
             with prefixed(f"examples[{index}]"):
-                if isinstance(example, str):
-                    rows.append((tokens := self.encode(example), np.ones(len(tokens), bool)))
-                else:
+                if not isinstance(example, str):
                     rows.append(masked(example if isinstance(example, Mapping) else {"messages": example}))
+                elif tokens := self.encode(example):
+                    rows.append((tokens, np.ones(len(tokens), bool)))
+                else:
+                    raise Qwen3Error("It is empty, and has nothing to train on. Leave it out.")
         return padded_batch(rows, None if max_length is None else whole_number("max_length", max_length))
 
     def _template(self, tools: Sequence[Tool] | None) -> ChatTemplate:

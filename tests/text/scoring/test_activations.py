@@ -18,6 +18,14 @@ def test_each_text_has_the_activations_of_its_own_pass(llm):
         llm.activations("Short", names, layers=2)
 
 
+def test_texts_of_many_lengths_share_a_few_programs(llm, compilations):
+    llm.activations([[1] * length for length in (1, 33)], "mlp")
+    compilations.clear()
+    found = llm.activations([[1] * length for length in range(1, 65)], "mlp")
+    assert [each.shape[1] for each in found] == list(range(1, 65))
+    assert not compilations
+
+
 def test_ids_that_the_tokenizer_would_not_give_can_be_scored(llm):
     ids = [llm.tokenizer.token_id(letter) for letter in "he"]
     by_ids, by_text = llm.score_pairs([("t", ids), ("t", "he")])

@@ -81,6 +81,7 @@ def test_texts_are_masked_whole_in_a_few_widths(tokenizer):
         (turns("a", "b"), r"examples\[0\].*pass \[messages\]"),
         ([turns("a", "b", weight=0.5)], "weight must be 0"),
         ([[*turns("a"), {"role": "assistant", "text": "b"}]], "content None, which is not text"),
+        (["a", ""], r"examples\[1\].*is empty"),
         ([3], r"examples\[0\].*messages must be"),
         ("text", "non-empty list"),
         ([], "non-empty list"),
