@@ -92,7 +92,7 @@ def main() -> None:
             plain = plain or (tokens, rate, cpu_rate)
             same = next((i for i, (a, b) in enumerate(zip(tokens, plain[0], strict=False)) if a != b), len(tokens))
             print(
-                f"{task}, draft {draft}: {len(tokens) / passes:.2f} tokens a pass, {rate:.2f} tokens/s, "
+                f"{task}, draft {draft}: {len(tokens) / passes:.2f} tokens per pass, {rate:.2f} tokens/s, "
                 f"{rate / plain[1]:.2f} times plain decoding's speed ({cpu_rate / plain[2]:.2f} by processor time, at "
                 f"{1 / cpu_rate:.2f} s a token); the first {same} of {len(tokens)} tokens are its; "
                 f"load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores",

@@ -30,7 +30,7 @@ def why_unsupported(tokens: int, gate: Matrix, up: Matrix, down: Matrix, dtype: 
     if tokens == 1:
         return expert_matvec.why_unsupported(up, gate) or expert_matvec.why_unsupported(down, None)
     if any(not matrix.quantized and matrix.dtype != dtype for matrix in (gate, up, down)):
-        return f"the experts' kernel needs weights of the tokens' type, {jnp.dtype(dtype)}, or levels"
+        return f"the experts' kernel needs weights of the tokens' type, {jnp.dtype(dtype)}, or quantized ones"
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
         return f"the experts' kernel needs bfloat16 or float16 weights, got {jnp.dtype(dtype)}"
     if hidden % 128 or width % 64:

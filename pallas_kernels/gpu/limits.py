@@ -42,11 +42,11 @@ def unsupported_quantization(matrix: Matrix) -> str | None:
     if not matrix.quantized:
         return None
     if matrix.values.dtype not in (jnp.uint8, jnp.int8, jnp.float8_e4m3fn):
-        return f"levels must be int8, float8_e4m3fn, or pairs in uint8, got {matrix.values.dtype}"
+        return f"quantized weights must be int8, float8_e4m3fn, or pairs in uint8, got {matrix.values.dtype}"
     group, row = CHUNK_BYTES, 2 * CHUNK_BYTES * matrix.packing
     if matrix.group_size % group or matrix.shape[-1] % row:
         found = f"{matrix.group_size} and {matrix.shape[-1]}"
-        return f"these levels need a multiple of {group} in a group and of {row} in a row, got {found}"
+        return f"these quantized weights need a multiple of {group} in a group and of {row} in a row, got {found}"
     return None
 
 
@@ -62,7 +62,7 @@ def unsupported_pair(weights: Stack, gate: Stack | None) -> str | None:
         return getattr(stack, "patterns", None), [*map(Cut.of, matrices_of(stack))]
 
     if gate is not None and storage(gate) != storage(weights):
-        return "a gate must be stored as its weights are, with the same levels and groups"
+        return "a gate must be stored as its weights are, with the same type and groups"
     return None
 
 

@@ -13,7 +13,7 @@ from qwen3_jax.text.results.types import Completion
 
 _LINE = (
     "{plain_tokens_per_second:,.1f} -> {draft_tokens_per_second:,.1f} tokens/s, {speedup:.2f} times as fast; "
-    "{tokens_per_pass:.2f} tokens a pass, {accepted_tokens} of {drafted_tokens} drafted ones kept"
+    "{tokens_per_pass:.2f} tokens per pass, {accepted_tokens} of {drafted_tokens} drafted ones kept"
 )
 _PARTED = "; rounding tipped a near tie, and the texts part at token {same_tokens}"
 

@@ -83,7 +83,7 @@ _REPORT = {
     "work": "batch {batch}, {prompt_tokens} prompt tokens, {new_tokens} new",
     "compile": "{compile_seconds:.1f} s",
     "prefill": "{first_token_ms:,.1f} ms to the first token, {prefill_tokens_per_second:,.0f} tokens/s",
-    "decode": "{decode_ms_per_step:,.3f} ms a step, {decode_tokens_per_second:,.1f} tokens/s, "
+    "decode": "{decode_ms_per_step:,.3f} ms per step, {decode_tokens_per_second:,.1f} tokens/s, "
     "{decode_gigabytes_per_second:,.1f} GB/s of weights and cache",
 }
 

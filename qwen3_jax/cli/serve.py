@@ -21,7 +21,8 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="QWEN3_JAX_API_KEY", help="All but /health and /metrics then need this key.")
+        str | None,
+        typer.Option(envvar="QWEN3_JAX_API_KEY", help="Needed for all but /health, /metrics and /openapi.json."),
     ] = None,
     no_api_key: Annotated[
         bool, typer.Option("--no-api-key", help="Serve on an address beyond loopback without a key.")
@@ -38,7 +39,7 @@ def serve(
         int | None,
         typer.Option(min=1, help="For a chat that sets no limit. The checkpoint's, or none."),
     ] = None,
-    max_queue: Annotated[int, typer.Option(min=1, help="The most texts that may run or wait at once.")] = 1024,
+    max_queue: Annotated[int, typer.Option(min=1, help="The most sequences that may run or wait at once.")] = 1024,
     warm_up: Annotated[bool, typer.Option(help="Compile the common programs before /health is ready.")] = True,
 ) -> None:
     """Answer OpenAI's and Anthropic's APIs over HTTP."""

@@ -18,7 +18,7 @@ from qwen3_jax.engine.shapes import DecodeShape, PrefillShape, Shape
 from qwen3_jax.engine.sizes import MOST_HYBRID_PROMPTS
 from qwen3_jax.generation.results import FinishReason, Output
 from qwen3_jax.generation.sampling_params import LogitsFn, SamplingBatch, SamplingParams, sampling_batch
-from qwen3_jax.generation.speculation.draft_length import Pace
+from qwen3_jax.generation.speculation.draft_length import Acceptance
 from qwen3_jax.sampling.penalties import IN_OUTPUT, IN_PROMPT, has_penalty
 
 ByRow = list[Sequence | None]
@@ -79,9 +79,9 @@ def texts(served: ServedModel, shape: DecodeShape, sequences: ByRow) -> np.ndarr
     return tokens
 
 
-def pace(shape: DecodeShape, sequences: ByRow) -> Pace | None:
-    rows = (sequence.pace if sequence else Pace.first(1) for sequence in _padded(shape, sequences))
-    return Pace(*map(np.concatenate, zip(*rows, strict=True))) if shape.draft else None
+def acceptance(shape: DecodeShape, sequences: ByRow) -> Acceptance | None:
+    rows = (sequence.acceptance if sequence else Acceptance.first(1) for sequence in _padded(shape, sequences))
+    return Acceptance(*map(np.concatenate, zip(*rows, strict=True))) if shape.draft else None
 
 
 def history_entries(sequences: ByRow) -> Iterator[np.ndarray]:

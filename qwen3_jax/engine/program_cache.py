@@ -11,14 +11,14 @@ import numpy as np
 from qwen3_jax import sharding
 from qwen3_jax.backends import compiler
 from qwen3_jax.cache.pool import NO_TABLE, Pool, with_table
-from qwen3_jax.engine import compiling, grammars, launch_inputs, programs
+from qwen3_jax.engine import compiling, grammar_programs, launch_inputs, programs
 from qwen3_jax.engine.compiling import abstract, compiled
-from qwen3_jax.engine.grammars import GrammarPrograms
+from qwen3_jax.engine.grammar_programs import GrammarPrograms
 from qwen3_jax.engine.programs import Rows
 from qwen3_jax.engine.sequence import Sequence
 from qwen3_jax.engine.served_model import RowState, ServedModel
 from qwen3_jax.engine.shapes import DecodeShape, Shape, can_run
-from qwen3_jax.generation.speculation.round import Masks
+from qwen3_jax.generation.speculation.rounds import Masks
 
 AnyShape = TypeVar("AnyShape", bound=Shape)
 
@@ -102,23 +102,29 @@ def _prepare_decode(served: ServedModel, shape: Any, sequences: list[Sequence]) 
     params = abstract(launch_inputs.params(served, shape, [*sequences] if shape.logits_fn else []))
     output = abstract(launch_inputs.empty_output(served, shape)) if shape.grammar else None
     state = abstract(served.empty_state)
-    by_row = launch_inputs.row_columns(shape, []), launch_inputs.texts(served, shape, []), launch_inputs.pace(shape, [])
-    columns, texts, pace = abstract(served.place(by_row))
+    by_row = (
+        launch_inputs.row_columns(shape, []),
+        launch_inputs.texts(served, shape, []),
+        launch_inputs.acceptance(shape, []),
+    )
+    columns, texts, acceptance = abstract(served.place(by_row))
 
     def without_model(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         program = functools.partial(sharding.run_sharded, mesh, function)
         return compiled(program, *arguments, compiler_options=compiler.beside_launches(shape.backend), **options)
 
     def with_grammars(rows: Rows) -> GrammarPrograms:
-        forward = with_model(grammars.forward, pool, rows, adapters, donated=[1, 2])
-        choose = with_model(grammars.choose, rows, output, params, forward.out_info[2], masks[0], donated=[1, 2])
+        forward = with_model(grammar_programs.forward, pool, rows, adapters, donated=[1, 2])
+        choose = with_model(
+            grammar_programs.choose, rows, output, params, forward.out_info[2], masks[0], donated=[1, 2]
+        )
         if not shape.draft_width:
             return GrammarPrograms(forward, choose)
-        propose = with_model(grammars.propose, pool, rows, params, donated=[1, 2])
-        check = with_model(grammars.check, pool, rows, adapters, propose.out_info[2], donated=[1])
+        propose = with_model(grammar_programs.propose, pool, rows, params, donated=[1, 2])
+        check = with_model(grammar_programs.check, pool, rows, adapters, propose.out_info[2], donated=[1])
         arguments = pool, rows, adapters, output, params, propose.out_info[2], check.out_info[1], masks[1]
         return GrammarPrograms(
-            forward, choose, propose, check, with_model(grammars.conclude, *arguments, donated=[1, 2, 4])
+            forward, choose, propose, check, with_model(grammar_programs.conclude, *arguments, donated=[1, 2, 4])
         )
 
     def for_states() -> StatePrograms:
@@ -128,7 +134,7 @@ def _prepare_decode(served: ServedModel, shape: Any, sequences: list[Sequence]) 
 
     def compile_all() -> DecodePrograms:
         states = for_states() if state else None
-        arguments = columns, states.empty.out_info if states else RowState(None), texts, pace
+        arguments = columns, states.empty.out_info if states else RowState(None), texts, acceptance
         first_rows = without_model(functools.partial(programs.first_rows, config, draft), *arguments, donate_argnums=1)
         rows = first_rows.out_info
         if shape.grammar:

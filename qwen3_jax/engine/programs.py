@@ -18,10 +18,10 @@ from qwen3_jax.engine.shapes import DecodeShape, PrefillShape, Shape
 from qwen3_jax.generation import loop
 from qwen3_jax.generation.results import FinishReason, Output
 from qwen3_jax.generation.sampling_params import SamplingBatch
-from qwen3_jax.generation.speculation.draft import Draft, DraftCache, Passage, Text, map_rows
-from qwen3_jax.generation.speculation.draft_length import Pace
+from qwen3_jax.generation.speculation.draft import Draft, DraftCache, Span, Text, map_rows
+from qwen3_jax.generation.speculation.draft_length import Acceptance
 from qwen3_jax.generation.speculation.drafting import Drafting, extend
-from qwen3_jax.generation.speculation.round import Speculation
+from qwen3_jax.generation.speculation.rounds import Speculation
 from qwen3_jax.generation.state import State
 from qwen3_jax.generation.step import FOR_DRAFT, step
 from qwen3_jax.model import Decoder
@@ -66,8 +66,8 @@ def prefill(
     layers = draft.layers if draft else ()
     x, cache, recorded = step(model, shape.backend, tokens[:, :-1], counts, cache, head=False, layers=layers)
     if draft:
-        passage = Passage(tokens, recorded.get(FOR_DRAFT), starts, counts, places)
-        draft_cache = extend(draft, model, shape.backend, draft_cache, passage)
+        span = Span(tokens, recorded.get(FOR_DRAFT), starts, counts, places)
+        draft_cache = extend(draft, model, shape.backend, draft_cache, span)
     state = RowState(cache.recurrent and cache.recurrent.at_places(None), draft_cache.state)
     return _pool(cache, draft_cache), [state_of_row(state, row) for row in range(len(states))], x[0, 0, 0]
 
@@ -78,13 +78,13 @@ def first_rows(
     columns: Int32[Array, "4 batch"],
     state: RowState,
     texts: Int32[Array, "batch capacity"] | None,
-    pace: Pace,
+    acceptance: Acceptance,
 ) -> Rows:
     """`draft` needs no weights."""
     (token, _, lengths, _), drafting = columns, None
     if draft:
         text, draft_cache = Text(texts, lengths + 1, token), DraftCache(None, state.draft)
-        drafting = Drafting.first(draft, config.hidden_size, text, pace, draft_cache)
+        drafting = Drafting.first(draft, config.hidden_size, text, acceptance, draft_cache)
     history = jnp.zeros((len(token), config.vocab_size), jnp.int32)
     return Rows(*columns, history, state.recurrent, drafting)  # type: ignore[call-arg]
 

@@ -17,7 +17,7 @@ import numpy as np
 from pallas_kernels import KeyValues
 from qwen3_jax.cache import pool
 from qwen3_jax.engine import launch_inputs
-from qwen3_jax.engine.grammars import GrammarLaunch, LastOutcome
+from qwen3_jax.engine.grammar_launch import GrammarLaunch, LastOutcome
 from qwen3_jax.engine.launch_inputs import ByRow, Chunk
 from qwen3_jax.engine.program_cache import DecodePrograms, program_for
 from qwen3_jax.engine.programs import Rows
@@ -28,7 +28,7 @@ from qwen3_jax.engine.sizes import Sizes, free_memory
 from qwen3_jax.engine.threads import Workers
 from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.sampling_params import SamplingBatch
-from qwen3_jax.generation.speculation.draft_length import Pace
+from qwen3_jax.generation.speculation.draft_length import Acceptance
 
 Result = TypeVar("Result")
 
@@ -134,7 +134,7 @@ class Runner:
                 states = old.rows.states if old else programs.states.empty(served.empty_state)
                 for row, state in zip(rows, _results(own_states), strict=True):
                     states = programs.states.with_row(states, row, state)
-            batch.rows = programs.first_rows(columns, states, texts, launch_inputs.pace(shape, members))
+            batch.rows = programs.first_rows(columns, states, texts, launch_inputs.acceptance(shape, members))
             for some in entries:
                 batch.rows = batch.rows._replace(history=programs.count_tokens(batch.rows.history, some))
 
@@ -249,11 +249,11 @@ class Runner:
         """Those that are `staying` leave theirs where they are."""
         members = {row: sequence for row, sequence in enumerate(sequences) if sequence}
 
-        def take_paces() -> None:
+        def take_acceptance() -> None:
             assert batch.rows.drafting
-            pace = jax.device_get(batch.rows.drafting.pace)
+            acceptance = jax.device_get(batch.rows.drafting.acceptance)
             for row, sequence in members.items():
-                sequence.pace = Pace(*(part[row : row + 1] for part in pace))
+                sequence.acceptance = Acceptance(*(part[row : row + 1] for part in acceptance))
 
         def take_states() -> None:
             assert batch.programs.states
@@ -265,7 +265,7 @@ class Runner:
         if rows := _row_numbers(served, futures):
             self._submit(take_states)
         if batch.shape.draft_width:
-            self._submit(take_paces)
+            self._submit(take_acceptance)
 
     def _update_pool(self, update: Callable[[], pool.Pool]) -> None:
         def run() -> None:

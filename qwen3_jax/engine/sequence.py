@@ -16,7 +16,7 @@ from qwen3_jax.cache.pool import PAGE_SIZE
 from qwen3_jax.engine.served_model import RowState, ServedModel
 from qwen3_jax.generation import FinishReason
 from qwen3_jax.generation.sampling_params import LogitsFn, SamplingParams
-from qwen3_jax.generation.speculation.draft_length import Pace
+from qwen3_jax.generation.speculation.draft_length import Acceptance
 
 Snapshots = dict[int, Future[RowState]]
 """A hybrid's recurrent states, by the count of tokens that each has taken in. The device may still be making them."""
@@ -124,7 +124,7 @@ class Sequence:
     """As in `SamplingParams`, up to the next pause."""
     recurrent: Future[RowState] | None = None
     """Its state while it has no row in a batch."""
-    pace: Pace = field(default_factory=lambda: Pace.first(1), repr=False)
+    acceptance: Acceptance = field(default_factory=lambda: Acceptance.first(1), repr=False)
     """Of its draft, as its last batch left it. Only the device's thread touches it."""
     snapshot_points: set[int] = field(init=False, default_factory=set)
     snapshots: Snapshots = field(init=False, default_factory=dict)

@@ -26,7 +26,7 @@ from qwen3_jax.generation.speculation.choosing import AnyDraft, as_draft, check_
 from qwen3_jax.generation.speculation.draft import Text
 from qwen3_jax.generation.speculation.drafting import Drafting
 from qwen3_jax.generation.speculation.prompt import first_drafting, prefill_with_draft
-from qwen3_jax.generation.speculation.round import Speculation, draft_counts, run_round, steps_to_wait
+from qwen3_jax.generation.speculation.rounds import Speculation, draft_counts, run_round, steps_to_wait
 from qwen3_jax.generation.state import State, first_state, ids_in_prompt, require_output_memory
 from qwen3_jax.generation.step import FOR_DRAFT, Stepped, free_slots, step, token_limit
 from qwen3_jax.model import Decoder, vocab_size

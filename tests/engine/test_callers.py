@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax.engine import grammars, program_cache
+from qwen3_jax.engine import grammar_programs, program_cache
 from qwen3_jax.engine.core import EngineCore
 from qwen3_jax.engine.runner import Runner
 from tests.engine.support import mixed_requests, noting_launches, wait_until_idle, with_steps
@@ -113,7 +113,7 @@ def test_a_newcomers_program_that_fails_to_compile_ends_no_running_row(toy_folde
         raise ZeroDivisionError
 
     tune(monkeypatch, batch_sizes=(1, 3))  # No other test compiles for three rows.
-    monkeypatch.setattr(grammars, "forward", failing)
+    monkeypatch.setattr(grammar_programs, "forward", failing)
     with (llm := qj.load(toy_folder, dtype="float32")).stream("a", **ENDLESS) as stream:
         next(stream)
         with pytest.raises(ZeroDivisionError):

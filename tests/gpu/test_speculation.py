@@ -12,7 +12,7 @@ from benchmarks.gpu.text import llm_around
 from benchmarks.random_drafts import random_dflash
 from qwen3_jax.backends import Backend
 from qwen3_jax.generation import loop
-from qwen3_jax.generation.speculation.draft import Passage, Text
+from qwen3_jax.generation.speculation.draft import Span, Text
 from qwen3_jax.generation.step import FOR_DRAFT, step
 from tests.generation.speculation import support
 from tests.model.family import shapes
@@ -88,7 +88,7 @@ def test_a_draft_on_the_kernels_is_the_draft_in_plain_jax(kind):
     def first_scores(draft, model, backend):
         cache, pick = draft.empty(2, 256), support.NotingPicker()
         for span in np.int32([[[0, 0], [64, 9]], [[64, 9], [11, 64]]]):
-            cache = draft.extend(model, backend, cache, Passage(tokens, residuals, *span))
+            cache = draft.extend(model, backend, cache, Span(tokens, residuals, *span))
         draft.propose(
             model, backend, cache, Text(None, np.int32([76, 74]), tokens[:, 0]), np.int32([width] * 2), pick, width
         )

@@ -14,7 +14,7 @@ from qwen3_jax.generation.speculation.draft import Draft
 from qwen3_jax.generation.speculation.draft_length import Costs
 from qwen3_jax.generation.speculation.kinds.lookup import LookupDraft
 from qwen3_jax.generation.speculation.kinds.small_model import ModelDraft
-from qwen3_jax.generation.speculation.round import Speculation
+from qwen3_jax.generation.speculation.rounds import Speculation
 from qwen3_jax.model import Decoder
 
 AnyDraft = Literal["lookup"] | Decoder | Draft

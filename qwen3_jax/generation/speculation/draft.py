@@ -37,8 +37,8 @@ class Text(NamedTuple):
         return jnp.take_along_axis(self.tokens, positions.clip(0, self.tokens.shape[1] - 1), axis=1)
 
 
-class Passage(NamedTuple):
-    """Tokens that the target has read."""
+class Span(NamedTuple):
+    """Consecutive tokens that have been through the target."""
 
     tokens: Int32[Array, "batch time+1"]
     """After a row's `counts` comes the token that follows them."""
@@ -102,9 +102,9 @@ class Draft(abc.ABC):
         """
 
     def extend(
-        self, model: Decoder, backend: Backend, cache: DraftCache, passage: Passage, proposed: Array | None = None
+        self, model: Decoder, backend: Backend, cache: DraftCache, span: Span, proposed: Array | None = None
     ) -> DraftCache:
-        """After a round, the passage is what was kept of it, and `proposed` are the `counts` that `propose` had."""
+        """After a round, the span is what was kept of it, and `proposed` are the `counts` that `propose` had."""
         return cache
 
 

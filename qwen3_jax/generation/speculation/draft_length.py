@@ -26,7 +26,9 @@ class Costs(NamedTuple):
         return (1 + (rate[:, None] ** counts).cumsum(1)) / (self.round + counts * self.token)
 
 
-class Pace(NamedTuple):
+class Acceptance(NamedTuple):
+    """How a row's draft has fared."""
+
     hits: Float32[Any, " batch"]
     """Drafted tokens that were kept. Those of earlier rounds count for less."""
     misses: Float32[Any, " batch"]
@@ -46,12 +48,12 @@ class Pace(NamedTuple):
         speeds = self._speeds(costs, width)
         return width - jnp.argmax(speeds[:, ::-1], axis=1).astype(jnp.int32), speeds.max(1)
 
-    def after(self, costs: Costs, width: int, drafted: Array, accepted: Array, generated: Array) -> "Pace":
+    def after(self, costs: Costs, width: int, drafted: Array, accepted: Array, generated: Array) -> "Acceptance":
         decay = jnp.where(drafted > 0, np.float32(_DECAY), np.float32(1))
         seen = self._replace(hits=self.hits * decay + accepted, misses=self.misses * decay + (accepted < drafted))
         loses = (accepted < drafted) & (seen._speeds(costs, width).max(1) <= 1)
         pause = jnp.where(seen.hits >= _PROVEN_HITS, _SHORTEST_PAUSE, self.pause)
-        return Pace(
+        return Acceptance(
             jnp.where(loses, _FIRST_HITS, seen.hits),
             jnp.where(loses, _FIRST_MISSES, seen.misses),
             jnp.where(loses, generated + pause, self.resumes_at),

@@ -12,8 +12,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float32, Int32
 
 from pallas_kernels.common.device import profile
 from qwen3_jax.backends import Backend, run_on
-from qwen3_jax.generation.speculation.draft import Draft, DraftCache, Passage, Text
-from qwen3_jax.generation.speculation.draft_length import Pace
+from qwen3_jax.generation.speculation.draft import Draft, DraftCache, Span, Text
+from qwen3_jax.generation.speculation.draft_length import Acceptance
 from qwen3_jax.model import Decoder
 
 Carry = TypeVar("Carry")
@@ -26,20 +26,20 @@ class Drafting(NamedTuple):
     """Like `State`, all of it belongs to rows."""
 
     text: Text
-    pace: Pace
+    acceptance: Acceptance
     cache: DraftCache
-    backlog: Passage | None
+    backlog: Span | None
     """What the target has read in plain steps, and the draft not yet."""
 
     @classmethod
-    def first(cls, draft: Draft, hidden_size: int, text: Text, pace: Pace, cache: DraftCache) -> Self:
+    def first(cls, draft: Draft, hidden_size: int, text: Text, acceptance: Acceptance, cache: DraftCache) -> Self:
         if draft.searches_text:
-            return cls(text, pace, cache, None)
+            return cls(text, acceptance, cache, None)
         batch = len(text.lengths)
         time = max(profile().few_tokens // 2 // batch, _LEAST_BACKLOG)
         residuals = jnp.zeros((batch, time, len(draft.layers) * hidden_size), jnp.float32) if draft.layers else None
-        backlog = Passage(jnp.zeros((batch, time + 1), jnp.int32), residuals, *jnp.zeros((2, batch), jnp.int32))
-        return cls(text, pace, cache, backlog)
+        backlog = Span(jnp.zeros((batch, time + 1), jnp.int32), residuals, *jnp.zeros((2, batch), jnp.int32))
+        return cls(text, acceptance, cache, backlog)
 
     @property
     def room(self) -> Array | int:
@@ -64,18 +64,18 @@ class Drafting(NamedTuple):
     def caught_up(self, draft: Draft, model: Decoder, backend: Backend, needed: ArrayLike = True) -> Self:
         if (backlog := self.backlog) is None:
             return self
-        passage, is_due = backlog._replace(firsts=self.text.lengths - 1 - backlog.counts), backlog.counts.any() & needed
-        cache = when(is_due, lambda cache: extend(draft, model, backend, cache, passage), self.cache)
+        span, is_due = backlog._replace(firsts=self.text.lengths - 1 - backlog.counts), backlog.counts.any() & needed
+        cache = when(is_due, lambda cache: extend(draft, model, backend, cache, span), self.cache)
         return self._replace(cache=cache, backlog=backlog._replace(counts=jnp.where(is_due, 0, backlog.counts)))
 
 
 def extend(
-    draft: Draft, model: Decoder, backend: Backend, cache: DraftCache, passage: Passage, proposed: Array | None = None
+    draft: Draft, model: Decoder, backend: Backend, cache: DraftCache, span: Span, proposed: Array | None = None
 ) -> DraftCache:
     def run(backend: Backend, draft: Draft, model: Decoder, *arguments: Array) -> DraftCache:
         return draft.extend(model, backend, *arguments)  # type: ignore[arg-type]
 
-    return run_on(backend, run, draft, model, cache, passage, proposed)
+    return run_on(backend, run, draft, model, cache, span, proposed)
 
 
 def continued(text: Text, tokens: Int32[Array, "batch time"], counts: Array, last: Array) -> Text:

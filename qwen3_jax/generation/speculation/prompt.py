@@ -9,8 +9,8 @@ from qwen3_jax import sharding
 from qwen3_jax.backends import Backend, compiler
 from qwen3_jax.cache import Cache
 from qwen3_jax.generation.chunks import Progress, scan_chunks
-from qwen3_jax.generation.speculation.draft import Draft, DraftCache, Passage, Text, map_rows
-from qwen3_jax.generation.speculation.draft_length import Pace
+from qwen3_jax.generation.speculation.draft import Draft, DraftCache, Span, Text, map_rows
+from qwen3_jax.generation.speculation.draft_length import Acceptance
 from qwen3_jax.generation.speculation.drafting import Drafting, extend
 from qwen3_jax.generation.step import FOR_DRAFT, step_within_limit
 from qwen3_jax.inputs import Ints, namespace
@@ -54,8 +54,8 @@ def _prefill_chunk(
     draft_cache: DraftCache,
 ) -> tuple[Cache, DraftCache]:
     _, cache, recorded = step_within_limit(model, backend, tokens, counts, cache, head=False, layers=draft.layers)
-    passage = Passage(jnp.concatenate([tokens[:, :1], following], axis=1), recorded.get(FOR_DRAFT), firsts, counts)
-    return cache, extend(draft, model, backend, draft_cache, passage)
+    span = Span(jnp.concatenate([tokens[:, :1], following], axis=1), recorded.get(FOR_DRAFT), firsts, counts)
+    return cache, extend(draft, model, backend, draft_cache, span)
 
 
 def first_drafting(
@@ -71,6 +71,6 @@ def first_drafting(
 @jax.jit(static_argnums=4, keep_unused=True)
 @sharding.on_mesh
 def _first_drafting(model: Decoder, draft: Draft, prompt: Text, draft_cache: DraftCache, n: int) -> Drafting:
-    rows = prompt, Pace.first(len(prompt.lengths)), draft_cache
+    rows = prompt, Acceptance.first(len(prompt.lengths)), draft_cache
     repeated = map_rows(lambda axis, leaf: jnp.repeat(leaf, n, axis).copy(), rows)
     return Drafting.first(draft, model.config.hidden_size, *repeated)

@@ -14,7 +14,7 @@ import qwen3_jax as qj
 from benchmarks.random_drafts import Scripted, random_dflash, random_mtp_head
 from qwen3_jax.backends import Backend
 from qwen3_jax.config.drafts import DFlash2Config, DFlashConfig, DSparkConfig
-from qwen3_jax.generation.speculation.draft import Passage
+from qwen3_jax.generation.speculation.draft import Span
 from qwen3_jax.generation.speculation.draft_length import Costs
 from qwen3_jax.generation.step import residuals_of
 from tests.generation.speculation import reference
@@ -104,8 +104,8 @@ def assert_has_read(cache, model, draft, tokens):
     """A row's `DraftCache` is what one pass gives, over all but the last of these."""
     tokens, count = np.int32([tokens]), len(tokens) - 1
     streams = model.activations(tokens[:, :-1])["residual"] if draft.layers else None
-    passage = Passage(tokens, draft.layers and residuals_of(model, streams, draft.layers), *np.int32([[0], [count]]))
-    want = jax.jit(lambda: draft.extend(model, Backend("xla"), draft.empty(1, count), passage))()
+    span = Span(tokens, draft.layers and residuals_of(model, streams, draft.layers), *np.int32([[0], [count]]))
+    want = jax.jit(lambda: draft.extend(model, Backend("xla"), draft.empty(1, count), span))()
     for ours, theirs in zip(cache.kv.stored, want.kv.stored, strict=True):
         np.testing.assert_allclose(np.asarray(ours)[..., :count, :], theirs, atol=1e-4)
     if cache.state is not None:

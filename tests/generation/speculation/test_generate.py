@@ -11,7 +11,7 @@ import pytest
 
 import qwen3_jax as qj
 from qwen3_jax.generation.speculation.draft import Text
-from qwen3_jax.generation.speculation.draft_length import Costs, Pace
+from qwen3_jax.generation.speculation.draft_length import Acceptance, Costs
 from qwen3_jax.generation.speculation.kinds.lookup import LookupDraft
 from tests.generation.speculation import support
 
@@ -136,17 +136,17 @@ def test_lookup_continues_what_was_said(text, proposal):
 
 def test_the_length_follows_what_is_accepted_down_to_none():
     costs = Costs(np.float32(1.25), np.float32(0.1))
-    after = jax.jit(lambda pace, *counts: (pace.after(costs, 8, *counts), pace.best(costs, 8)[0]))
+    after = jax.jit(lambda acceptance, *counts: (acceptance.after(costs, 8, *counts), acceptance.best(costs, 8)[0]))
 
     def simulate(right):
         """For 1,000 tokens, of which that share is guessed: their cost in plain steps, and a draft's mean length."""
-        pace, made, cost, counts, rng = Pace.first(1), 0, 0.0, [], np.random.default_rng(0)
+        acceptance, made, cost, counts, rng = Acceptance.first(1), 0, 0.0, [], np.random.default_rng(0)
         while made < 1000:
-            count = int(after(pace, *np.int32([[0], [0], [made]]))[1][0])
+            count = int(after(acceptance, *np.int32([[0], [0], [made]]))[1][0])
             accepted = min(rng.geometric(1 - right) - 1, count)
             made += accepted + 1
-            pace, _ = after(pace, *np.int32([[count], [accepted], [made]]))
-            pause = max(min(int(pace.resumes_at[0]), 1000) - made, 0)
+            acceptance, _ = after(acceptance, *np.int32([[count], [accepted], [made]]))
+            pause = max(min(int(acceptance.resumes_at[0]), 1000) - made, 0)
             made, cost, counts = made + pause, cost + costs.round + count * costs.token + pause, [*counts, count]
         return cost, np.mean(counts)
 

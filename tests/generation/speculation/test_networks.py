@@ -16,7 +16,7 @@ from qwen3_jax.checkpoint.folder import open_checkpoint
 from qwen3_jax.checkpoint.tensors import placement
 from qwen3_jax.config.drafts import parse_dflash_config
 from qwen3_jax.generation import loop
-from qwen3_jax.generation.speculation.draft import Passage, Text
+from qwen3_jax.generation.speculation.draft import Span, Text
 from qwen3_jax.generation.step import residuals_of
 from tests.generation.speculation import reference, support
 from tests.support import tune
@@ -43,16 +43,16 @@ def test_logits_are_the_makers_over_several_rounds(target, tmp_path, name):
     tokens, residuals = np.pad(tokens, ((0, 0), (0, 16))), np.pad(residuals, ((0, 0), (0, 16), (0, 0)))
 
     @jax.jit
-    def run_round(cache, passage, text):
-        pick, cache = support.NotingPicker(), draft.extend(model, Backend("xla"), cache, passage)
+    def run_round(cache, span, text):
+        pick, cache = support.NotingPicker(), draft.extend(model, Backend("xla"), cache, span)
         drafted, cache = draft.propose(model, Backend("xla"), cache, text, jnp.int32([width]), pick, width)
         return drafted[0], jnp.concatenate(pick.seen), cache
 
     cache, first = draft.empty(1, 32), 0
     for position, wanted in zip(reference.POSITIONS, stored["logits"], strict=True):
-        span = np.int32([first]), np.int32([position - first])
-        passage = Passage(tokens[:, first : first + 17], residuals[:, first : first + 16], *span)
-        drafted, logits, cache = run_round(cache, passage, Text(None, np.int32([position + 1]), tokens[:, position]))
+        extent = np.int32([first]), np.int32([position - first])
+        span = Span(tokens[:, first : first + 17], residuals[:, first : first + 16], *extent)
+        drafted, logits, cache = run_round(cache, span, Text(None, np.int32([position + 1]), tokens[:, position]))
         np.testing.assert_array_equal(drafted, wanted.argmax(-1))
         if name == "dflash2":  # It scores only its candidates, in any order.
             logits, wanted = np.sort(logits), np.sort(wanted[np.isfinite(wanted)].reshape(width, -1))

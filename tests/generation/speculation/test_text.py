@@ -256,5 +256,5 @@ def test_bench_compares_a_draft_with_none(run, toy_folder):
     [row] = json.loads(run(*arguments, "--json").out)["prompts"]
     assert [row[name] for name in ("tokens", "same_tokens", "accepted_tokens", "tokens_per_pass")] == [10, 10, 8, 5]
     assert row["speedup"] == row["draft_tokens_per_second"] / row["plain_tokens_per_second"]
-    assert "5.00 tokens a pass, 8 of 8 drafted ones kept\n" in run(*arguments).out
+    assert "5.00 tokens per pass, 8 of 8 drafted ones kept\n" in run(*arguments).out
     assert "--draft and --prompt go together" in run("bench", "--draft", "lookup", status=1).err

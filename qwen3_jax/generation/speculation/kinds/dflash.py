@@ -18,7 +18,7 @@ from qwen3_jax.backends import Backend
 from qwen3_jax.cache import Cache
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.config.drafts import DFlashConfig
-from qwen3_jax.generation.speculation.draft import DraftCache, Passage, Text
+from qwen3_jax.generation.speculation.draft import DraftCache, Span, Text
 from qwen3_jax.generation.speculation.kinds.network import DraftNetwork
 from qwen3_jax.generation.speculation.picker import BlockLogits, Drafted, Picker
 from qwen3_jax.model.blocks.attention.module import Attention, Heads, Projected
@@ -94,9 +94,9 @@ class DFlash(DraftNetwork):
         return self._choose(x, pick.adjusted(logits), text.last, pick, compute), DraftCache(kv)
 
     def extend(
-        self, model: Decoder, backend: Backend, cache: DraftCache, passage: Passage, proposed: Array | None = None
+        self, model: Decoder, backend: Backend, cache: DraftCache, span: Span, proposed: Array | None = None
     ) -> DraftCache:
-        (_, residuals, firsts, counts, _), kv, attention = passage, cache.kv, self._attention()
+        (_, residuals, firsts, counts, _), kv, attention = span, cache.kv, self._attention()
         assert residuals is not None and kv is not None
         compute = model.compute(backend.implementation).outside_shard_map()
         context = Context.at(self.shape, firsts[:, None] + jnp.arange(residuals.shape[1]), counts, compute)

@@ -15,7 +15,7 @@ from qwen3_jax.backends import Backend
 from qwen3_jax.cache import Cache
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.config.drafts import check_made_for
-from qwen3_jax.generation.speculation.draft import DraftCache, Passage, Text
+from qwen3_jax.generation.speculation.draft import DraftCache, Span, Text
 from qwen3_jax.generation.speculation.kinds.network import DraftNetwork
 from qwen3_jax.generation.speculation.picker import Drafted, Picker
 from qwen3_jax.model import Decoder
@@ -61,14 +61,14 @@ class MtpHead(DraftNetwork):
             token = pick.next(self._logits(model, x[:, 0], compute), drafted, jnp.int32(place))
             drafted = drafted.at[:, place].set(token)
             if place + 1 < width:
-                span = text.lengths - 1 + place, (place + 1 < counts).astype(jnp.int32)
-                x, kv = self._append(model, compute, kv, self._norm("final_norm")(x), token[:, None], *span)
+                extent = text.lengths - 1 + place, (place + 1 < counts).astype(jnp.int32)
+                x, kv = self._append(model, compute, kv, self._norm("final_norm")(x), token[:, None], *extent)
         return drafted, cache._replace(kv=kv)
 
     def extend(
-        self, model: Decoder, backend: Backend, cache: DraftCache, passage: Passage, proposed: Array | None = None
+        self, model: Decoder, backend: Backend, cache: DraftCache, span: Span, proposed: Array | None = None
     ) -> DraftCache:
-        (tokens, residuals, firsts, counts, places), compute = passage, model.compute(backend.implementation)
+        (tokens, residuals, firsts, counts, places), compute = span, model.compute(backend.implementation)
         x, kv = self._append(model, compute, cache.kv, residuals, tokens[:, 1:], firsts, counts)
         rows = jnp.arange(len(counts))
         is_own = (rows if places is None else places) == jnp.arange(len(cache.state))[:, None]

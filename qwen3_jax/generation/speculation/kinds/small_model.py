@@ -12,7 +12,7 @@ from qwen3_jax.cache import Cache
 from qwen3_jax.config.drafts import check_vocabulary
 from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation.speculation.costs import pass_cost
-from qwen3_jax.generation.speculation.draft import Draft, DraftCache, Passage, Text
+from qwen3_jax.generation.speculation.draft import Draft, DraftCache, Span, Text
 from qwen3_jax.generation.speculation.drafting import when
 from qwen3_jax.generation.speculation.picker import Drafted, Picker
 from qwen3_jax.generation.step import Stepped, step
@@ -60,9 +60,9 @@ class ModelDraft(Draft):
         return drafted, cache._replace(kv=after.kv)
 
     def extend(
-        self, model: Decoder, backend: Backend, cache: DraftCache, passage: Passage, proposed: Array | None = None
+        self, model: Decoder, backend: Backend, cache: DraftCache, span: Span, proposed: Array | None = None
     ) -> DraftCache:
-        tokens, _, firsts, counts, places = passage
+        tokens, _, firsts, counts, places = span
 
         def read(tokens: Array, firsts: Array, counts: Array, cache: DraftCache) -> DraftCache:
             after = self._step(backend, tokens, counts, _as_cache(cache, firsts, places)).cache

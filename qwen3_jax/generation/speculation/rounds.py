@@ -14,7 +14,7 @@ from qwen3_jax.backends import Backend, run_on
 from qwen3_jax.cache import Cache, Snapshot
 from qwen3_jax.generation.sampling_params import SamplingBatch
 from qwen3_jax.generation.speculation import accept
-from qwen3_jax.generation.speculation.draft import Draft, Passage
+from qwen3_jax.generation.speculation.draft import Draft, Span
 from qwen3_jax.generation.speculation.draft_length import Costs
 from qwen3_jax.generation.speculation.drafting import Drafting, continued, extend
 from qwen3_jax.generation.speculation.picker import Drafted, Picker
@@ -53,16 +53,16 @@ def draft_counts(
         return jnp.zeros_like(state.generated)
     # The round's last token is the target's own, and must fit the limit and the cache's `free` slots too.
     remaining = jnp.minimum(params.max_new_tokens - state.generated, free)
-    best, speed = drafting.pace.best(speculation.costs, speculation.width)
+    best, speed = drafting.acceptance.best(speculation.costs, speculation.width)
     counts = jnp.minimum(best, remaining - 1).clip(0) * (state.running & speculation.draft.has_offer(drafting.text))
-    is_due = (counts > 0) & (state.generated >= drafting.pace.resumes_at)
+    is_due = (counts > 0) & (state.generated >= drafting.acceptance.resumes_at)
     gains = jnp.where(is_due, jnp.maximum(speed, 1), 1 / speculation.costs.round) - 1
     return counts * (is_due.any() & (gains.sum(where=state.running) >= 0))
 
 
 def steps_to_wait(state: State, drafting: Drafting) -> Int32[Array, ""]:
     """Until a row's pause ends."""
-    return (drafting.pace.resumes_at - state.generated).min(where=state.running, initial=jnp.iinfo(jnp.int32).max)
+    return (drafting.acceptance.resumes_at - state.generated).min(where=state.running, initial=jnp.iinfo(jnp.int32).max)
 
 
 def run_round(
@@ -127,11 +127,11 @@ def conclude(
 
     block = jnp.concatenate([state.token[:, None], drafted, after.token[:, None]], axis=1)
     tokens = jnp.where(jnp.arange(block.shape[1]) < taken[:, None], block, after.token[:, None])
-    passage = Passage(tokens, checked.recorded.get(FOR_DRAFT), text.lengths - 1, taken)
-    draft_cache = extend(speculation.draft, model, backend, drafting.cache, passage, counts)
+    span = Span(tokens, checked.recorded.get(FOR_DRAFT), text.lengths - 1, taken)
+    draft_cache = extend(speculation.draft, model, backend, drafting.cache, span, counts)
 
-    pace = drafting.pace.after(speculation.costs, speculation.width, counts, accepted, after.generated)
-    drafting = Drafting(continued(text, tokens, taken, after.token), pace, draft_cache, drafting.backlog)
+    acceptance = drafting.acceptance.after(speculation.costs, speculation.width, counts, accepted, after.generated)
+    drafting = Drafting(continued(text, tokens, taken, after.token), acceptance, draft_cache, drafting.backlog)
     return _counting(after, counts, accepted), cache, drafting
 
 

@@ -1,33 +1,24 @@
-"""Decoding with grammars. The host makes their masks, so a step or a round is cut into programs where it needs those.
+"""The host makes a grammar's masks, so a step or a round is cut into programs where it needs those."""
 
-The model's pass needs no mask, so the device runs it while the host makes them.
-"""
-
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Int32, UInt32
 
 from qwen3_jax.cache.pool import Pool
 from qwen3_jax.engine.programs import Adapters, Rows, model_of, packed, rows_of, speculation_of, state_of, unpacked
-from qwen3_jax.engine.sequence import Sequence
 from qwen3_jax.engine.served_model import Constants
 from qwen3_jax.engine.shapes import DecodeShape
 from qwen3_jax.generation.next_token import choose_token
 from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.sampling_params import SamplingBatch
-from qwen3_jax.generation.speculation import round
+from qwen3_jax.generation.speculation import rounds
 from qwen3_jax.generation.speculation.drafting import Drafting
-from qwen3_jax.generation.speculation.round import Masks, Proposal
+from qwen3_jax.generation.speculation.rounds import Masks, Proposal
 from qwen3_jax.generation.state import State
 from qwen3_jax.generation.step import FOR_DRAFT, Stepped, free_slots, step
 from qwen3_jax.sampling import Logits
-
-_ANY_ID = 2**32 - 1
 
 
 class GrammarPrograms(NamedTuple):
@@ -51,85 +42,6 @@ Outcome = Int32[Array, "batch 3+most"]
 
 For each row: whether it goes on, whether a round would pay now, its count of tokens, and those.
 """
-
-
-@dataclasses.dataclass
-class LastOutcome:
-    """A batch keeps it, so that a launch need not wait for its own end before the next is queued."""
-
-    pending: Outcome | None = None
-    """Until the host has read it."""
-    round_is_due: bool = False
-
-
-@dataclasses.dataclass
-class GrammarLaunch:
-    """On the device's thread."""
-
-    shape: DecodeShape
-    programs: GrammarPrograms
-    constants: list[Any]
-    adapters: Adapters
-    params: SamplingBatch
-    constrained: dict[int, Sequence]
-    """By row."""
-    pool: Pool
-    rows: Rows
-    output: Output
-    last: LastOutcome
-
-    def run(self, steps: int) -> None:
-        while steps > 0 and (made := self._round() if self.last.round_is_due else self._step()):
-            steps -= made
-
-    def _step(self) -> int:
-        """It is launched before the last one's outcome has been read, so a round may come one step late."""
-        self.pool, self.rows, forwarded = self.programs.forward(self.constants, self.pool, self.rows, self.adapters)
-        if not self._read_outcome():
-            return 0
-        masks = self._any_ids(self.shape.rows)
-        for row, matcher in self._matchers():
-            masks[row] = matcher.allowed()
-        arguments = self.rows, self.output, self.params, forwarded, masks
-        self.rows, self.output, outcome = self.programs.choose(self.constants, *arguments)
-        self.last.pending = jax.copy_to_host_async(outcome)
-        return 1
-
-    def _round(self) -> int:
-        if not self._read_outcome():
-            return 0
-        self.pool, self.rows, proposal = self.programs.propose(self.constants, self.pool, self.rows, self.params)
-        jax.copy_to_host_async(proposal)
-        self.pool, checked = self.programs.check(self.constants, self.pool, self.rows, self.adapters, proposal)
-        drafted, counts = map(np.array, proposal)
-        masks = self._any_ids(self.shape.rows, self.shape.draft_width + 1)
-        for row, matcher in self._matchers():
-            along = matcher.allowed_along(drafted[row, : counts[row]].tolist())
-            masks[row, : len(along)], counts[row] = along, len(along) - 1
-        arguments = self.adapters, self.output, self.params, proposal, checked, Masks(masks, counts)
-        self.pool, self.rows, self.output, outcome = self.programs.conclude(
-            self.constants, self.pool, self.rows, *arguments
-        )
-        self.last.pending = outcome
-        return self._read_outcome() * int(np.asarray(outcome)[:, 2].max())
-
-    def _read_outcome(self) -> bool:
-        """Advances the matchers over the last outcome, and says whether any row goes on."""
-        if self.last.pending is None:
-            return True
-        outcome, self.last.pending = np.asarray(self.last.pending), None
-        self.last.round_is_due = bool(outcome[:, 1].any())
-        for row, sequence in self.constrained.items():
-            goes_on, _, count, *tokens = outcome[row].tolist()
-            sequence.advance_matcher(tokens[: count * goes_on])
-        return bool(outcome[:, 0].any())
-
-    def _matchers(self) -> list[tuple[int, Any]]:
-        return [(row, sequence.matcher) for row, sequence in self.constrained.items()]
-
-    def _any_ids(self, *shape: int) -> np.ndarray:
-        assert self.params.allowed is not None
-        return np.full((*shape, self.params.allowed.shape[1]), _ANY_ID, np.uint32)
 
 
 def forward(
@@ -166,7 +78,7 @@ def propose(
     speculation, (state, cache, drafting) = speculation_of(shape, constants), unpacked(shape, constants, pool, rows)
     assert speculation and drafting
     drafting = drafting.caught_up(speculation.draft, constants.model, shape.backend)
-    proposal, drafting = round.propose(constants.model, shape.backend, speculation, params, state, cache, drafting)
+    proposal, drafting = rounds.propose(constants.model, shape.backend, speculation, params, state, cache, drafting)
     return *packed(state, cache, drafting), proposal
 
 
@@ -176,7 +88,7 @@ def check(
     """What it gives has no cache: the keys are in the pool, and the rest follows from the tokens that are kept."""
     speculation, (state, cache, _) = speculation_of(shape, constants), unpacked(shape, constants, pool, rows)
     assert speculation
-    checked = round.check(model_of(constants, adapters), shape.backend, speculation, state, cache, proposal)
+    checked = rounds.check(model_of(constants, adapters), shape.backend, speculation, state, cache, proposal)
     return pool._replace(kv=checked.cache.kv), checked._replace(cache=None)  # type: ignore[arg-type]
 
 
@@ -196,7 +108,7 @@ def conclude(
     before, cache, drafting = unpacked(shape, constants, pool, rows, output)
     assert speculation and drafting
     arguments = speculation, params, before, cache, drafting, proposal, checked._replace(cache=cache)
-    state, cache, drafting = round.conclude(model, shape.backend, *arguments, masks)
+    state, cache, drafting = rounds.conclude(model, shape.backend, *arguments, masks)
     places = output.lengths[:, None] + jnp.arange(shape.draft_width + 1)
     tokens = jnp.take_along_axis(state.output.tokens, places, axis=1, mode="clip")
     outcome = _outcome(shape, constants, params, before, state, tokens, free_slots(model, cache), drafting)
@@ -215,5 +127,5 @@ def _outcome(
 ) -> Outcome:
     drafts = jnp.zeros_like(after.running)
     if (speculation := speculation_of(shape, constants)) and drafting:
-        drafts = round.draft_counts(speculation, params, after, free, drafting) > 0
+        drafts = rounds.draft_counts(speculation, params, after, free, drafting) > 0
     return jnp.column_stack([after.running, drafts, after.generated - before.generated, tokens])
