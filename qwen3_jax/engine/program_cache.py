@@ -11,9 +11,10 @@ import numpy as np
 from qwen3_jax import sharding
 from qwen3_jax.backends import compiler
 from qwen3_jax.cache.pool import NO_TABLE, Pool, with_table
-from qwen3_jax.engine import compiling, grammar_programs, launch_inputs, programs
+from qwen3_jax.engine import compiling, launch_inputs, programs
 from qwen3_jax.engine.compiling import abstract, compiled
-from qwen3_jax.engine.grammar_programs import GrammarPrograms
+from qwen3_jax.engine.grammars import programs as grammar_programs
+from qwen3_jax.engine.grammars.programs import GrammarPrograms
 from qwen3_jax.engine.programs import Rows
 from qwen3_jax.engine.sequence import Sequence
 from qwen3_jax.engine.served_model import RowState, ServedModel

@@ -17,7 +17,7 @@ import numpy as np
 from pallas_kernels import KeyValues
 from qwen3_jax.cache import pool
 from qwen3_jax.engine import launch_inputs
-from qwen3_jax.engine.grammar_launch import GrammarLaunch, LastOutcome
+from qwen3_jax.engine.grammars.launch import GrammarLaunch, LastOutcome
 from qwen3_jax.engine.launch_inputs import ByRow, Chunk
 from qwen3_jax.engine.program_cache import DecodePrograms, program_for
 from qwen3_jax.engine.programs import Rows

@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import pytest
 
 import qwen3_jax as qj
-from qwen3_jax.engine import grammar_programs, program_cache
+from qwen3_jax.engine import program_cache
 from qwen3_jax.engine.core import EngineCore
+from qwen3_jax.engine.grammars import programs as grammar_programs
 from qwen3_jax.engine.runner import Runner
 from tests.engine.support import mixed_requests, noting_launches, wait_until_idle, with_steps
 from tests.support import tune

@@ -1,4 +1,4 @@
-"""Decoding with grammars. The model's pass needs no mask, so the device runs it while the host makes them."""
+"""The host's side of a launch. The model's pass needs no mask, so the device runs it while the host makes them."""
 
 import dataclasses
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from qwen3_jax.cache.pool import Pool
-from qwen3_jax.engine.grammar_programs import GrammarPrograms, Outcome
+from qwen3_jax.engine.grammars.programs import GrammarPrograms, Outcome
 from qwen3_jax.engine.programs import Adapters, Rows
 from qwen3_jax.engine.sequence import Sequence
 from qwen3_jax.engine.shapes import DecodeShape

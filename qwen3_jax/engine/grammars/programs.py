@@ -1,4 +1,4 @@
-"""The host makes a grammar's masks, so a step or a round is cut into programs where it needs those."""
+"""A step or a round, cut into programs where it needs the host's masks."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

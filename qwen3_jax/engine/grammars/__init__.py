@@ -1,0 +1,1 @@
+"""Decoding with grammars, whose masks the host makes."""
