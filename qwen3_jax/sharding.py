@@ -128,7 +128,8 @@ def remade(mesh: Mesh | None, path: str, make: Callable[..., Any], *arrays: Any,
     return _remade(mesh, path, make, tuple(options.items()), *arrays)
 
 
-@jax.jit(static_argnums=(0, 1, 2, 3))
+# An array that is not read may be the only one that brings the mesh's devices.
+@jax.jit(static_argnums=(0, 1, 2, 3), keep_unused=True)
 def _remade(mesh: Mesh | None, path: str, make: Callable[..., Any], options: tuple, *arrays: Any) -> Any:
     if mesh is None:
         return make(*arrays, **dict(options))

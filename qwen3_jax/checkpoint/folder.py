@@ -62,9 +62,13 @@ class Checkpoint(Location):
         levels = [each.levels for each in read_packings(self.config_fields)]
         return min(levels, key=lambda name: name[-1], default=None)  # An embedding in 8 bits may come first.
 
-    def adapted_config(self, progress: bool) -> ModelConfig:
-        """With the vocabulary's size as any adapter leaves it. That downloads the adapter."""
-        return self.adapter.adapted_config(self.config, progress) if self.adapter else self.config
+    def with_head_as_stored(self) -> "Checkpoint":
+        """Only the tensors tell whether there is a head, and whether it is tied. This downloads none."""
+        try:
+            config = self._as_stored.config
+        except shards.MissingWeights:
+            return self
+        return self if config == self.config else dataclasses.replace(self, config=config)
 
     def expected_params(self, dtype: np.dtype, keep_16_bits: bool = False) -> dict[str, Abstract]:
         """By path, as far as they can be told without a download."""
@@ -179,7 +183,8 @@ def open_checkpoint(
             fields |= modelopt_fields(read_json_object(own))
     place = location.folder, location.hub_id, location.unfetched
     gguf = None if type(location) is Location else cast("GgufLocation", location)
-    return Checkpoint(*place, config=config, config_fields=fields, manifest=manifest, adapter=found, gguf=gguf)
+    checkpoint = Checkpoint(*place, config=config, config_fields=fields, manifest=manifest, adapter=found, gguf=gguf)
+    return checkpoint.with_head_as_stored() if found else checkpoint  # An adapter is checked against it.
 
 
 def _is_mtp(tensor: str) -> bool:
@@ -208,7 +213,8 @@ def _base_of(adapter: Adapter) -> Location:
     if not name:
         raise Qwen3Error(f"{place} holds only an adapter, which does not name its base. {advice}")
     try:
-        base = find(name, None if os.path.isdir(name) else adapter.settings.revision, needs=layout.CONFIG)
+        revision = None if os.path.exists(name) else adapter.settings.revision
+        base = find_model(name, revision) if is_gguf(name) else find(name, revision, needs=layout.CONFIG)
         read_packings(read_json_object(base.folder / layout.CONFIG))  # Many name a copy that bitsandbytes has made.
     except Qwen3Error as error:
         raise Qwen3Error(

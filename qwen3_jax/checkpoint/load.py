@@ -12,9 +12,9 @@ from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.checkpoint.locate.source import Source
 from qwen3_jax.checkpoint.tensors import placement
 from qwen3_jax.checkpoint.tensors.reader import params_in
-from qwen3_jax.config import RopeScaling
+from qwen3_jax.config import ModelConfig, RopeScaling
 from qwen3_jax.dtypes import resolve_dtype
-from qwen3_jax.model import Decoder
+from qwen3_jax.model import Decoder, Lora
 from qwen3_jax.model.footprint import require_memory_for
 from qwen3_jax.model.parameters.lora import check_lora, low_rank_updates, replace_tensors
 from qwen3_jax.model.parameters.paths import is_quantized, nested
@@ -60,14 +60,20 @@ def load_weights(
     )
     if expected:
         require_memory_for(expected, mesh)
-    lora = checkpoint.adapter.read(checkpoint.config, progress) if checkpoint.adapter else None
+    if adapter := checkpoint.adapter:
+        adapter.read(checkpoint.config, progress)
 
     reader = checkpoint.open_weights(progress, scheme)
     params = params_in(reader, dtype, keep_16_bits)
     if params != expected:
         require_memory_for(params, mesh)
+    lora = adapter.read(reader.config, progress) if adapter else None  # The download may have untied the head.
     params = placement.read_to_devices(reader, sharding.placed(mesh, params), "Loading weights", progress)
-    config = reader.config
+    return adapted_model(reader.config, mesh, params, lora)
+
+
+def adapted_model(config: ModelConfig, mesh: Mesh | None, params: dict[str, Any], lora: Lora | None) -> Decoder:
+    """The adapter is merged into `params`, which are by path, or if those are quantized applied beside them."""
     if lora is None or is_quantized(params):
         model = Decoder(config, nested(params), mesh)
         return model if lora is None else model.with_lora(beside(model, lora))

@@ -164,6 +164,8 @@ def save(
     weights = _of_model(model, spans_hosts)
     if companions:
         weights = _with_mtp_head(weights, lambda: open_checkpoint(companions.model, None), None, progress)
+    if weights.mtp_head and to == "safetensors" and not model.quantized:  # Those cannot hold every format.
+        weights = dataclasses.replace(weights, mtp_head=weights.mtp_head.dequantized(model.dtype))
     _write(weights, companions, destination, to, overwrite=overwrite, progress=progress)
     return destination
 

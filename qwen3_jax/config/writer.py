@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from qwen3_jax.config.architectures import ARCHITECTURES, Architecture
@@ -34,26 +34,36 @@ def config_fields(config: ModelConfig, dtype: str, original: Mapping[str, Any] |
     return fields
 
 
-def quantization_fields(packings: Mapping[str, Packing]) -> dict[str, Any]:
-    """The `quantization_config` in compressed-tensors' form, for the packings of these modules."""
+def quantization_fields(packings: Mapping[str, Packing], plain: Iterable[str] = ()) -> dict[str, Any]:
+    """The `quantization_config` in compressed-tensors' form, for the packings of these modules beside `plain` ones."""
     # One pattern stands for a module in every layer and expert, unless their packings differ.
-    patterns = {module: re.escape(module.removeprefix("model.")) for module in packings}
     kinds: dict[str, list[str]] = {}
-    for module, pattern in patterns.items():
-        kinds.setdefault(re.sub(r"\b\d+\b", r"\\d+", pattern), []).append(module)
+    for module in packings:
+        kinds.setdefault(re.sub(r"\b\d+\b", r"\\d+", _pattern(module)), []).append(module)
     targets: dict[Packing, list[str]] = {}
     for kind, modules in kinds.items():
         alike = len({packings[module] for module in modules}) == 1
         for module in modules[:1] if alike else modules:
-            targets.setdefault(packings[module], []).append(rf"re:(.*\.)?{kind if alike else patterns[module]}$")
+            targets.setdefault(packings[module], []).append(rf"re:(.*\.)?{kind if alike else _pattern(module)}$")
     groups = {f"group_{i}": _group_fields(*group) for i, group in enumerate(targets.items())}
     formats = {packing.format for packing in targets}
-    return {
+    # Those patterns also fit a plain layer's modules, and the MTP head's, whose names differ only by a prefix.
+    fitted = re.compile(rf"(.*\.)?({'|'.join(kinds)})")
+    ignored = [
+        module if module.startswith("mtp.") else rf"re:(?!mtp\.)(.*\.)?{_pattern(module)}$"
+        for module in plain
+        if fitted.fullmatch(module) or (module.startswith("mtp.") and module.endswith(("_proj", ".fc")))
+    ]
+    return ({"ignore": ignored} if ignored else {}) | {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": groups,
     }
+
+
+def _pattern(module: str) -> str:
+    return re.escape(module.removeprefix("model."))
 
 
 def _group_fields(packing: Packing, targets: list[str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import jax
 from qwen3_jax.backends import choose_backend
 from qwen3_jax.checkpoint.draft import DraftCheckpoint, MtpCheckpoint, load_draft_weights, open_draft
 from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
-from qwen3_jax.checkpoint.load import load_weights
+from qwen3_jax.checkpoint.load import adapted_model, load_weights
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.dtypes import keeps_16_bits, resolve_dtype
 from qwen3_jax.engine import Engine
@@ -29,7 +29,6 @@ from qwen3_jax.text.options.loading import LoadOptions
 from qwen3_jax.text.request import RequestParser
 from qwen3_jax.text.runtime import Runtime
 from qwen3_jax.text.tokenizer.tokenizer import Tokenizer, first_difference
-from qwen3_jax.weights import init_lora
 
 Name = str | os.PathLike[str]
 Keywords = ParamSpec("Keywords")
@@ -93,10 +92,7 @@ class Unloaded:
         return self._parser_and_adapters[0]
 
     def defaults(self) -> GenerationDefaults:
-        files, config = self._checkpoint.companions, self._checkpoint.config
-        if files.generation is not files.model:  # An adapter's end tokens may be ones that it has added.
-            config = self._checkpoint.adapted_config(self._options.progress)
-        return defaults_of(files, config, self._options)
+        return defaults_of(self._checkpoint.companions, self.runtime.model.config, self._options)
 
     def load(self) -> LLM:
         parser, loras = self._parser_and_adapters  # A fault in their files is found before the weights are read.
@@ -106,7 +102,7 @@ class Unloaded:
     @functools.cached_property
     def _parser_and_adapters(self) -> tuple[RequestParser, dict[str, Lora]]:
         """Made at first use, as describing or timing a model needs no tokenizer."""
-        settings = self._checkpoint.companions, self._checkpoint.adapted_config(self._options.progress), self._options
+        settings = self._checkpoint.companions, self.runtime.model.config, self._options
         parser = parser_of(*settings)
         if isinstance(self._draft_files, Checkpoint):
             _check_tokenizer(self._draft_files, parser.tokenizer)
@@ -143,10 +139,11 @@ def weightless_runtime(config: ModelConfig, options: LoadOptions, checkpoint: Ch
         params = checkpoint.expected_params(dtype, narrow)
     else:
         params = narrowed(abstract_by_path(config, dtype), lambda _: "bfloat16" if narrow else dtype)
-    model = Decoder(config, nested(quantized_as(optional_scheme(options.quantize), params)), mesh=options.mesh)
-    if checkpoint and checkpoint.adapter and model.quantized:
-        # It will stay unmerged, which rules out some back ends. For that, any adapter can stand in.
-        model = jax.eval_shape(lambda model: model.with_lora(init_lora(model, targets="o_proj")), model)
+    params = quantized_as(optional_scheme(options.quantize), params)
+    model = Decoder(config, nested(params), mesh=options.mesh)
+    if checkpoint and checkpoint.adapter:  # It may resize or untie the head, and unmerged it rules out some back ends.
+        lora = checkpoint.adapter.read(config, options.progress)
+        model = jax.eval_shape(functools.partial(adapted_model, config, options.mesh), params, lora)
     choose_backend(options.backend, model, 1)
     engine = Engine(options.cache_memory, options.prefix_cache)
     # The options would keep a draft's weights alive after `with_draft` has replaced it.

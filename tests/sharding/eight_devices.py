@@ -23,6 +23,7 @@ from tests.pallas_kernels.support import lower_for_cuda, needs_mosaic
 from tests.sharding.common import CONFIG, LENGTHS, TOKENS, assert_close, largest_share
 from tests.support import tune
 from tests.text import toy
+from tests.weights.lora.cases import STORED as ADAPTERS
 from tests.weights.lora.cases import with_noise
 from tests.weights.quantization import support as levels
 
@@ -261,6 +262,13 @@ def test_an_adapter_on_a_mesh(folders, alone, kind, quantize, tmp_path):
     assert_close(forward(loaded), forward(one.with_lora(lora)))
     merged = qj.merge_lora(model, on_mesh).params
     assert largest_share([merged["head"], merged["layers"]["mlp"]]) == 1 / 2
+
+
+def test_an_adapter_that_resizes_the_vocabulary_on_a_mesh():
+    base, options = support.STORED / "qwen2-sliding", {"dtype": "float32", "adapter": ADAPTERS / "grown"}
+    sharded = qj.load_model(base, mesh=make_mesh(EXPLICIT, data=1, model=2), **options)
+    assert sharded.config.vocab_size == 99
+    jax.tree.map(assert_close, sharded.params, qj.load_model(base, **options).params)
 
 
 @pytest.mark.slow

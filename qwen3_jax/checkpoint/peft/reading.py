@@ -38,9 +38,15 @@ _WRAPPED = re.compile(r"\.(base_layer|modules_to_save)(?=\.(weight|bias)$)")
 class Adapter:
     location: Location
     settings: AdapterSettings
+    _loras: dict[ModelConfig, Lora] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def read(self, config: ModelConfig, progress: bool) -> Lora:
         """On the host, in float32."""
+        if config not in self._loras:
+            self._loras[config] = self._read(config, progress)
+        return self._loras[config]
+
+    def _read(self, config: ModelConfig, progress: bool) -> Lora:
         file = self._weights_file(progress)
         before = file.stat()
         lora = self._matched(file, config)
@@ -49,10 +55,6 @@ class Adapter:
         if (before.st_ino, before.st_mtime_ns, self.settings) != (after.st_ino, after.st_mtime_ns, settings):
             raise Qwen3Error(f"the adapter in {self.location.name} was replaced while it was being read. Load it again")
         return lora
-
-    def adapted_config(self, config: ModelConfig, progress: bool) -> ModelConfig:
-        """With the rows that the adapter gives the embedding and the head."""
-        return _resized(config, self._tensors(self._weights_file(progress), config))
 
     def _tensors(self, file: Path, config: ModelConfig) -> dict[str, StoredTensor]:
         """By the model's names. A module that is saved whole may come with its original, which PEFT does not use."""
@@ -68,7 +70,7 @@ class Adapter:
 
     def _matched(self, file: Path, config: ModelConfig) -> Lora:
         tensors = self._tensors(file, config)
-        config = _resized(config, tensors)
+        config = resized(config, {name: tensor.shape for name, tensor in tensors.items()})
         # Patterns are written for the names that the model had in training.
         layers = next((each.name.partition("layers.")[0] for each in tensors.values() if "layers." in each.name), None)
         stem = "model." if layers is None else layers.removeprefix(PREFIX)
@@ -92,7 +94,13 @@ class Adapter:
         if not found and not replaced:
             raise Qwen3Error(f"the adapter in {self.location.folder} changes nothing of this model. {ANOTHER_BASE}")
         factors = {name: _stacked(*zip(*each, strict=True)) for name, each in found.items()}
-        return Lora(factors, replaced, self.settings.use_rslora)
+        # Where PEFT has adapted both ends of a tied model, it has no way to store two matrices under them.
+        tied = config.tied_head and all(
+            module in factors and tensor in replaced for module, tensor in VOCABULARY.items()
+        )
+        if tied:
+            del replaced[names.HEAD]
+        return Lora(factors, replaced, self.settings.use_rslora, tied)
 
     def _adapts(self, module: LoraModule, own_name: str, is_stored: bool) -> bool:
         if module.name in VOCABULARY:  # "all-linear" leaves these out, and tying adds one without naming it.
@@ -150,10 +158,6 @@ def find_adapter(source: Source, revision: str | None = None) -> Adapter:
 
 def open_adapter(location: Location) -> Adapter:
     return Adapter(location, read_settings(location.folder / layout.ADAPTER_CONFIG))
-
-
-def _resized(config: ModelConfig, tensors: dict[str, StoredTensor]) -> ModelConfig:
-    return resized(config, {name: tensor.shape for name, tensor in tensors.items()})
 
 
 def _stacked(

@@ -29,7 +29,7 @@ def save_lora(
     """Writes PEFT's two files, and leaves the folder's other files alone; returns the folder.
 
     Processes that write to one folder take turns.
-    `base` is the hub id or folder of the model that it adapts. With it, the adapter's folder can be loaded by itself.
+    `base` is the hub id or path of the model that it adapts. With it, the adapter's folder can be loaded by itself.
     """
     check_lora(lora)
     if not isinstance(base, str | os.PathLike | None):
@@ -60,7 +60,7 @@ def save_lora(
 
 
 def _tensors(lora: Lora) -> dict[str, np.ndarray]:
-    tensors = {_wrapped_name(name, lora): tensor for name, tensor in lora.replaced.items()}
+    tensors = {_wrapped_name(name, lora): tensor for name, tensor in lora.whole_tensors.items()}
     for name, factors in lora.factors.items():
         for layer, rank, a, b in zip(factors.layers, factors.ranks, factors.a, factors.b, strict=True):
             stored = (a[:rank].T, b[:, :rank].T) if name == EMBEDDING_MODULE else (a[:rank], b[:, :rank])
@@ -81,8 +81,8 @@ def _settings(lora: Lora, base: Source | None) -> dict[str, Any]:
         modules = [str(LoraModule(layer, name)) for layer in factors.layers]
         ranks |= zip(modules, factors.ranks, strict=True)
         alphas |= zip(modules, (int(alpha) if alpha % 1 == 0 else alpha for alpha in factors.alphas), strict=True)
-    if base and os.path.isdir(folder := os.path.expanduser(base)):
-        base = os.path.abspath(folder)
+    if base and os.path.exists(path := os.path.expanduser(base)):
+        base = os.path.abspath(path)
     rank, alpha = (statistics.mode(each.values()) if each else 8 for each in (ranks, alphas))
     return {
         "peft_type": "LORA",

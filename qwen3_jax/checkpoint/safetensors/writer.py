@@ -61,11 +61,9 @@ def write_safetensors(weights: LazyParams, folder: Path, advance: Advance) -> No
         _write_json(fields, folder / layout.SHARD_INDEX)
     if packings:
         warn_of_experts(packings)
-        config, fields = folder / layout.CONFIG, quantization_fields(packings)
-        # The patterns of the model's layers fit the MTP head's too.
-        modules = (name.removesuffix(".weight") for name in index if name.startswith(names.MTP))
-        if plain := [module for module in modules if module.endswith(("_proj", ".fc")) and module not in packings]:
-            fields["ignore"] = plain
+        modules = (names.plain_name(name).removesuffix(".weight") for name in index if name.endswith(".weight"))
+        plain = [module for module in modules if module not in packings]
+        config, fields = folder / layout.CONFIG, quantization_fields(packings, plain)
         _write_json(read_json_object(config) | {"quantization_config": fields}, config)
 
 

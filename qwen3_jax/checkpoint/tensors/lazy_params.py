@@ -4,9 +4,13 @@ import dataclasses
 from collections.abc import Callable, Set
 from typing import Any
 
+import jax
+import numpy as np
+
+from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.model.parameters.paths import Abstract, tree_bytes
-from qwen3_jax.quantization.parts import in_parts
+from qwen3_jax.quantization.parts import from_parts, in_parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,3 +42,14 @@ class LazyParams:
     def sizes(self) -> dict[str, int]:
         """Bytes, by path."""
         return {path: tree_bytes(param) for path, param in self.stacks.items()}
+
+    def dequantized(self, dtype: np.dtype) -> "LazyParams":
+        """With each quantized matrix as a plain array of this type."""
+        matrices = {path: param for path, param in self.stacks.items() if isinstance(param, Matrix)}
+        plain = {path: jax.ShapeDtypeStruct(matrix.shape, dtype) for path, matrix in matrices.items()}
+
+        def fetch(path: str, layer: int | None) -> Any:
+            param = self.fetch(path, layer)
+            return np.asarray(param.weights().astype(dtype)) if path in matrices else param
+
+        return dataclasses.replace(self, params=from_parts(self.params, plain), fetch=fetch, two_level=frozenset())

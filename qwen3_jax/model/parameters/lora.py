@@ -53,6 +53,13 @@ class Lora:
     """Whole tensors in the place of the model's, such as "lm_head.weight": PEFT's `modules_to_save`."""
     rslora: bool = dataclasses.field(default=False, metadata=_STATIC)
     """Whether `alpha` is divided by the square root of the rank."""
+    tied: bool = dataclasses.field(default=False, metadata=_STATIC)
+    """Whether the embedding in `replaced` is the head too, so that training keeps them equal."""
+
+    @property
+    def whole_tensors(self) -> dict[str, Array]:
+        """`replaced`, with a tied head under its own name."""
+        return self.replaced | {names.HEAD: self.replaced[names.EMBEDDING]} if self.tied else self.replaced
 
     def __repr__(self) -> str:
         size = sum(np.size(leaf) for leaf in jax.tree.leaves(self))
@@ -120,7 +127,7 @@ def check_lora(lora: Lora, config: ModelConfig | None = None) -> None:
             )
     if config is None:
         return
-    shapes = {tensor: array.shape for tensor, array in lora.replaced.items()}
+    shapes = {tensor: array.shape for tensor, array in lora.whole_tensors.items()}
     places = tensor_places(resized(config, shapes))
     for name, factors in lora.factors.items():
         tensors = (f"{LoraModule(layer, name)}.weight" for layer in factors.layers)
@@ -143,21 +150,22 @@ def replace_tensors(params: dict[str, Any], lora: Lora, config: ModelConfig, mes
     """Changes `params`, which are by path, and gives their config. This may untie the head, and resize it."""
     if config.tied_head and (lora.replaced.keys() & VOCABULARY.values() or lora.factors.keys() & VOCABULARY):
         config, params["head"] = dataclasses.replace(config, tied_head=False), params["embedding"]
-    config = resized(config, {tensor: values.shape for tensor, values in lora.replaced.items()})
+    config = resized(config, {tensor: values.shape for tensor, values in lora.whole_tensors.items()})
     changes: dict[str, dict[names.Piece, Array]] = {}
-    for tensor, values in lora.replaced.items():
+    for tensor, values in lora.whole_tensors.items():
         for path, piece in tensor_places(config)[tensor].pieces:
             changes.setdefault(path, {})[piece] = values
     dtype = params["final_norm/gain"].dtype
     for path, tensors in changes.items():
-        shape = shapes_by_path(config)[path]
-        old = params[path] if params[path].shape == shape else jnp.zeros(shape, dtype)
-        params[path] = sharding.remade(mesh, path, _written, old, [*tensors.values()], pieces=(*tensors,), dtype=dtype)
+        form = {"pieces": (*tensors,), "shape": shapes_by_path(config)[path], "dtype": dtype}
+        params[path] = sharding.remade(mesh, path, _written, params[path], [*tensors.values()], **form)
     return config
 
 
-def _written(param: Any, tensors: list[Array], pieces: tuple[names.Piece, ...], dtype: np.dtype) -> Array:
-    if isinstance(param, Mixed):
+def _written(param: Any, tensors: list[Array], pieces: tuple[names.Piece, ...], shape: tuple, dtype: np.dtype) -> Array:
+    if param.shape != shape:
+        param = jnp.zeros(shape, dtype)
+    elif isinstance(param, Mixed):
         param = jax.lax.map(functools.partial(layer_weights, param), jnp.arange(param.shape[0]))
     param = Matrix.of(param).weights().astype(dtype)
     for piece, tensor in zip(pieces, tensors, strict=True):

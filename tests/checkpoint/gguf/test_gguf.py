@@ -172,6 +172,23 @@ def test_the_mtp_head():
     assert open_checkpoint(HYBRID, None).open_mtp_head(progress=False) is None
 
 
+def test_a_dequantized_model_is_exported_with_a_plain_mtp_head(tmp_path):
+    kind, tensors = Kind.Q4_1, gguf.GGUFReader(STORED / "qwen35.gguf").tensors
+    blocks = gguf.quants.quantize(np.random.default_rng(0).standard_normal((16, 32), np.float32), kind)
+    [name] = [tensor.name for tensor in tensors if "eh_proj" in tensor.name]
+    llm = qj.load(rewritten("qwen35", tmp_path / "model.gguf", tensors={name: (blocks, kind)}), dtype="float32")
+    saved = qj.save(llm.with_model(qj.dequantize(llm.model)), tmp_path / "saved", to="safetensors")
+    found = support.tensors_in(saved)["mtp.fc.weight"]
+    np.testing.assert_allclose(found, gguf.quants.dequantize(blocks, kind), atol=1e-6)
+
+
+def test_an_adapter_finds_the_file_that_is_its_base(tmp_path, monkeypatch):
+    monkeypatch.chdir(STORED)
+    qj.save_lora(qj.init_lora(model := load("qwen3.gguf")), tmp_path, base="qwen3.gguf")
+    monkeypatch.chdir(tmp_path)
+    assert load(tmp_path).config == model.config
+
+
 def test_split_parts_are_found_from_any_of_them(tmp_path):
     rewritten(DENSE.stem, tmp_path / "model.gguf", split_max_tensors=10)
     first, second, third = sorted(tmp_path.iterdir())

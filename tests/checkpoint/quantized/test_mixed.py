@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -116,6 +117,17 @@ def test_a_gradient_keeps_no_copy_of_the_stack_for_each_layer():
 def test_safetensors_keep_every_weight(name, tmp_path):
     saved = load(qj.save(stored_model(name), tmp_path / "saved", to="safetensors"))
     np.testing.assert_equal(weights(saved), weights(stored_model(name)))
+
+    # compressed-tensors goes by the config, not by the tensors.
+    fields = json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"]
+    targets = [target for group in fields["config_groups"].values() for target in group["targets"]]
+    tensors = tensors_in(tmp_path / "saved")
+    for module in {name.rpartition(".")[0] for name in tensors}:
+        is_named, is_ignored = (
+            any(re.match(pattern.removeprefix("re:"), module) for pattern in patterns)
+            for patterns in (targets, fields.get("ignore", []))
+        )
+        assert (is_named and not is_ignored) == (f"{module}.weight_scale" in tensors), module
 
 
 @pytest.mark.parametrize("patterns", [[[[0, 1]], [[1, 47], [2, 5]]], [[[0, 1]], [[1, 48], [2, 0]]], [[[0, 1]], []]])

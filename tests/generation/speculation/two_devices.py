@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import qwen3_jax as qj
 from qwen3_jax.sharding import tensor_parallel_mesh
@@ -22,7 +23,9 @@ for mesh, source in [
     (explicit, reference.STORED / "dspark-specforge"),
 ]:
     model = qj.load_model(reference.TARGET, "float32", mesh=mesh, progress=False)
-    result = qj.generate(model, [[1, 2, 3, 1, 2]], draft=qj.load_draft(source, model), **options)
+    result = qj.generate(model, [[1, 2, 3, 1, 2]], draft=(draft := qj.load_draft(source, model)), **options)
+    with pytest.raises(qj.Qwen3Error, match="must be on the model's mesh"):
+        qj.generate(whole, [[1]], draft=draft, **options)
     np.testing.assert_array_equal(result.tokens, wanted)
     assert (np.asarray(result.drafted_tokens) > 0).all()
 

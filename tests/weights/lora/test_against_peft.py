@@ -8,6 +8,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import qwen3_jax as qj
+from qwen3_jax.checkpoint.folder import Checkpoint
+from qwen3_jax.model.parameters.paths import tree_bytes
+from qwen3_jax.text.loading import LoadOptions, Unloaded
+from tests.checkpoint import support
 from tests.model.parity.cases import STORED as BASES
 from tests.model.parity.cases import relative_error
 from tests.weights.lora import cases
@@ -71,6 +75,33 @@ def test_adapters_of_the_embedding_and_the_head(name, tmp_path):
         assert relative_error(qj.load_model(base, "float32", adapter=folder)(tokens), expected) < 1e-4
 
 
+@pytest.mark.filterwarnings("ignore:.*the head is left untied")
+@pytest.mark.parametrize("downloaded", [True, False])
+def test_an_adapter_leaves_a_head_alone_that_is_tied_only_in_the_config(downloaded, tmp_path, monkeypatch):
+    base, adapter = support.copy(BASES / "qwen3-tied", tmp_path / "base"), cases.STORED / "embedding-of-tied"
+    tensors = support.tensors_in(base)
+    head = tensors["model.embed_tokens.weight"][::-1].copy()
+    support.replace_tensors(base, tensors | {"lm_head.weight": head})
+    if not downloaded:
+        monkeypatch.setattr(Checkpoint, "with_head_as_stored", lambda self: self)
+    np.testing.assert_array_equal(qj.load_model(base, "float32", adapter=adapter).params["head"], head)
+
+
+@pytest.mark.parametrize(("name", "quantize"), [("embedding-of-tied", "int4"), ("grown-and-adapted", None)])
+def test_the_model_that_info_describes_has_the_adapters_vocabulary(name, quantize):
+    unloaded = Unloaded(BASES / "qwen3-tied", LoadOptions(adapter=cases.STORED / name, quantize=quantize))
+    described, loaded = unloaded.runtime.model, unloaded.load_runtime().model
+    assert (described.config, tree_bytes(described.params)) == (loaded.config, tree_bytes(loaded.params))
+    assert not described.config.tied_head
+
+
+def test_training_keeps_the_one_matrix_that_peft_has_under_an_adapted_embedding_and_head(tmp_path):
+    lora = qj.load_lora(cases.STORED / "kept-tied", qj.load_model(BASES / "qwen3-tied", "float32"))
+    saved = load_file(qj.save_lora(cases.with_noise(lora), tmp_path) / "adapter_model.safetensors")
+    embedding, head = (tensor for name, tensor in saved.items() if "base_layer" in name)
+    np.testing.assert_array_equal(embedding, head)
+
+
 @pytest.mark.live
 @pytest.mark.parametrize("name", cases.VOCABULARY_ADAPTERS)
 def test_peft_loads_those_as_we_save_them(name, tmp_path):
@@ -79,6 +110,10 @@ def test_peft_loads_those_as_we_save_them(name, tmp_path):
         importlib.import_module("tests.weights.lora.reference"),
         cases.VOCABULARY_ADAPTERS[name],
     )
-    qj.save_lora(qj.load_lora(cases.STORED / name, qj.load_model(BASES / base, "float32")), tmp_path)
-    found = reference.logits_with(BASES / base, tmp_path, saving.get("rows"), cases.last_ids(name))
-    assert relative_error(found, np.load(cases.STORED / f"{name}.npz")["logits"]) < 1e-4
+    model, tokens = qj.load_model(BASES / base, "float32"), cases.last_ids(name)
+    lora = qj.load_lora(cases.STORED / name, model)
+    trained = cases.with_noise(lora)
+    stored = np.load(cases.STORED / f"{name}.npz")["logits"]
+    for each, expected in [(lora, stored), (trained, model.with_lora(trained)(tokens))]:
+        folder = qj.save_lora(each, tmp_path, overwrite=True)
+        assert relative_error(reference.logits_with(BASES / base, folder, saving.get("rows"), tokens), expected) < 1e-4

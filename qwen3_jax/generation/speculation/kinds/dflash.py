@@ -68,6 +68,7 @@ class DFlash(DraftNetwork):
         return self.config.target_layers
 
     def check_target(self, model: Decoder) -> None:
+        super().check_target(model)
         self.config.check_target(model.config)
 
     def cost(self, model: Decoder, batch: int, width: int) -> tuple[float, float]:

@@ -44,6 +44,7 @@ class MtpHead(DraftNetwork):
         return (self.target.num_layers - 1,)
 
     def check_target(self, model: Decoder) -> None:
+        super().check_target(model)
         check_made_for(self.target.num_layers, self.shape, model.config)
 
     def cost(self, model: Decoder, batch: int, width: int) -> tuple[float, float]:

@@ -12,8 +12,10 @@ from pallas_kernels import KeyValues
 from qwen3_jax.cache import Cache
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.dtypes import resolve_kv_dtype
+from qwen3_jax.errors import Qwen3Error
 from qwen3_jax.generation.speculation.costs import pass_cost
 from qwen3_jax.generation.speculation.draft import Draft, DraftCache
+from qwen3_jax.inputs import traced
 from qwen3_jax.model import Decoder
 from qwen3_jax.model.blocks.block import Residual
 from qwen3_jax.model.context import Compute, Context, LayerIndex
@@ -39,6 +41,12 @@ class DraftNetwork(Draft):
     @property
     def dtype(self) -> Any:
         return self.params["final_norm/gain"].dtype
+
+    def check_target(self, model: Decoder) -> None:
+        gain = self.params["final_norm/gain"]
+        is_placed = not traced(gain) and getattr(gain, "committed", False)
+        if is_placed and getattr(gain.sharding, "mesh", None) != model.mesh:
+            raise Qwen3Error("the draft must be on the model's mesh. Load both with the same mesh=")
 
     def empty(self, batch: int, capacity: int) -> DraftCache:
         shape, dtype = self.shape, resolve_kv_dtype(None, self.dtype)
