@@ -6,13 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import qwen3_jax as qj
+from benchmarks.gpu.conditioning import conditioned
 from benchmarks.gpu.harness import Figures, Measure, median_seconds
 from benchmarks.gpu.shapes import config_json
-from pallas_kernels.common.matrix import Matrix
 from qwen3_jax.config import parse_config
 
 TOKENS = 128
@@ -65,41 +64,7 @@ def step_timer(
 
 
 def model_of(size: str, levels: str | None = None) -> qj.Decoder:
-    model = qj.random_model(parse_config(config_json(size)), dtype="bfloat16", quantize=levels)
-    return with_steady_routing(model) if model.config.experts else model
-
-
-@jax.jit(donate_argnums=0)
-def with_steady_routing(model: qj.Decoder) -> qj.Decoder:
-    """Rounding can tip a choice of experts, and then two back ends compute different things. Here it cannot.
-
-    The router reads only the first channels of the residual stream, in an order of its own in each layer. No layer
-    writes to those, and each token's embedding has its own shuffle of values there that lie 3% apart.
-    """
-    config, params = model.config, model.params
-    count, layers = config.experts.count, params["layers"]
-
-    def shuffles(seed: int, rows: int) -> jax.Array:
-        return jnp.argsort(jax.random.uniform(jax.random.key(seed), (rows, count)))
-
-    def set_at(module: dict, name: str, index: Any, value: Any) -> None:
-        module[name] = module[name].at[index].set(jnp.asarray(value, model.dtype))
-
-    def clear_rows(linear: dict) -> None:
-        linear["weight"] = jax.tree.map(lambda array: array.at[..., :count, :].set(0), linear["weight"])
-
-    ranks, largest = 0.97 ** shuffles(0, config.vocab_size), config.hidden_size**-0.5
-    if isinstance(table := params["embedding"], Matrix):
-        levels = table.values.at[:, :count].set(jnp.round(127 * ranks).astype(jnp.int8))
-        params["embedding"] = Matrix(levels, table.scales.at[:, : -(-count // table.group_size)].set(largest / 127))
-    else:
-        set_at(params, "embedding", np.s_[:, :count], ranks * largest)
-    set_at(layers["mlp_norm"], "gain", np.s_[:, :count], 1)
-    set_at(layers["mlp"]["router"], "weight", ..., jax.nn.one_hot(shuffles(1, config.num_layers), config.hidden_size))
-    for block in (layers.get("attention"), layers.get("delta_net"), *map(layers["mlp"].get, ("experts", "shared"))):
-        if block:
-            clear_rows(block.get("out") or block["down"])
-    return qj.Decoder(config, params)
+    return conditioned(qj.random_model(parse_config(config_json(size)), dtype="bfloat16", quantize=levels))
 
 
 def _measure(timers: dict[str, Callable[[], float]]) -> Measure:

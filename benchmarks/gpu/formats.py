@@ -11,7 +11,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 import qwen3_jax as qj
-from benchmarks.gpu.decoding import prepared, step_timer, with_steady_routing
+from benchmarks.gpu.conditioning import conditioned
+from benchmarks.gpu.decoding import prepared, step_timer
 from benchmarks.gpu.harness import Measure
 from benchmarks.gpu.shapes import config_json
 from pallas_kernels import Matrix
@@ -66,8 +67,7 @@ def model_in(size: str, format: str) -> qj.Decoder:
         parts = enumerate(in_parts(like).items())
         return nested(from_parts(like, {path: _random(config, path, salt, part) for salt, (path, part) in parts}))
 
-    model = qj.Decoder(config, jax.jit(make)())
-    return with_steady_routing(model) if config.experts else model
+    return conditioned(qj.Decoder(config, jax.jit(make)()))
 
 
 def _random(config: qj.ModelConfig, path: str, salt: int, like: Any) -> Any:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import qwen3_jax as qj
+from benchmarks.gpu.conditioning import conditioned
 from benchmarks.gpu.decoding import check_tokens, prepared, random_prompt
 from benchmarks.gpu.harness import Figures, Measure
 from benchmarks.gpu.text import llm_around
@@ -74,7 +75,7 @@ def rounds(
     sizes: tuple = ("qwen3-8b", "qwen3-0.6b"),
     label: str = "",
 ) -> Measure:
-    model = qj.random_model(sizes[0], dtype="bfloat16", quantize=quantize)
+    model = conditioned(qj.random_model(sizes[0], dtype="bfloat16", quantize=quantize))
     timers = prepared(
         {
             kind: functools.partial(_timer, model, _draft(kind, model, sizes[-1]), WIDTHS[kind], never_right)
