@@ -84,7 +84,7 @@ def _run_wave(jobs: Sequence[Job], card_gibibytes: float) -> dict[Job, Figures]:
 
 
 def import_from(checkout: str, *, benchmarks_too: bool = False) -> None:
-    """Comes before any import of `qwen3_jax`."""
+    assert "qwen3_jax" not in sys.modules, "this checkout would be timed against itself"
     folder = os.path.join(checkout, *__package__.split(".")) if benchmarks_too else os.path.dirname(__file__)
     sys.modules[__package__].__path__ = [folder]
     sys.path.insert(0, checkout)
