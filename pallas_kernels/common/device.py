@@ -32,10 +32,11 @@ class Profile:
     """The engine's, of which each compiles a program."""
     chunk_sizes: tuple[tuple[int, int], ...] = ((1, 128), (8, 128), (32, 128))
     """The rows and width of the engine's chunks of prompts, likewise."""
-    several_tokens_cost: float = 0.25
+    several_tokens_cost: float = 0.4
     """What a step of several tokens takes for each weight beyond reading it, in bytes that it could read instead."""
     token_cost: float = 0.01
-    """And what each of its tokens adds. `benchmarks/step_costs.py` measures both."""
+    """And what each of its tokens adds. `benchmarks/step_costs.py` measures both. These two fit the 8B's steps of 1 to
+    16 tokens on Hopper, in 16 bits and in 4, as docs/performance.md gives them."""
     waits_at_branches: bool = False
     """Whether the device waits for the host at each branch and at each test of a loop's condition."""
 
