@@ -60,9 +60,10 @@ class Answerer:
             "prompts": [(name, _prompt_settings(parser)) for name, parser in parsers.items()],
             "flags": self._flags,
         }
-        with contextlib.suppress(Qwen3Error):  # That is only the fault of lines that embed.
-            pipeline = embedder_of(self._llm).pipeline
-            settings["embedding"] = vars(pipeline) | {"after_pooling": len(pipeline.after_pooling)}
+        for name in (None, *self._parser.adapters):
+            with contextlib.suppress(Qwen3Error):  # That is only the fault of lines that embed.
+                pipeline = self._embedder(name).pipeline
+                settings[f"embedding {name}"] = vars(pipeline) | {"after_pooling": len(pipeline.after_pooling)}
         return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
     def answer(self, lines: Iterator[Line], count: int) -> Generator[OutputLine, None, None]:
@@ -149,7 +150,7 @@ class Answerer:
         }
 
     def _embedder(self, adapter: str | None) -> Embedder:
-        return dataclasses.replace(embedder_of(self._llm), runtime=self._runtime.adapted(adapter))
+        return embedder_of(self._llm, adapter, self._runtime)
 
     def _adapter(self, request: LineRequest) -> str | None:
         try:

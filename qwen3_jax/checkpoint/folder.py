@@ -63,11 +63,13 @@ class Checkpoint(Location):
         return min(levels, key=lambda name: name[-1], default=None)  # An embedding in 8 bits may come first.
 
     def with_head_as_stored(self) -> "Checkpoint":
-        """Only the tensors tell whether there is a head, and whether it is tied. This downloads none."""
+        """Only the tensors tell whether there is a head, and whether it is tied. Before a download, their index may."""
         try:
             config = self._as_stored.config
         except shards.MissingWeights:
-            return self
+            config, index = self.config, shards.read_index(self.folder)
+            if index and not (config.tied_head or config.head_bias or any("lm_head." in name for name in index)):
+                config = dataclasses.replace(config, has_head=False)
         return self if config == self.config else dataclasses.replace(self, config=config)
 
     def expected_params(self, dtype: np.dtype, keep_16_bits: bool = False) -> dict[str, Abstract]:

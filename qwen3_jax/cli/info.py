@@ -8,7 +8,7 @@ from qwen3_jax.cli.flags import JsonFlag, ModelFlags, with_flag_groups
 
 @with_flag_groups
 def info(source: ModelFlags, as_json: JsonFlag = False) -> None:
-    """Describe the devices and a model, and say what would run each operation, and why. Reads no weights.
+    """Describe the devices and a model, and say what would run each operation, and why. Loads no model.
 
     --model may also name a size, such as qwen3-8b, which needs no download.
     """

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import dataclasses
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
@@ -55,6 +54,7 @@ class LLM:
         self.companions = companions or find_companions(Location(source), None)
         """Where each of those files is, as an adapter may bring its own."""
         self.tokenizer = parser.tokenizer
+        self._pipelines: dict[Path, Pipeline] = {}
 
     @property
     def model(self) -> Decoder:
@@ -223,11 +223,6 @@ class LLM:
         if not (isinstance(texts, str) or (isinstance(texts, Sized) and len(texts) <= 1)):
             refuse_edits_by_row(self.model, "texts that are scored or embedded share rows", "Pass one at a time")
 
-    @functools.cached_property
-    def _pipeline(self) -> Pipeline:
-        """Read at first use, as a model whose modules are not implemented can still generate and score."""
-        return read_pipeline(self.companions.embedding.folder, self.model.config.hidden_size)
-
     def chat(self, system: str | None = None, **options: Unpack[Options]) -> Chat:
         """A new conversation. `options` are `generate`'s, and hold for each turn that does not set them itself."""
         if system is not None and not isinstance(system, str):
@@ -252,5 +247,9 @@ def parts_of(llm: LLM) -> tuple[RequestParser, Runtime]:
     return llm._parser, llm._runtime
 
 
-def embedder_of(llm: LLM) -> Embedder:
-    return Embedder(llm._runtime, llm._parser, llm._pipeline)
+def embedder_of(llm: LLM, adapter: str | None = None, runtime: Runtime | None = None) -> Embedder:
+    """Its modules are read at first use, as a model with some that are not implemented can still generate and score."""
+    parser = llm._parser.for_adapter(adapter)
+    if (folder := parser.embedding_folder) not in llm._pipelines:
+        llm._pipelines[folder] = read_pipeline(folder, llm.model.config.hidden_size)
+    return Embedder((runtime or llm._runtime).adapted(adapter), parser, llm._pipelines[folder])

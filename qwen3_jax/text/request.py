@@ -7,6 +7,7 @@ import secrets
 import struct
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Unpack
 
 import jax
@@ -66,6 +67,8 @@ class RequestParser:
     """The model's."""
     max_context: int
     """The model's, with a window too."""
+    embedding_folder: Path
+    """Where any of sentence-transformers' files lie."""
     adapters: Mapping[str, "RequestParser"] = dataclasses.field(default_factory=dict)
     """For the requests of each named one."""
 

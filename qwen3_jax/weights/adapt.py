@@ -133,7 +133,8 @@ def _merged(weight: Array | Stack, update: LowRank, dtype: np.dtype) -> Array:
         return merged_matrix(cast(Matrix, stack_of(weight)).weights(), update, dtype)
 
     def merge(layer: Array) -> Array:
-        return merged_matrix(layer_weights(weight, layer), of_layer(update, layer), dtype)
+        # The barrier keeps the sum from fusing with a scale, so it is that of a dequantized model to the last bit.
+        return merged_matrix(lax.optimization_barrier(layer_weights(weight, layer)), of_layer(update, layer), dtype)
 
     return lax.map(merge, jnp.arange(weight.shape[0]))
 

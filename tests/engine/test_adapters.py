@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import qwen3_jax as qj
+from qwen3_jax.text.grammar.vocabulary import grammar_vocabulary
+from qwen3_jax.text.llm import embedder_of
 from tests.engine.support import noting_launches, some_adapter, wait_for_the_compiler
 from tests.serve.support import QUESTION, running
 from tests.text import toy
@@ -55,6 +57,25 @@ def test_a_folders_own_template_and_defaults_hold_for_its_requests(toy_folder, l
     assert (code.prompt, code.params.max_new_tokens > 3) == (llm._parser.parse([QUESTION], {})[0].prompt, True)
 
 
+def test_a_folders_copy_of_the_tokenizer_needs_no_index_of_its_own(llm, loras, tmp_path):
+    tuned = llm.with_adapters({"law": toy.write_tokenizer(qj.save_lora(loras["law"], tmp_path / "law"))})
+    own = tuned._parser.for_adapter("law").tokenizer
+    assert own is not llm.tokenizer
+    assert grammar_vocabulary(own, toy.VOCAB_SIZE) is grammar_vocabulary(llm.tokenizer, toy.VOCAB_SIZE)
+
+
+def test_a_folders_own_pooling_holds_for_its_embeddings(toy_folder, llm, loras, tmp_path):
+    folder = qj.save_lora(loras["law"], tmp_path / "law")
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    pooling = {"word_embedding_dimension": 32, "pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    named = embedder_of(llm.with_adapters({"law": folder}), "law")("Hi there", None, None)
+    np.testing.assert_allclose(named, qj.load(toy_folder, dtype="float32", adapter=folder).embed("Hi there"), atol=1e-5)
+
+
 def test_on_the_server_the_model_chooses_one(llm, folders, loras):
     body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "ignore_eos": True}
     merged = llm.with_model(qj.merge_lora(llm.model, loras["code"]))
@@ -72,7 +93,12 @@ def test_refusals(llm, loras, folders, toy_folder, tmp_path):
     other = toy.write_tokenizer(qj.save_lora(law, tmp_path / "other"))
     vocabulary = json.loads((other / "vocab.json").read_text())
     (other / "vocab.json").write_text(json.dumps(vocabulary | {"a": vocabulary["b"], "b": vocabulary["a"]}))
+    longer = toy.write_tokenizer(qj.save_lora(law, tmp_path / "longer"))
+    fields = json.loads((longer / "tokenizer_config.json").read_text())
+    fields["added_tokens_decoder"][llm.tokenizer.vocab_size] = {"content": "<|done|>", "special": True}
+    (longer / "tokenizer_config.json").write_text(json.dumps(fields))
     for adapters, message in [
+        ({"law": longer}, f"tokenizer whose id {llm.tokenizer.vocab_size}"),
         ([law], "must be a dict from names"),
         ({"": law}, "must be a dict from names"),
         ({"law": jax.tree.map(lambda factor: factor * np.nan, law)}, "adapter 'law'.*NaN"),
@@ -87,3 +113,5 @@ def test_refusals(llm, loras, folders, toy_folder, tmp_path):
         llm.with_adapters(loras).generate("a", adapter_name="medicine")
     with pytest.raises(qj.Qwen3Error, match="Load it with adapters="):
         llm.generate("a", adapter_name="law")
+    with pytest.raises(qj.Qwen3Error, match="Load it with adapters="):
+        llm.as_completed(["a"], adapter_name="law")

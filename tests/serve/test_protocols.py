@@ -116,7 +116,7 @@ def test_a_tool_round_trip_has_the_same_tokens_in_every_protocol(scripted, round
     call = {"type": "function", "function": {"name": "weather", "arguments": VALUES}}
     called = {"role": "assistant", "reasoning_content": THINKING, "tool_calls": [call]}
     messages = [{"role": "system", "content": SYSTEM}, *QUESTION, called, {"role": "tool", "content": RESULT}]
-    assert scripted.service.last.prompt == scripted.service.tokenizer.encode_chat(
+    assert scripted.service.last.prompt == scripted.service.parser.tokenizer.encode_chat(
         messages, tools=[tool(CHAT, strict=True)]
     )
 
@@ -151,7 +151,9 @@ def test_each_event_is_of_its_clients_types(scripted, monkeypatch, path, case):
     body |= {RESPONSES: {"top_logprobs": 1}, CHAT: {"stream_options": {"include_usage": True}}}.get(path, {})
     if case == "cut":
         scripted.ask(path, body)
-        body |= asking(path, QUESTION, scripted.service.last.output.index(scripted.service.tokenizer.token_id("O")) + 2)
+        body |= asking(
+            path, QUESTION, scripted.service.last.output.index(scripted.service.parser.tokenizer.token_id("O")) + 2
+        )
     whole, events = scripted.ask(path, body)[1], scripted.events(path, body)
     WHOLE[path].validate_python(whole, strict=True)
     for event in events:
@@ -175,7 +177,7 @@ def test_typed_answers(scripted):
 
 
 def test_logprobs_are_the_answers_and_thinking_is_counted(scripted):
-    client, count = scripted.client(), lambda text: len(scripted.service.tokenizer.encode(text))
+    client, count = scripted.client(), lambda text: len(scripted.service.parser.tokenizer.encode(text))
     options = {"model": NAME, "messages": QUESTION, "logprobs": True}
     whole, chunks = client.chat.completions.create(**options), client.chat.completions.create(**options, stream=True)
     streamed = [entry for chunk in chunks if (scores := chunk.choices[0].logprobs) for entry in scores.content]
@@ -216,7 +218,7 @@ def test_a_stop_sequence_is_named_and_a_last_message_of_the_assistants_goes_on(s
         " in",
     )
     create(messages=[*QUESTION, {"role": "assistant", "content": "Well,"}], **options)
-    assert scripted.service.tokenizer.decode(scripted.service.last.prompt).endswith("Well,")
+    assert scripted.service.parser.tokenizer.decode(scripted.service.last.prompt).endswith("Well,")
 
 
 def test_the_store_is_bounded_and_private_and_keeps_no_instructions(scripted, monkeypatch):
@@ -233,7 +235,7 @@ def test_the_store_is_bounded_and_private_and_keeps_no_instructions(scripted, mo
             create(previous_response_id=response.id)
         assert refusal.value.code == "previous_response_not_found"
     create(previous_response_id=kept.id)
-    prompt = scripted.service.tokenizer.decode(scripted.service.last.prompt)
+    prompt = scripted.service.parser.tokenizer.decode(scripted.service.last.prompt)
     assert (prompt.count("Go."), SYSTEM in prompt, responses.retrieve(kept.id)) == (2, False, kept)
     responses.delete(kept.id)
     monkeypatch.setattr(store, "MOST_BYTES", 100)

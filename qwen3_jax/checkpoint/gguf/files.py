@@ -117,7 +117,7 @@ def _opened(source: str, origin: Location, files: tuple[str, ...]) -> GgufLocati
             raise Qwen3Error(f"general.type is {kind!r:.40}. Name a whole model")
         config = config_of(keys, {name: tensor.entry for name, tensor in tensors.items()}, read)
         contents = {layout.CONFIG: json.dumps(config, indent=2)} | text_files(keys)
-    folder = Path(tempfile.mkdtemp(prefix="qwen3-jax-gguf-"))
+    folder = Path(tempfile.mkdtemp(prefix=f"{Path(files[0]).name[-100:]}-"))  # Messages about these files name it.
     location = GgufLocation(folder, source=source, origin=origin, files=files, tensors=tensors)
     weakref.finalize(location, shutil.rmtree, folder, ignore_errors=True)
     for name, text in contents.items():

@@ -43,9 +43,10 @@ def download_small_files(hub_id: str, revision: str | None) -> tuple[Path, list[
 
 
 def snapshot_folder(hub_id: str, revision: str | None) -> Path:
-    """Its name is the commit. Nothing is downloaded into it."""
+    """Its name is the commit. It gets one tiny file, as the library warns if it is asked for none."""
+    options: dict[str, Any] = {"revision": revision, "allow_patterns": [".gitattributes"], "tqdm_class": _NoBar}
     with _explained(hub_id, revision):
-        return Path(huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=[], tqdm_class=_NoBar))
+        return Path(huggingface_hub.snapshot_download(hub_id, **options))
 
 
 @contextlib.contextmanager

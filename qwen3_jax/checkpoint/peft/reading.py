@@ -94,13 +94,10 @@ class Adapter:
         if not found and not replaced:
             raise Qwen3Error(f"the adapter in {self.location.folder} changes nothing of this model. {ANOTHER_BASE}")
         factors = {name: _stacked(*zip(*each, strict=True)) for name, each in found.items()}
-        # Where PEFT has adapted both ends of a tied model, it has no way to store two matrices under them.
-        tied = config.tied_head and all(
-            module in factors and tensor in replaced for module, tensor in VOCABULARY.items()
-        )
-        if tied:
-            del replaced[names.HEAD]
-        return Lora(factors, replaced, self.settings.use_rslora, tied)
+        is_one_matrix = config.tied_head and factors.keys() >= VOCABULARY.keys() and names.HEAD in replaced
+        if is_one_matrix and np.array_equal(replaced[names.HEAD], replaced.get(names.EMBEDDING, ())):
+            del replaced[names.HEAD]  # Training would otherwise part them, which PEFT cannot load.
+        return Lora(factors, replaced, self.settings.use_rslora)
 
     def _adapts(self, module: LoraModule, own_name: str, is_stored: bool) -> bool:
         if module.name in VOCABULARY:  # "all-linear" leaves these out, and tying adds one without naming it.

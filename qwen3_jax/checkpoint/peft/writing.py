@@ -60,7 +60,7 @@ def save_lora(
 
 
 def _tensors(lora: Lora) -> dict[str, np.ndarray]:
-    tensors = {_wrapped_name(name, lora): tensor for name, tensor in lora.whole_tensors.items()}
+    tensors = {_wrapped_name(name, lora): tensor for name, tensor in lora.replaced.items()}
     for name, factors in lora.factors.items():
         for layer, rank, a, b in zip(factors.layers, factors.ranks, factors.a, factors.b, strict=True):
             stored = (a[:rank].T, b[:, :rank].T) if name == EMBEDDING_MODULE else (a[:rank], b[:, :rank])

@@ -53,13 +53,6 @@ class Lora:
     """Whole tensors in the place of the model's, such as "lm_head.weight": PEFT's `modules_to_save`."""
     rslora: bool = dataclasses.field(default=False, metadata=_STATIC)
     """Whether `alpha` is divided by the square root of the rank."""
-    tied: bool = dataclasses.field(default=False, metadata=_STATIC)
-    """Whether the embedding in `replaced` is the head too, so that training keeps them equal."""
-
-    @property
-    def whole_tensors(self) -> dict[str, Array]:
-        """`replaced`, with a tied head under its own name."""
-        return self.replaced | {names.HEAD: self.replaced[names.EMBEDDING]} if self.tied else self.replaced
 
     def __repr__(self) -> str:
         size = sum(np.size(leaf) for leaf in jax.tree.leaves(self))
@@ -115,6 +108,14 @@ def resized(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]) -> Model
     return dataclasses.replace(config, vocab_size=embedding[0])
 
 
+def whole_tensors(lora: Lora, config: ModelConfig) -> dict[str, Array]:
+    """`lora.replaced`. As in PEFT, a tied model whose embedding and head are both adapted has one matrix under them."""
+    if config.tied_head and lora.factors.keys() >= VOCABULARY.keys():
+        for name in lora.replaced.keys() & VOCABULARY.values():
+            return dict.fromkeys(VOCABULARY.values(), lora.replaced[name]) | lora.replaced
+    return lora.replaced
+
+
 def check_lora(lora: Lora, config: ModelConfig | None = None) -> None:
     if not isinstance(lora, Lora):
         raise Qwen3Error(f"lora must be what init_lora or load_lora gives, got {type(lora).__name__}")
@@ -127,7 +128,7 @@ def check_lora(lora: Lora, config: ModelConfig | None = None) -> None:
             )
     if config is None:
         return
-    shapes = {tensor: array.shape for tensor, array in lora.whole_tensors.items()}
+    shapes = {tensor: array.shape for tensor, array in whole_tensors(lora, config).items()}
     places = tensor_places(resized(config, shapes))
     for name, factors in lora.factors.items():
         tensors = (f"{LoraModule(layer, name)}.weight" for layer in factors.layers)
@@ -148,11 +149,12 @@ def check_finite(lora: Lora) -> None:
 
 def replace_tensors(params: dict[str, Any], lora: Lora, config: ModelConfig, mesh: Mesh | None) -> ModelConfig:
     """Changes `params`, which are by path, and gives their config. This may untie the head, and resize it."""
-    if config.tied_head and (lora.replaced.keys() & VOCABULARY.values() or lora.factors.keys() & VOCABULARY):
+    replaced = whole_tensors(lora, config)
+    if config.tied_head and (replaced.keys() & VOCABULARY.values() or lora.factors.keys() & VOCABULARY):
         config, params["head"] = dataclasses.replace(config, tied_head=False), params["embedding"]
-    config = resized(config, {tensor: values.shape for tensor, values in lora.whole_tensors.items()})
+    config = resized(config, {tensor: values.shape for tensor, values in replaced.items()})
     changes: dict[str, dict[names.Piece, Array]] = {}
-    for tensor, values in lora.whole_tensors.items():
+    for tensor, values in replaced.items():
         for path, piece in tensor_places(config)[tensor].pieces:
             changes.setdefault(path, {})[piece] = values
     dtype = params["final_norm/gain"].dtype

@@ -27,18 +27,19 @@ _MOST_ECHOED = 2**20
 async def answer(service: Service, body: CompletionBody, exchange: Exchange) -> Response:
     prompts = listed(body.prompt)
     adapter = service.admit(body.model, len(prompts) * body.n, exchange)
+    parser = service.parser.for_adapter(adapter)
     if body.max_tokens:
         requests = await service.parse(exchange, body, prompts, body.n)
         rows = [request.prompt for request in requests[:: body.n]]
     else:
-        rows = await service.prepare(exchange, service.parser.encode_prompts, prompts, "prompt")
+        rows = await service.prepare(exchange, parser.encode_prompts, prompts, "prompt")
         longest = max(map(len, rows))
-        service.parser.check_fits(longest, f"A prompt has {longest} tokens")
+        parser.check_fits(longest, f"A prompt has {longest} tokens")
     if body.echo and (count := sum(map(len, rows)) * body.n * (1 + (body.logprobs or 0))) > _MOST_ECHOED:
         raise ApiError(400, f"echo would give {count:,} tokens and alternatives, and {_MOST_ECHOED:,} is the most.")
     echoes = await _echoes(service, exchange, body, rows, adapter) if body.echo else []
     updates = await service.generate(exchange, requests, body) if body.max_tokens else _nothing(rows, body.n)
-    tables = [TextTables(service.tokenizer) for _ in range(len(rows) * body.n)]
+    tables = [TextTables(parser.tokenizer) for _ in range(len(rows) * body.n)]
     results: list[Any] = [None] * len(tables)
 
     async def parts() -> AsyncIterator[Update]:
@@ -67,7 +68,9 @@ async def _echoes(
     service: Service, exchange: Exchange, body: CompletionBody, rows: list[list[int]], adapter: str | None
 ) -> list[Update]:
     """Each prompt, as the first part of its texts."""
-    texts = await service.prepare(exchange, _spelled, service.tokenizer, listed(body.prompt))
+    texts = await service.prepare(
+        exchange, _spelled, service.parser.for_adapter(adapter).tokenizer, listed(body.prompt)
+    )
     if body.logprobs is None:
         return [Update(0, [(text, 0)], None, None) for text in texts]
     scores = await service.score(rows, body.logprobs, adapter)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import itertools
 import threading
@@ -62,7 +61,7 @@ class Update(NamedTuple):
 
 class Service:
     def __init__(self, llm: LLM, name: str, max_queue: int):
-        self.name, self.tokenizer = name, llm.tokenizer
+        self.name = name
         self.parser, runtime = parts_of(llm)
         if name in self.parser.adapters:
             raise Qwen3Error(f"The model and one of its adapters are both called {name!r}. Give another --name.")
@@ -88,7 +87,7 @@ class Service:
 
     def embedder(self, adapter: str | None) -> Embedder:
         """The first use reads files, and is refused if they call for what is not implemented."""
-        return dataclasses.replace(embedder_of(self._llm), runtime=self.runtime.adapted(adapter))
+        return embedder_of(self._llm, adapter, self.runtime)
 
     def reranker(self, adapter: str | None) -> Reranker:
         return Reranker(self.runtime.adapted(adapter), self.parser.for_adapter(adapter))

@@ -22,7 +22,7 @@ async def warm_up(service: Service, on_ready: Callable[[], object]) -> None:
     service.metrics.compiling.set(1)
     programs = await asyncio.to_thread(lambda: runtime.engine.usual_programs(runtime.served()))
     # Making a grammar's vocabulary holds Python's lock, which would later stop every stream for a quarter of a second.
-    vocabulary = asyncio.to_thread(grammar_vocabulary, service.tokenizer, service.parser.vocab_size)
+    vocabulary = asyncio.to_thread(grammar_vocabulary, service.parser.tokenizer, service.parser.vocab_size)
     await asyncio.gather(_compile(programs[:_BEFORE_READY]), vocabulary)
     await Call(runtime, service.parser.parse([[0, 0]], {"max_new_tokens": 2})).afinish()
     on_ready()

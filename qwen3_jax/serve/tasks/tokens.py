@@ -36,13 +36,13 @@ async def tokenize(service: Service, body: TokenizeBody, exchange: Exchange) -> 
     if body.messages:
         tokens = await service.tokenize(exchange, body, body.conversation)
     else:
-        service.admit(body.model, 1, exchange)
-        encode = functools.partial(service.parser.encode, add_special_tokens=body.add_special_tokens)
+        parser = service.parser.for_adapter(service.admit(body.model, 1, exchange))
+        encode = functools.partial(parser.encode, add_special_tokens=body.add_special_tokens)
         tokens = await service.prepare(exchange, encode, body.prompt, "prompt") if body.prompt else []
     fields = {"count": len(tokens), "max_model_len": service.parser.max_context, "tokens": iter(tokens)}
     return await sending.whole(service.pacer, fields)
 
 
 async def detokenize(service: Service, body: DetokenizeBody, exchange: Exchange) -> Response:
-    service.admit(body.model, 1, exchange)
-    return sending.json_response({"prompt": await service.prepare(exchange, service.tokenizer.decode, body.tokens)})
+    tokenizer = service.parser.for_adapter(service.admit(body.model, 1, exchange)).tokenizer
+    return sending.json_response({"prompt": await service.prepare(exchange, tokenizer.decode, body.tokens)})

@@ -42,14 +42,17 @@ def model_fingerprint(model: Decoder) -> Fingerprint:
 def widened_fingerprints(model: Decoder) -> Iterator[str]:
     """What `unquantized` may have been in the release that loaded these stacks as plain numbers:
 
-    Those that no one `Matrix` holds, and those of Qwen's FP8. If none stayed quantized, it merged any adapter.
+    Those that no one `Matrix` holds, and those of Qwen's FP8. If none stayed quantized, it merged an adapter that it
+    loaded with the model.
     """
     params = by_path(model.params)
     levels = {path: {levels_name(m) if m.quantized else None for m in matrices_of(params[path])} for path in params}
     stacks = {path for path in params if isinstance(params[path], Stack)}
     unlike = {path for path in stacks if None in levels[path] or levels[path] >= {"int8", "fp8"}}
-    for widened in filter(None, (unlike, {path for path in stacks if levels[path] == {"fp8"}} | unlike)):
-        merged = model.updates if widened == stacks else {}
+    all_fp8 = {path for path in stacks if levels[path] == {"fp8"}} | unlike
+    ways: list[tuple[set[str], dict[str, LowRank]]] = [(widened, {}) for widened in (unlike, all_fp8) if widened]
+    ways += [(stacks, model.updates)] if model.updates and stacks and stacks in (unlike, all_fp8) else []
+    for widened, merged in ways:
         kept = {path: param for path, param in params.items() if path not in stacks and path not in merged}
         for path, update in ({} if merged else model.updates).items():
             kept |= {f"{path}/{name}": factor for name, factor in update._asdict().items()}

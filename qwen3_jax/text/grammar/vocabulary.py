@@ -12,8 +12,12 @@ _LOOKAHEAD = 1024
 """Bytes of a forced text that are tokenized. Each mask asks for all that is left of it, and uses the first token."""
 
 
-@functools.lru_cache(maxsize=4)
 def grammar_vocabulary(tokenizer: Tokenizer, model_size: int) -> llguidance.LLTokenizer:
+    return _indexed(tokenizer._spells_as or tokenizer, model_size)
+
+
+@functools.lru_cache(maxsize=4)
+def _indexed(tokenizer: Tokenizer, model_size: int) -> llguidance.LLTokenizer:
     """It takes a second or two to make."""
     return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Spellings(tokenizer, model_size)))
 

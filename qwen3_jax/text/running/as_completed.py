@@ -27,7 +27,8 @@ def as_completed(
     """What concerns all prompts is checked at once, and not at the first `next`."""
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise Qwen3Error(f"prompts must be an iterable of prompts, such as a list or a generator, got {prompts!r:.80}.")
-    parser.sampling_of(checked_options(options))
+    given = checked_options(options)
+    parser.for_adapter(given.get("adapter_name")).sampling_of(given)
     refuse_tracing()
     refuse_edits_by_row(runtime.model, "as_completed has no fixed batch", "Use generate")
 

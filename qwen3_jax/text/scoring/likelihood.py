@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -143,15 +143,17 @@ def _encode_pair(
     runtime: Runtime, parser: RequestParser, pair: Any, name: str, given: Any
 ) -> tuple[list[int], list[int]]:
     is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[1], str | list | tuple | np.ndarray)
-    if not is_pair or not isinstance(pair[0], Sequence) or as_batch(pair[0])[1]:
+    if not is_pair or not isinstance(pair[0], Sequence | np.ndarray) or as_batch(pair[0])[1]:
         raise Qwen3Error(
             f"{name} must be a context (a str, messages or a list of ids) and a str or ids to follow it, "
             f"got {pair!r:.80}."
         )
-    context = parser.encode_prompt(pair[0], f"the context of {name}", given)
+    context = parser.encode_prompt(cast(Prompt, pair[0]), f"the context of {name}", given)
     after = f"the continuation of {name}"
     is_text = isinstance(pair[1], str)
     continuation = parser.encode(pair[1], after, add_special_tokens=False) if is_text else parser.ids(pair[1], after)
+    if (largest := max(continuation, default=0)) >= parser.tokenizer.vocab_size:
+        raise Qwen3Error(f"{name} goes on with the id {largest}, which stands for no text. Use the tokenizer's ids.")
     check_readable(runtime, context + continuation, name)
     return context, continuation
 

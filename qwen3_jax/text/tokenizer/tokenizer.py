@@ -49,6 +49,8 @@ class Tokenizer:
         self.eos_token_id: int | None = self.token_id(config.named_tokens.get("eos_token", ""))
         self._special = {token.content: id for id, token in added.items() if token.special}
         self._templates = read_templates(template_folder or self._folder, config, Marks(self._special))
+        self._spells_as: Tokenizer | None = None
+        """Another with the same tokens, whose index for grammars will do."""
         self._turn_ends: dict[ChatTemplate, int | None] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:

@@ -20,6 +20,7 @@ from tests.checkpoint import support
 from tests.checkpoint.quantized.cases import PROMPT, STORED
 from tests.checkpoint.quantized.support import load, matrices, stored_model, tensors_in, weights
 from tests.model.parity.cases import relative_error
+from tests.weights.lora.cases import with_noise
 from tests.weights.quantization.support import plain, random_matrix, temporary_bytes
 
 HYBRID = "compressed-hybrid"
@@ -146,6 +147,14 @@ def test_orbax_takes_version_3_only_for_what_needs_it(tmp_path):
     support.change_json(folder / "qwen3_jax.json", forms={})
     with pytest.raises(qj.Qwen3Error, match="lacks the array layers/attention/qkv/weight"):
         load(folder)
+
+
+@pytest.mark.parametrize("adapt", [qj.Decoder.with_lora, qj.merge_lora])
+def test_a_chat_is_known_that_the_last_release_saved_over_fp8_and_an_adapter(adapt):
+    """It dequantized FP8 as it loaded."""
+    model = stored_model("compressed-fp8")
+    lora = with_noise(qj.init_lora(model))
+    assert model_fingerprint(adapt(qj.dequantize(model), lora)).unquantized in widened_fingerprints(adapt(model, lora))
 
 
 @pytest.mark.slow

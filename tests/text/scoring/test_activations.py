@@ -14,8 +14,11 @@ def test_each_text_has_the_activations_of_its_own_pass(llm):
         np.testing.assert_allclose(found[name], stack[-1:, 0], atol=1e-4)
     assert (short["residual"].shape, short["attention_weights"].shape) == ((1, 5, 32), (1, 2, 5, 5))
     np.testing.assert_array_equal(llm.activations("Short", names, layers=1)["residual"], short["residual"][0])
-    with pytest.raises(qj.Qwen3Error, match="2 layers have"):
-        llm.activations("Short", names, layers=2)
+    for layers in (2, []):
+        with pytest.raises(qj.Qwen3Error, match="layers"):
+            llm.activations("Short", names, layers=layers)
+    with pytest.raises(qj.Qwen3Error, match="no activation named"):
+        llm.activations("Short", 1)
 
 
 def test_texts_of_many_lengths_share_a_few_programs(llm, compilations):
@@ -30,6 +33,9 @@ def test_ids_that_the_tokenizer_would_not_give_can_be_scored(llm):
     ids = [llm.tokenizer.token_id(letter) for letter in "he"]
     by_ids, by_text = llm.score_pairs([("t", ids), ("t", "he")])
     assert (by_ids.text, by_ids.tokens, len(by_text.tokens)) == ("he", ids, 1)
+    assert llm.score_pairs([(np.array(llm.tokenizer.encode("t")), ids)])[0].logprob == pytest.approx(by_ids.logprob)
+    with pytest.raises(qj.Qwen3Error, match=r"pairs\[1\] goes on with the id"):
+        llm.score_pairs([("t", ids), ("t", [llm.tokenizer.vocab_size])])
 
     tokens = np.array([llm.tokenizer.encode("t") + ids])
     logits = llm.model(tokens)[0, :-1]

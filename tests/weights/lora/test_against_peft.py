@@ -1,6 +1,7 @@
 """Adapters that PEFT wrote, and ours in PEFT."""
 
 import importlib
+import json
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import qwen3_jax as qj
-from qwen3_jax.checkpoint.folder import Checkpoint
+from qwen3_jax.checkpoint.folder import Checkpoint, open_checkpoint
 from qwen3_jax.model.parameters.paths import tree_bytes
 from qwen3_jax.text.loading import LoadOptions, Unloaded
 from tests.checkpoint import support
@@ -87,6 +88,16 @@ def test_an_adapter_leaves_a_head_alone_that_is_tied_only_in_the_config(download
     np.testing.assert_array_equal(qj.load_model(base, "float32", adapter=adapter).params["head"], head)
 
 
+def test_before_a_download_the_index_tells_an_adapter_that_there_is_no_head(tmp_path):
+    base = support.copy(BASES / "qwen2-sliding", tmp_path / "base")
+    names = [name for name in support.tensors_in(base) if "lm_head" not in name]
+    for file in base.glob("*.safetensors"):
+        file.unlink()
+    index = {"weight_map": dict.fromkeys(names, "model-00001-of-00001.safetensors")}
+    (base / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert not open_checkpoint(base, None, adapter=cases.STORED / "grown").config.has_head
+
+
 @pytest.mark.parametrize(("name", "quantize"), [("embedding-of-tied", "int4"), ("grown-and-adapted", None)])
 def test_the_model_that_info_describes_has_the_adapters_vocabulary(name, quantize):
     unloaded = Unloaded(BASES / "qwen3-tied", LoadOptions(adapter=cases.STORED / name, quantize=quantize))
@@ -98,8 +109,7 @@ def test_the_model_that_info_describes_has_the_adapters_vocabulary(name, quantiz
 def test_training_keeps_the_one_matrix_that_peft_has_under_an_adapted_embedding_and_head(tmp_path):
     lora = qj.load_lora(cases.STORED / "kept-tied", qj.load_model(BASES / "qwen3-tied", "float32"))
     saved = load_file(qj.save_lora(cases.with_noise(lora), tmp_path) / "adapter_model.safetensors")
-    embedding, head = (tensor for name, tensor in saved.items() if "base_layer" in name)
-    np.testing.assert_array_equal(embedding, head)
+    assert sum("base_layer" in name for name in saved) == 1
 
 
 @pytest.mark.live

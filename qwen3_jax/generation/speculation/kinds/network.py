@@ -44,8 +44,8 @@ class DraftNetwork(Draft):
 
     def check_target(self, model: Decoder) -> None:
         gain = self.params["final_norm/gain"]
-        is_placed = not traced(gain) and getattr(gain, "committed", False)
-        if is_placed and getattr(gain.sharding, "mesh", None) != model.mesh:
+        devices = gain.devices() if not traced(gain) and getattr(gain, "committed", False) else None
+        if devices and (devices != {*model.mesh.devices.flat} if model.mesh else len(devices) > 1):
             raise Qwen3Error("the draft must be on the model's mesh. Load both with the same mesh=")
 
     def empty(self, batch: int, capacity: int) -> DraftCache:
