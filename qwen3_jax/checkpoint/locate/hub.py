@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
@@ -43,10 +44,14 @@ def download_small_files(hub_id: str, revision: str | None) -> tuple[Path, list[
 
 
 def snapshot_folder(hub_id: str, revision: str | None) -> Path:
-    """Its name is the commit. It gets one tiny file, as the library warns if it is asked for none."""
-    options: dict[str, Any] = {"revision": revision, "allow_patterns": [".gitattributes"], "tqdm_class": _NoBar}
+    """Its name is the commit. Nothing is downloaded into it, which the library would warn of."""
+    logging.getLogger(huggingface_hub.snapshot_download.__module__).addFilter(_is_not_about_an_empty_download)
     with _explained(hub_id, revision):
-        return Path(huggingface_hub.snapshot_download(hub_id, **options))
+        return Path(huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=[], tqdm_class=_NoBar))
+
+
+def _is_not_about_an_empty_download(record: logging.LogRecord) -> bool:
+    return "allow_patterns=[]" not in record.getMessage()
 
 
 @contextlib.contextmanager
