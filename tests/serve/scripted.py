@@ -60,6 +60,6 @@ class ScriptedService(Service):
     async def parse(self, *arguments):
         sequences = await super().parse(*arguments)
         for sequence in filter(lambda each: each.messages, sequences):
-            tokens = [*self.tokenizer.encode(script_for(sequence)), self.tokenizer.eos_token_id]
+            tokens = [*sequence.tokenizer.encode(script_for(sequence)), sequence.tokenizer.eos_token_id]
             sequence.matcher, self.last = Script(tokens, sequence.matcher, self.parser.vocab_size), sequence
         return sequences
