@@ -204,7 +204,7 @@ def test_lowers(name, tokens):
         (2, {"gate": Case("int8", 8, 64, 1).stack()}, "a gate must be stored as its weights are"),
         (1, {"weights": Matrix(np.ones((2, 8, 64), np.int8), np.ones((2, 8, 3)))}, "divide its 64 columns"),
         (1, {"weights": Matrix(np.ones((2, 8, 64), np.int8), np.ones((2, 9, 1)))}, "scales and offsets must have"),
-        (1, {"weights": Matrix(np.ones((2, 8, 64), np.float32), np.ones((2, 8, 1)))}, "weights must be int8"),
+        (1, {"weights": Matrix(np.ones((2, 8, 64), np.float32), np.ones((2, 8, 1)))}, "quantized weights must be int8"),
         (2, Case("int4", 8, 25600, 800).operands(2), "800 groups in a row are too many"),
     ],
 )

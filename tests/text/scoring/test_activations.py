@@ -15,7 +15,7 @@ def test_each_text_has_the_activations_of_its_own_pass(llm):
     assert (short["residual"].shape, short["attention_weights"].shape) == ((1, 5, 32), (1, 2, 5, 5))
     np.testing.assert_array_equal(llm.activations("Short", names, layers=1)["residual"], short["residual"][0])
     for layers in (2, []):
-        with pytest.raises(qj.Qwen3Error, match="layers"):
+        with pytest.raises(qj.Qwen3Error, match="2 layers have"):
             llm.activations("Short", names, layers=layers)
     with pytest.raises(qj.Qwen3Error, match="no activation named"):
         llm.activations("Short", 1)

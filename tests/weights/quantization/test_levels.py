@@ -152,9 +152,8 @@ def test_the_kernels_take_levels_or_say_why_not(monkeypatch):
 
     fine = jax.eval_shape(lambda model: qj.quantize(model, "int4", group_size=8), shapes.abstract(shapes.EXPERTS))
     assert on_kernels(fine) == [False, False]
-    with pytest.raises(
-        qj.Qwen3Error, match="'megakernel' cannot run: these quantized weights need a multiple of 16 in"
-    ):
+    message = "'megakernel' cannot run: these quantized weights need a multiple of 16 in a group"
+    with pytest.raises(qj.Qwen3Error, match=message):
         choose_backend("megakernel", fine, 1)
 
     exact = jax.eval_shape(lambda model: qj.quantize(model, "int4"), shapes.abstract(shapes.EXPERTS, "float32"))
