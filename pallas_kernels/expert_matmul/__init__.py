@@ -12,13 +12,12 @@ from pallas_kernels import expert_matvec
 from pallas_kernels.common import operands, samples
 from pallas_kernels.common.dispatch import Implementation, uses_kernel
 from pallas_kernels.common.matrix import Matrix
-from pallas_kernels.common.mixed import Mixed, PartAt, Stack, matrices_of
+from pallas_kernels.common.mixed import Mixed, PartAt, Stack
 from pallas_kernels.common.samples import Tokens, WeightFormat
 from pallas_kernels.common.trials import Trial
 from pallas_kernels.expert_matmul import reference
 from pallas_kernels.expert_matmul.reference import Experts
 from pallas_kernels.gpu import limits, tiles
-from pallas_kernels.gpu.matmul.tiling import Cut
 from pallas_kernels.matmul.reference import normalize
 
 
@@ -44,11 +43,8 @@ def why_unsupported(tokens: int, gate: Matrix, up: Matrix, down: Matrix, dtype: 
 
 def can_share(routed: Sequence[Stack], shared: Sequence[Stack]) -> bool:
     """Whether the kernel can run these matrices of a shared expert in its launches for those of the routed ones."""
-
-    def storage(stack: Stack) -> tuple:
-        return getattr(stack, "patterns", None), [(Cut.of(part), part.shape[-2]) for part in matrices_of(stack)]
-
-    return [*map(storage, routed)] == [*map(storage, shared)]
+    pairs = zip(routed, shared, strict=True)
+    return all(limits.stored_alike(many, one) and many.shape[-2] == one.shape[-2] for many, one in pairs)
 
 
 def run_experts(

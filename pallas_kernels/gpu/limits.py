@@ -57,11 +57,15 @@ def unsupported_precision(matrix: Matrix, dtype: DTypeLike) -> str | None:
     return None
 
 
-def unsupported_pair(weights: Stack, gate: Stack | None) -> str | None:
+def stored_alike(first: Stack, second: Stack) -> bool:
     def storage(stack: Stack) -> tuple:
         return getattr(stack, "patterns", None), [*map(Cut.of, matrices_of(stack))]
 
-    if gate is not None and storage(gate) != storage(weights):
+    return storage(first) == storage(second)
+
+
+def unsupported_pair(weights: Stack, gate: Stack | None) -> str | None:
+    if gate is not None and not stored_alike(gate, weights):
         return "a gate must be stored as its weights are, with the same type and groups"
     return None
 

@@ -27,7 +27,7 @@ from qwen3_jax.text.options.keywords import Options
 from qwen3_jax.text.request import RequestParser
 from qwen3_jax.text.running.as_completed import Labelled, ReadAhead
 from qwen3_jax.text.running.call import no_token_error
-from qwen3_jax.text.scoring.embedding import Embedder, EmbeddingInput
+from qwen3_jax.text.scoring.embedding import EmbeddingInput
 from qwen3_jax.text.sequence import TextSequence
 from qwen3_jax.text.tokenizer.tokenizer import tokenizer_settings
 
@@ -62,7 +62,7 @@ class Answerer:
         }
         for name in (None, *self._parser.adapters):
             with contextlib.suppress(Qwen3Error):  # That is only the fault of lines that embed.
-                pipeline = self._embedder(name).pipeline
+                pipeline = embedder_of(self._llm, name).pipeline
                 settings[f"embedding {name}"] = vars(pipeline) | {"after_pooling": len(pipeline.after_pooling)}
         return hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
@@ -127,7 +127,7 @@ class Answerer:
         by_adapter: dict[str | None, dict[LineRequest, list[EmbeddingInput]]] = {}
         for request in requests:
             with request.failing():
-                embedder = self._embedder(adapter := self._adapter(request))
+                embedder = embedder_of(self._llm, adapter := self._adapter(request))
                 request.body.check_dimensions(embedder.pipeline.width)
                 inputs = embedder.tokenize(request.body.texts(), "input")
                 by_adapter.setdefault(adapter, {})[request] = inputs
@@ -143,14 +143,11 @@ class Answerer:
     def _embeddings(
         self, adapter: str | None, inputs: dict[LineRequest, list[EmbeddingInput]]
     ) -> dict[LineRequest, Json]:
-        vectors = iter(self._embedder(adapter).embed([*itertools.chain(*inputs.values())]))
+        vectors = iter(embedder_of(self._llm, adapter).embed([*itertools.chain(*inputs.values())]))
         return {
             request: shapes.embedding_list(request.body, own, [next(vectors) for _ in own], adapter or self._name)
             for request, own in inputs.items()
         }
-
-    def _embedder(self, adapter: str | None) -> Embedder:
-        return embedder_of(self._llm, adapter, self._runtime)
 
     def _adapter(self, request: LineRequest) -> str | None:
         try:

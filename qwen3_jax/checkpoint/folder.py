@@ -16,7 +16,7 @@ from qwen3_jax.checkpoint.orbax.manifest import Manifest, read_manifest
 from qwen3_jax.checkpoint.peft import Adapter, find_adapter, open_adapter
 from qwen3_jax.checkpoint.safetensors.quantized.estimate import estimated_params
 from qwen3_jax.checkpoint.safetensors.reader import DraftReader, SafetensorsReader
-from qwen3_jax.checkpoint.tensors.named_reader import ModelReader, NamedReader
+from qwen3_jax.checkpoint.tensors.named_reader import ModelReader, NamedReader, lacks_head
 from qwen3_jax.checkpoint.tensors.quantizing_reader import QuantizingReader
 from qwen3_jax.checkpoint.tensors.reader import NoDraft, Reader, params_in
 from qwen3_jax.config import ModelConfig, RopeScaling, read_config, read_packings
@@ -68,7 +68,7 @@ class Checkpoint(Location):
             config = self._as_stored.config
         except shards.MissingWeights:
             config, index = self.config, shards.read_index(self.folder)
-            if index and not (config.tied_head or config.head_bias or any("lm_head." in name for name in index)):
+            if index and lacks_head(config, index):
                 config = dataclasses.replace(config, has_head=False)
         return self if config == self.config else dataclasses.replace(self, config=config)
 
@@ -147,11 +147,11 @@ class Checkpoint(Location):
         return OrbaxReader(self.folder, self.config, self.manifest)
 
 
-def find_model(source: Source | Location, revision: str | None) -> Location:
+def find_model(source: Source | Location, revision: str | None, needs: str | None = None) -> Location:
     if isinstance(source, Location):
         return source
     if not is_gguf(source):
-        return find(source, revision)
+        return find(source, revision, needs)
     from qwen3_jax.checkpoint.gguf.files import find_gguf  # Spares other loads the import of the gguf package.
 
     return find_gguf(source, revision)
@@ -215,8 +215,7 @@ def _base_of(adapter: Adapter) -> Location:
     if not name:
         raise Qwen3Error(f"{place} holds only an adapter, which does not name its base. {advice}")
     try:
-        revision = None if os.path.exists(name) else adapter.settings.revision
-        base = find_model(name, revision) if is_gguf(name) else find(name, revision, needs=layout.CONFIG)
+        base = find_model(name, None if os.path.exists(name) else adapter.settings.revision, needs=layout.CONFIG)
         read_packings(read_json_object(base.folder / layout.CONFIG))  # Many name a copy that bitsandbytes has made.
     except Qwen3Error as error:
         raise Qwen3Error(

@@ -140,10 +140,11 @@ def weightless_runtime(config: ModelConfig, options: LoadOptions, checkpoint: Ch
     else:
         params = narrowed(abstract_by_path(config, dtype), lambda _: "bfloat16" if narrow else dtype)
     params = quantized_as(optional_scheme(options.quantize), params)
-    model = Decoder(config, nested(params), mesh=options.mesh)
     if checkpoint and checkpoint.adapter:  # It may resize or untie the head, and unmerged it rules out some back ends.
         lora = checkpoint.adapter.read(config, options.progress)
         model = jax.eval_shape(functools.partial(adapted_model, config, options.mesh), params, lora)
+    else:
+        model = Decoder(config, nested(params), mesh=options.mesh)
     choose_backend(options.backend, model, 1)
     engine = Engine(options.cache_memory, options.prefix_cache)
     # The options would keep a draft's weights alive after `with_draft` has replaced it.

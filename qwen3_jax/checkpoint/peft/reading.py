@@ -25,6 +25,7 @@ from qwen3_jax.model.parameters.lora import (
     LoraFactors,
     LoraModule,
     adaptable_modules,
+    has_one_matrix,
     resized,
     tensor_places,
 )
@@ -94,7 +95,7 @@ class Adapter:
         if not found and not replaced:
             raise Qwen3Error(f"the adapter in {self.location.folder} changes nothing of this model. {ANOTHER_BASE}")
         factors = {name: _stacked(*zip(*each, strict=True)) for name, each in found.items()}
-        is_one_matrix = config.tied_head and factors.keys() >= VOCABULARY.keys() and names.HEAD in replaced
+        is_one_matrix = has_one_matrix(factors, config) and names.HEAD in replaced
         if is_one_matrix and np.array_equal(replaced[names.HEAD], replaced.get(names.EMBEDDING, ())):
             del replaced[names.HEAD]  # Training would otherwise part them, which PEFT cannot load.
         return Lora(factors, replaced, self.settings.use_rslora)

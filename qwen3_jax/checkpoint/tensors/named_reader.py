@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
@@ -110,6 +110,10 @@ class NamedReader:
         return f"{MISMATCH_ADVICE}, and that no shard is missing"
 
 
+def lacks_head(config: ModelConfig, tensors: Iterable[str]) -> bool:
+    return not (config.tied_head or config.head_bias or any("lm_head." in name for name in tensors))
+
+
 class ModelReader(NamedReader):
     """Of a whole model, whose head may be stored twice, or not at all."""
 
@@ -118,7 +122,7 @@ class ModelReader(NamedReader):
         self.repeats_tied_head = config.tied_head and names.HEAD in self._tensors
         if self.repeats_tied_head:
             config = self._settle_head(config)
-        elif not config.tied_head and not config.head_bias and not any("lm_head." in name for name in self._tensors):
+        elif lacks_head(config, self._tensors):
             config = dataclasses.replace(config, has_head=False)
         named = dataclasses.replace(config, architecture=found.named_as or config.architecture)
         super().__init__(found, config, names.pieces_by_path(named), shapes_by_path(config))

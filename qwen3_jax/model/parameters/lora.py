@@ -108,9 +108,14 @@ def resized(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]) -> Model
     return dataclasses.replace(config, vocab_size=embedding[0])
 
 
+def has_one_matrix(factors: Mapping[str, LoraFactors], config: ModelConfig) -> bool:
+    """As in PEFT, a tied model whose embedding and head are both adapted has one matrix under them."""
+    return config.tied_head and factors.keys() >= VOCABULARY.keys()
+
+
 def whole_tensors(lora: Lora, config: ModelConfig) -> dict[str, Array]:
-    """`lora.replaced`. As in PEFT, a tied model whose embedding and head are both adapted has one matrix under them."""
-    if config.tied_head and lora.factors.keys() >= VOCABULARY.keys():
+    """`lora.replaced`, with that one matrix under both of its names."""
+    if has_one_matrix(lora.factors, config):
         for name in lora.replaced.keys() & VOCABULARY.values():
             return dict.fromkeys(VOCABULARY.values(), lora.replaced[name]) | lora.replaced
     return lora.replaced

@@ -50,8 +50,9 @@ def widened_fingerprints(model: Decoder) -> Iterator[str]:
     stacks = {path for path in params if isinstance(params[path], Stack)}
     unlike = {path for path in stacks if None in levels[path] or levels[path] >= {"int8", "fp8"}}
     all_fp8 = {path for path in stacks if levels[path] == {"fp8"}} | unlike
-    ways: list[tuple[set[str], dict[str, LowRank]]] = [(widened, {}) for widened in (unlike, all_fp8) if widened]
-    ways += [(stacks, model.updates)] if model.updates and stacks and stacks in (unlike, all_fp8) else []
+    sets = dict.fromkeys(frozenset(widened) for widened in (unlike, all_fp8) if widened)
+    ways: list[tuple[frozenset[str], dict[str, LowRank]]] = [(widened, {}) for widened in sets]
+    ways += [(widened, model.updates) for widened in sets if widened == stacks and model.updates]
     for widened, merged in ways:
         kept = {path: param for path, param in params.items() if path not in stacks and path not in merged}
         for path, update in ({} if merged else model.updates).items():
