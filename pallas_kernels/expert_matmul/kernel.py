@@ -96,7 +96,8 @@ def _project_block(
     stages: StreamBuffers,
     x_smem: Ref,
 ) -> None:
-    width, tiles, routed = stages.tiles.shape[2], x_gmem.shape[2] // x_smem.shape[2], owners_gmem.shape[0]
+    width, tiles = EXPERT_WEIGHT_ROWS // len(stacks[0]), x_gmem.shape[2] // x_smem.shape[2]
+    routed = owners_gmem.shape[0]
     block, turn = layouts.unravel(lax.axis_index("job"), (out_gmem.shape[0], out_gmem.shape[2] // width))
     layer, owner = layer_gmem[0], owners_gmem[jnp.minimum(block, routed - 1)]
 

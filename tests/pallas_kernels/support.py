@@ -137,12 +137,11 @@ def interpreted(function):
     def gather(ref, places, layout):
         return load(ref, layout)[places]
 
-    def dots(levels, x, _, cut):
-        wide = [
-            jnp.stack(unpack(part, cut.fp4), -1).reshape(len(part), -1) + unpacking.PackedWord.of(cut).zero
-            for part in levels
-        ]
-        return [part @ x.astype(jnp.float32).T * unpacking.PRODUCT_UNIT for part in [*wide, jnp.ones_like(wide[0])]]
+    def dots(way, levels, x, start, size, cut):
+        wide = jnp.stack(unpack(levels, cut.fp4), -1).reshape(len(levels), -1) + unpacking.PackedWord.of(cut).zero
+        wide, x = (each.reshape(len(each), way._parts, -1)[..., start : start + size] for each in (wide, x))
+        products = (jnp.einsum("fpc,tpc->pft", each, x.astype(jnp.float32)) for each in (wide, jnp.ones_like(wide)))
+        return [each.reshape(-1, len(x)) * unpacking.PRODUCT_UNIT for each in products]
 
     def add_product(total, left, right, transposed):
         left, right = (part[...].astype(jnp.float32) for part in (left, right))
@@ -152,7 +151,7 @@ def interpreted(function):
         with (
             mock.patch.object(tensor_cores, "_add_product", add_product),
             mock.patch.multiple(layouts, load=load, gather=gather, widen=lambda x, layout: x.astype(jnp.float32)),
-            mock.patch.object(quantized_products, "_dots", dots),
+            mock.patch.object(quantized_products.Unwidened, "_dots", dots),
             mock.patch.multiple(copies, fetch_once=copies.fetch, prefetch=lambda ref: None),
             mock.patch.object(int8_dot, "dot", lambda keys, queries, *_: keys.astype(jnp.float32) @ queries.T),
             plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()),

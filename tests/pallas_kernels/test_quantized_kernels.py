@@ -174,9 +174,16 @@ def test_several_tokens_experts(wrap, levels, tokens, hidden, width, group_size)
     assert support.relative_error(got, want) < 2 * support.ROUNDING["bfloat16"]
 
 
-@pytest.mark.parametrize("levels", ["int4", "int8"])
-def test_several_tokens_interpreted(levels):
-    operands = Case(levels, 64, 320, 5, terms="gain gate").operands(8, "bfloat16")
+@pytest.mark.parametrize(
+    ("case", "tokens"),
+    [
+        (Case("int4", 64, 320, 5, terms="gain gate"), 8),
+        (Case("int4", 64, 192, 3), 3),  # A tile has too few channels for each warp to have its own.
+        (Case("int8", 64, 384, 6, terms="residual"), 16),
+    ],
+)
+def test_several_tokens_interpreted(case, tokens):
+    operands = case.operands(tokens, "bfloat16")
     with jax.default_device(jax.devices("cpu")[0]):
         got = support.interpreted(kernel("bfloat16"))(operands)
     assert support.relative_error(got, in_float64(**operands)) < 2 * support.ROUNDING["bfloat16"]

@@ -1,5 +1,6 @@
 """A tile of levels, `[features, stored]`, times several tokens, `[rows, channels]`, in one of two ways."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,12 +18,15 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import vector
 
 from pallas_kernels.gpu import addresses, card, layouts, tensor_cores, widen
-from pallas_kernels.gpu.layouts import Layout, Ref
+from pallas_kernels.gpu.layouts import WARPS, Layout, Ref
 from pallas_kernels.gpu.matmul import unpack
 from pallas_kernels.gpu.matmul.tiling import Cut
 from pallas_kernels.gpu.matmul.unpack import PRODUCT_UNIT, PackedWord
 from pallas_kernels.gpu.tensor_cores import PRODUCT, Sum
 from pallas_kernels.gpu.tiles import CHUNK_BYTES, ROW_GROUP
+
+PARTS_ROWS = 64 * WARPS
+"""The most features that the warps have together. More would not fit their registers."""
 
 _MOST_PIECE_CHANNELS = 128
 _MOST_PIECE_WEIGHTS = 64 * _MOST_PIECE_CHANNELS
@@ -30,74 +34,127 @@ _MINUS_ZEROS = 0x80008000
 _BY_FEATURE = PRODUCT.reduce(1)
 _BY_QUAD = layouts.of_tiles(((64, 16), (16, 16), (8, 16), (16,)), (-7,), (-3, plgpu.Replicated(4)))
 """`PRODUCT`'s rows, of which each of a row's four lanes has every byte."""
-_BY_WORD = layouts.of_tiles(((64, 16), (16, 16), (8, 16), (4,)), (-7,), (-3, -2))
-"""The same, of which each has a word."""
 
 
 class QuantizedTile(NamedTuple):
     cut: Cut
     levels_smem: Ref
+    """The features of one matrix, and below them those of any other."""
     scaling_smem: Sequence[Ref]
     """The scales and offsets of the whole rows."""
     first_channel: jax.Array
 
-    def stored(self, start: int, channels: int, layout: Layout) -> jax.Array:
+    def stored(self, features: pl.Slice, start: int, channels: int, layout: Layout) -> jax.Array:
         """A swizzled ref cannot be cut so finely, but the compiler drops the loads that go unused."""
-        start, size, whole = (
-            start // self.cut.packing,
-            channels // self.cut.packing,
-            math.gcd(self.levels_smem.shape[1], 128),
-        )
-        slab = layouts.load(self.levels_smem.at[:, pl.ds(start - start % whole, whole)], layout)
+        start, size = start // self.cut.packing, channels // self.cut.packing
+        whole = math.gcd(self.levels_smem.shape[1], 128)
+        slab = layouts.load(self.levels_smem.at[features, pl.ds(start - start % whole, whole)], layout)
         return slab[:, start % whole : start % whole + size]
 
-    def scaling(self, channel: int) -> list[jax.Array]:
-        """Each feature's, for this channel's group."""
-        row = plgpu.broadcasted_iota(jnp.int32, self.levels_smem.shape[:1], 0, layout=_BY_FEATURE)
-        places = row * self.cut.groups + lax.div(self.first_channel + channel, self.cut.group_size)
-        return [layouts.gather(ref.reshape(-1), places, _BY_FEATURE).astype(jnp.float32) for ref in self.scaling_smem]
+    def scaling(self, features: jax.Array, channel: jax.Array | int, layout: Layout) -> list[jax.Array]:
+        """Of each of these features, for the group that has this channel of the tile."""
+        places = features * self.cut.groups + lax.div(self.first_channel + channel, self.cut.group_size)
+        return [layouts.gather(ref.reshape(-1), places, layout).astype(jnp.float32) for ref in self.scaling_smem]
 
 
-def _spread(scaling: list[jax.Array], columns: int) -> list[jax.Array]:
-    return [layouts.spread(each, [0], (len(each), columns), PRODUCT) for each in scaling]
+def _spread(scaling: list[jax.Array], columns: int, layout: Layout) -> list[jax.Array]:
+    return [layouts.spread(each, [0], (len(each), columns), layout) for each in scaling]
 
 
-def add_unwidened(sums: Sequence[jax.Array], tiles: Sequence[QuantizedTile], x_smem: Ref) -> list[jax.Array]:
-    """For a few tokens of bfloat16: the levels as they are, through `unpack`. Sums count in its unit."""
-    cut, (rows, channels) = tiles[0].cut, x_smem.shape
-    word, size = PackedWord.of(cut), math.gcd(channels, cut.group_size, _MOST_PIECE_CHANNELS)
-    x_layout = layouts.tiled([1, 1], [ROW_GROUP, 4], vector=4 * cut.packing)
-    x = layouts.load(x_smem, x_layout)
-    for start in range(0, channels, size):
-        levels = [tile.stored(start, size, _BY_WORD) for tile in tiles]
-        *products, x_sums = _dots(levels, x[:, start : start + size], x_layout, cut)
-        sums = [
-            total + word.scaled(product, x_sums, _spread(tile.scaling(start), rows))
-            for total, product, tile in zip(sums, products, tiles, strict=True)
-        ]
-    return list(sums)
+class Unwidened(NamedTuple):
+    """For a few tokens of bfloat16: the levels as they are, through `unpack`.
+
+    Preparing a token takes more instructions than unpacking a feature. So a warp takes many features, in a part of
+    the channels. Each part has sums of its own, one below the other, which count in `PRODUCT_UNIT`.
+    """
+
+    features: int
+    """Of a tile."""
+    stored: int
+
+    def zeros(self, rows: int) -> jax.Array:
+        return layouts.full((self._parts * self.features, rows), 0, self._sums)
+
+    def add(self, sums: jax.Array, tile: QuantizedTile, x_smem: Ref) -> jax.Array:
+        cut, (rows, channels), by_feature = tile.cut, x_smem.shape, self._sums.reduce(1)
+        word, own = PackedWord.of(cut), channels // self._parts
+        levels, x = layouts.load(tile.levels_smem, self._levels), layouts.load(x_smem, self._tokens(cut))
+        place = plgpu.broadcasted_iota(jnp.int32, (len(sums),), 0, layout=by_feature)
+        feature, part = place & self.features - 1, place >> self.features.bit_length() - 1
+        size = math.gcd(own, cut.group_size, _MOST_PIECE_CHANNELS)
+        for start in range(0, own, size):
+            scaling = _spread(tile.scaling(feature, part * own + start, by_feature), rows, self._sums)
+            sums = word.scaled(*self._dots(levels, x, start, size, cut), scaling, onto=sums)
+        return sums
+
+    def totals(self, sums: jax.Array, matrices: Sequence[pl.Slice], parts_smem: Ref) -> list[jax.Array]:
+        """A `PRODUCT` for each of these runs of features. The parts meet in `[PARTS_ROWS, ROW_GROUP]`."""
+
+        def added(features: pl.Slice) -> jax.Array:
+            starts = range(features.start, len(sums), self.features)
+            parts = (layouts.load(parts_smem.at[pl.ds(start, features.size)], PRODUCT) for start in starts)
+            return functools.reduce(jnp.add, parts) * (1 / PRODUCT_UNIT)
+
+        groups = []
+        for first in range(0, sums.shape[1], ROW_GROUP):
+            layouts.store(parts_smem.at[: len(sums)], sums[:, first : first + ROW_GROUP])
+            groups.append([*map(added, matrices)])
+        return [_side_by_side(each) for each in zip(*groups, strict=True)]
+
+    def _dots(self, levels: jax.Array, x: jax.Array, start: int, size: int, cut: Cut) -> list[jax.Array]:
+        """Over these of each part's channels: `levels` times `x`, and ones times `x`."""
+        word, per_chunk = PackedWord.of(cut), CHUNK_BYTES * cut.packing
+        chunks, bands = slice(start // per_chunk, (start + size) // per_chunk), self._warp_features // 16
+        result = plgpu.ShapeDtypeStruct((self._parts * self.features, len(x)), jnp.float32, self._sums)
+
+        @plgpu.inline_mgpu(arg_types=(self._levels, self._tokens(cut)), return_type=[result] * 2)
+        def dots(_: Any, levels: mgpu.FragmentedArray, x: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
+            f32, pair = ir.F32Type.get(), ir.VectorType.get((2,), ir.F32Type.get())
+            runs = x.registers.reshape(x.shape[0] // ROW_GROUP, -1)[:, chunks]
+            tokens = [[_in_pairs(run, word) for run in group] for group in runs]
+
+            def product(words: np.ndarray) -> mgpu.FragmentedArray:
+                """Of `[bands of 16 features, chunks, 2]`. A single band stands for all."""
+                out = mgpu.FragmentedArray.splat(mgpu.c(0, f32), result.shape, self._sums.to_mgpu())
+                for pairs, group in zip(out.registers.reshape(len(tokens), bands, 2), tokens, strict=True):
+                    sums = [word.dot(list(zip(band, group, strict=True))) for band in words]
+                    pairs[:] = [[vector.from_elements(pair, four[i : i + 2]) for i in (0, 2)] for four in sums]
+                return out
+
+            words = np.array([widen.words(register)[0] for register in levels.registers.flat], object)
+            words = words.reshape(bands, 2, -1)[..., chunks].swapaxes(1, 2)
+            return [product(words), product(np.full(words[:1].shape, unpack.constant(word.ones), object))]
+
+        return dots(levels, x)
+
+    @property
+    def _parts(self) -> int:
+        return min(PARTS_ROWS // self.features, self.stored // CHUNK_BYTES)
+
+    @property
+    def _warp_features(self) -> int:
+        return self._parts * self.features // WARPS
+
+    @property
+    def _sums(self) -> Layout:
+        own = self._warp_features
+        return layouts.of_tiles(((WARPS * own, 8), (own, 8), (8, 8), (2,)), (-7,), (-3, -2))
+
+    @property
+    def _levels(self) -> Layout:
+        """In each 8 features, a feature's four lanes take turns with words."""
+        tiles = (self.features, self.stored), (self._warp_features, self.stored // self._parts), (8, 16), (4,)
+        return layouts.of_tiles(tiles, (-6, -7), (-3, -2))
+
+    def _tokens(self, cut: Cut) -> Layout:
+        """The same for the channels of those words."""
+        channels, run = self.stored * cut.packing, 4 * cut.packing
+        tiles = (8, channels), (8, channels // self._parts), (8, 4 * run), (run,)
+        return layouts.of_tiles(tiles, (-6, plgpu.Replicated(WARPS // self._parts)), (-3, -2))
 
 
-def _dots(levels: list[jax.Array], x: jax.Array, x_layout: Layout, cut: Cut) -> list[jax.Array]:
-    """Each of `levels` times `x`, and lastly ones times `x`, which the compiler drops if they go unused."""
-    word, chunks = PackedWord.of(cut), levels[0].shape[1] // CHUNK_BYTES
-    result = plgpu.ShapeDtypeStruct((len(levels[0]), len(x)), jnp.float32, PRODUCT)
-
-    @plgpu.inline_mgpu(arg_types=([_BY_WORD] * len(levels), x_layout), return_type=[result] * (len(levels) + 1))
-    def dots(_: Any, levels: list[mgpu.FragmentedArray], x: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
-        f32, pair = ir.F32Type.get(), ir.VectorType.get((2,), ir.F32Type.get())
-        tokens = [[_in_pairs(run, word) for run in group] for group in x.registers.reshape(-1, chunks)]
-        words = [np.array([widen.words(r)[0] for r in matrix.registers.flat], object) for matrix in levels]
-        products = []
-        for matrix in [*words, np.full(words[0].shape, unpack.constant(word.ones), object)]:
-            product = mgpu.FragmentedArray.splat(mgpu.c(0, f32), result.shape, PRODUCT.to_mgpu())
-            by_rows = matrix.reshape(-1, chunks, 2)
-            sums = [n for rows in by_rows for group in tokens for n in word.dot(list(zip(rows, group, strict=True)))]
-            product.registers.flat = [vector.from_elements(pair, sums[i : i + 2]) for i in range(0, len(sums), 2)]
-            products.append(product)
-        return products
-
-    return dots(levels, x)
+def _side_by_side(parts: Sequence[jax.Array]) -> jax.Array:
+    return jnp.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
 
 
 def _in_pairs(run: ir.Value, word: PackedWord) -> list[ir.Value]:
@@ -117,34 +174,35 @@ def widened_unit(cut: Cut, dtype: DTypeLike) -> float:
     return PRODUCT_UNIT if cut.packing == 2 and dtype == jnp.bfloat16 else 1
 
 
-def add_widened(sums: Sequence[Sum], tiles: Sequence[QuantizedTile], x_smem: Ref) -> list[Sum]:
+def add_widened(matrices: Sequence[pl.Slice], sums: Sequence[Sum], tile: QuantizedTile, x_smem: Ref) -> list[Sum]:
     """Makes weights of the levels, in registers. A piece is made while the last one is multiplied."""
-    sums, size = list(sums), math.gcd(x_smem.shape[1], _MOST_PIECE_WEIGHTS // tiles[0].levels_smem.shape[0])
+    sums, size = list(sums), math.gcd(x_smem.shape[1], _MOST_PIECE_WEIGHTS // matrices[0].size)
     for start in range(0, x_smem.shape[1], size):
-        for i, tile in enumerate(tiles):
-            weights = _weights(tile, start, size, x_smem.dtype)
+        for i, features in enumerate(matrices):
+            weights = _weights(tile, features, start, size, x_smem.dtype)
             sums[i] = sums[i].plus(weights, x_smem.at[:, pl.ds(start, size)], transposed=True)
             tensor_cores.wait(pending=1)
     tensor_cores.wait()  # The next tile's weights would overwrite the registers that are being read.
     return sums
 
 
-def _weights(tile: QuantizedTile, start: int, channels: int, dtype: DTypeLike) -> jax.Array:
-    size = math.gcd(channels, tile.cut.group_size)
-    groups = [tile.scaling(first) for first in range(start, start + channels, size)]
+def _weights(tile: QuantizedTile, features: pl.Slice, start: int, channels: int, dtype: DTypeLike) -> jax.Array:
+    size, stored = math.gcd(channels, tile.cut.group_size), functools.partial(tile.stored, features, start, channels)
+    each = features.start + plgpu.broadcasted_iota(jnp.int32, (features.size,), 0, layout=_BY_FEATURE)
+    groups = [tile.scaling(each, first, _BY_FEATURE) for first in range(start, start + channels, size)]
     if tile.cut.packing == 2:
-        weights = _of_nibbles(tile.stored(start, channels, _BY_QUAD), groups, tile.cut.fp4)
+        weights = _of_nibbles(stored(_BY_QUAD), groups, tile.cut.fp4)
         return (weights * (1 / PRODUCT_UNIT) if widened_unit(tile.cut, dtype) == 1 else weights).astype(dtype)
     if card.current().version < (9, 0):
-        levels = widen.widen_pairs(tile.stored(start, channels, PRODUCT), PRODUCT)
+        levels = widen.widen_pairs(stored(PRODUCT), PRODUCT)
     else:  # From Hopper on, Mosaic has a fast way from 8 bits to 16, though none to 32.
         between = jnp.bfloat16 if tile.cut.dtype == jnp.int8 else jnp.float16
-        levels = tile.stored(start, channels, PRODUCT).astype(between).astype(jnp.float32)
+        levels = stored(PRODUCT).astype(between).astype(jnp.float32)
     parts = []
     for i, scaling in enumerate(groups):
-        scales, *offsets = _spread(scaling, size)
+        scales, *offsets = _spread(scaling, size, PRODUCT)
         parts.append(sum(offsets, levels[:, i * size : (i + 1) * size] * scales))
-    return (jnp.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]).astype(dtype)
+    return _side_by_side(parts).astype(dtype)
 
 
 def _of_nibbles(stored: jax.Array, groups: list[list[jax.Array]], fp4: bool) -> jax.Array:

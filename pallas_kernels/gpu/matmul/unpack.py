@@ -52,12 +52,12 @@ class PackedWord(NamedTuple):
                 sums = tensor_cores.mma(pairs[2 * i : 2 * i + 4], x[i : i + 2], sums, jnp.bfloat16)
         return sums
 
-    def scaled(self, products: jax.Array, x_sums: Any, scaling: Sequence[jax.Array]) -> jax.Array:
-        """From a group's sums of levels times tokens, and of ones times tokens, to those of its weights."""
+    def scaled(self, products: jax.Array, x_sums: Any, scaling: Sequence[jax.Array], onto: Any = 0) -> jax.Array:
+        """From a group's sums of levels times tokens, and of ones times tokens, to those of its weights, added on."""
         scales, *offsets = scaling
         if self.zero:
             offsets = [sum(offsets, -self.zero * scales)]
-        return sum((x_sums * offset for offset in offsets), products * scales)
+        return sum((x_sums * offset for offset in offsets), onto + products * scales)
 
 
 def needs_sums(cut: Cut) -> bool:

@@ -3,6 +3,7 @@
 The weights are the tensor cores' 64-row operand, so products come out as `[features, rows]`.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,13 +18,11 @@ from jax.typing import DTypeLike
 from pallas_kernels.gpu import card, copies, layouts, tensor_cores
 from pallas_kernels.gpu.copies import Copy
 from pallas_kernels.gpu.layouts import Layout, Ref
-from pallas_kernels.gpu.matmul import quantized_products
-from pallas_kernels.gpu.matmul.quantized_products import QuantizedTile
+from pallas_kernels.gpu.matmul.quantized_products import PARTS_ROWS, QuantizedTile, Unwidened, add_widened, widened_unit
 from pallas_kernels.gpu.matmul.row_bands import Bands
 from pallas_kernels.gpu.matmul.tiling import Cut
-from pallas_kernels.gpu.matmul.unpack import PRODUCT_UNIT
-from pallas_kernels.gpu.tensor_cores import BY_ROW, PRODUCT, SWIZZLE, Sum, operand_buffer
-from pallas_kernels.gpu.tiles import TILE_ROWS
+from pallas_kernels.gpu.tensor_cores import BY_ROW, SWIZZLE, Sum, operand_buffer
+from pallas_kernels.gpu.tiles import ROW_GROUP, TILE_ROWS
 
 
 def _stay_unwidened(cut: Cut, rows: int, dtype: DTypeLike) -> bool:
@@ -55,11 +54,11 @@ def tokens_layout(tokens_smem: Ref, cut: Cut) -> Layout:
 class StreamBuffers(NamedTuple):
     """The stream's shared memory."""
 
-    tiles: Ref
-    """`[stages, matrices, features, stored channels]`"""
+    ring: Ref
+    """The tiles, `[stages, each matrix's features in turn, stored channels]`; after those, any `Unwidened` sums."""
     landed: Ref
-    scaling: Sequence[Sequence[Ref]]
-    """For each matrix, the scales and offsets of the whole rows."""
+    scaling: Sequence[Ref]
+    """The scales and offsets of the whole rows."""
     scaling_landed: Ref
 
     @staticmethod
@@ -67,13 +66,19 @@ class StreamBuffers(NamedTuple):
         """`shape` counts channels. `with_tokens`, each stage also awaits a copy of its part of the tokens."""
         stages, matrices, features, channels = shape
         stored = channels // cut.packing
-        scaling = [plgpu.SMEM((features // TILE_ROWS, TILE_ROWS * cut.groups), dtype) for dtype in cut.scaling]
+        tiles = operand_buffer((stages, matrices * features, stored), cut.dtype, _weights_swizzle(cut, stored))
+        bands = matrices, features // TILE_ROWS, TILE_ROWS * cut.groups
+        scaling = [plgpu.SMEM(bands, dtype) for dtype in cut.scaling]
         return StreamBuffers(
-            tiles=operand_buffer((*shape[:3], stored), cut.dtype, _weights_swizzle(cut, stored)),
+            ring=plgpu.RefUnion(tiles, plgpu.SMEM((PARTS_ROWS, ROW_GROUP), jnp.float32)) if scaling else [tiles],
             landed=plgpu.Barrier(num_barriers=stages, num_arrivals=matrices + with_tokens),
-            scaling=[scaling] * matrices,
+            scaling=scaling,
             scaling_landed=plgpu.Barrier(num_arrivals=matrices * len(scaling)) if scaling else None,
         )
+
+    @property
+    def tiles(self) -> Ref:
+        return next(iter(self.ring))
 
 
 class WeightStream(NamedTuple):
@@ -90,32 +95,30 @@ class WeightStream(NamedTuple):
     """For the weights."""
 
     def start(self) -> None:
-        for matrix, buffers in zip(self.matrices, self.smem.scaling, strict=True):
-            for gmem, smem in zip(matrix.scaling, buffers, strict=True):
-                bands = pl.ds(self.block * smem.shape[0], smem.shape[0])
-                copies.fetch(Copy(gmem.at[bands], smem), self.smem.scaling_landed, zeros=False)
+        for i, matrix in enumerate(self.matrices):
+            for gmem, smem in zip(matrix.scaling, self.smem.scaling, strict=True):
+                bands = pl.ds(self.block * smem.shape[1], smem.shape[1])
+                copies.fetch(Copy(gmem.at[bands], smem.at[i]), self.smem.scaling_landed, zeros=False)
         pl.loop(0, self._stages)(self._fetch)
 
     def products(self) -> list[jax.Array]:
         """One for each matrix."""
-        shape = (self.smem.tiles.shape[2], self.x_smem.shape[-2])
+        rows, features = self.x_smem.shape[-2], self._features
         if self._cut.scaling:
             plgpu.barrier_wait(self.smem.scaling_landed)
-        if _stay_unwidened(self._cut, shape[1], self.x_smem.dtype):
-            sums = self._each_tile(
-                quantized_products.add_unwidened, [layouts.full(shape, 0, PRODUCT)] * len(self.matrices)
-            )
-            return [total * (1 / PRODUCT_UNIT) for total in sums]
+        if _stay_unwidened(self._cut, rows, self.x_smem.dtype):
+            way, (_, parts_smem) = Unwidened(*self.smem.tiles.shape[1:]), self.smem.ring
+            return way.totals(self._each_tile(way.add, way.zeros(rows)), features, parts_smem)
 
         def add_all(*sums: Sum) -> list[jax.Array]:
-            add = quantized_products.add_widened if self._cut.scaling else self._add_weights
-            unit = quantized_products.widened_unit(self._cut, self.x_smem.dtype)
+            add = functools.partial(add_widened, features) if self._cut.scaling else self._add_weights
+            unit = widened_unit(self._cut, self.x_smem.dtype)
             return [each.total() * (1 / unit) for each in self._each_tile(add, list(sums))]
 
-        return tensor_cores.accumulate(add_all, *[shape] * len(self.matrices))
+        return tensor_cores.accumulate(add_all, *[(each.size, rows) for each in features])
 
-    def _add_weights(self, sums: Sequence[Sum], tiles: Sequence[Ref], x_smem: Ref) -> list[Sum]:
-        sums = [each.plus(tile, x_smem, transposed=True) for each, tile in zip(sums, tiles, strict=True)]
+    def _add_weights(self, sums: Sequence[Sum], tile: Ref, x_smem: Ref) -> list[Sum]:
+        sums = [s.plus(tile.at[own], x_smem, transposed=True) for s, own in zip(sums, self._features, strict=True)]
         if self._stages < self.tiles:
             tensor_cores.wait()
         return sums
@@ -123,15 +126,12 @@ class WeightStream(NamedTuple):
     def _each_tile(self, add: Callable[[Any, Any, Ref], Any], sums: Any) -> Any:
         def add_tile(step: jax.Array, sums: Any) -> Any:
             stage, first_channel = lax.rem(step, self._stages), (self.first_tile + step) * self._channels
-            tiles = [self.smem.tiles.at[stage, i] for i in range(len(self.matrices))]
+            tile = self.smem.tiles.at[stage]
             if self._cut.scaling:
-                tiles = [
-                    QuantizedTile(self._cut, *refs, first_channel)
-                    for refs in zip(tiles, self.smem.scaling, strict=True)
-                ]
+                tile = QuantizedTile(self._cut, tile, self.smem.scaling, first_channel)
             part = (slice(None), pl.ds(step * self._channels, self._channels)) if self.x_gmem is None else stage
             plgpu.barrier_wait(self.smem.landed.at[stage])
-            sums = add(sums, tiles, self.x_smem.at[part])
+            sums = add(sums, tile, self.x_smem.at[part])
             if self._stages < self.tiles:
                 pl.when(step + self._stages < self.tiles)(lambda: self._fetch(step + self._stages))
             return sums
@@ -139,11 +139,11 @@ class WeightStream(NamedTuple):
         return lax.fori_loop(0, self.tiles, add_tile, sums)
 
     def _fetch(self, step: jax.Array) -> None:
-        tile, stage, (features, stored) = self.first_tile + step, lax.rem(step, self._stages), self.smem.tiles.shape[2:]
+        tile, stage, stored = self.first_tile + step, lax.rem(step, self._stages), self.smem.tiles.shape[2]
         landed = self.smem.landed.at[stage]
-        for i, matrix in enumerate(self.matrices):
-            source = matrix.values.at[pl.ds(self.block * features, features), pl.ds(tile * stored, stored)]
-            self.fetch(Copy(source, self.smem.tiles.at[stage, i], _weights_swizzle(self._cut, stored)), landed)
+        for matrix, own in zip(self.matrices, self._features, strict=True):
+            source = matrix.values.at[pl.ds(self.block * own.size, own.size), pl.ds(tile * stored, stored)]
+            self.fetch(Copy(source, self.smem.tiles.at[stage, own], _weights_swizzle(self._cut, stored)), landed)
         if self.x_gmem is not None:
             source = self.x_gmem.at[:, pl.ds(tile * self._channels, self._channels)]
             swizzle = _tokens_swizzle(self._cut, source.shape[0], source.dtype)
@@ -159,4 +159,10 @@ class WeightStream(NamedTuple):
 
     @property
     def _channels(self) -> int:
-        return self.smem.tiles.shape[3] * self._cut.packing
+        return self.smem.tiles.shape[2] * self._cut.packing
+
+    @property
+    def _features(self) -> list[pl.Slice]:
+        """Each matrix's rows of a tile."""
+        size = self.smem.tiles.shape[1] // len(self.matrices)
+        return [pl.ds(i * size, size) for i in range(len(self.matrices))]
