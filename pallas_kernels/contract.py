@@ -26,6 +26,7 @@ def trials() -> list[Trial]:
         Trial(project, samples.projection, (Tokens(1, "float32"), WeightFormat("float32"), 0)),
         Trial(project, samples.projection, (Tokens(16, "bfloat16"), _BFLOAT16, 16)),
         Trial(project, samples.projection, (Tokens(16, "float16"), _INT4, 0)),
+        Trial(prefill_attention, samples.prefill_queries, (Tokens(16, "bfloat16"), *_CACHES[0], False)),
         Trial(route, samples.scores, (256, 8, True)),
     ]
     for weights in (_BFLOAT16, _FLOAT16, _INT4, _INT8, _FP8, _NVFP4):
@@ -40,7 +41,7 @@ def trials() -> list[Trial]:
         found += [
             Trial(write_kv, samples.cache_write, (few, cache)),
             Trial(decode_attention, samples.decode_queries, (one, group, cache, cache.paged)),
-            Trial(prefill_attention, samples.prefill_queries, (many, group, cache)),
+            Trial(prefill_attention, samples.prefill_queries, (many, group, cache, True)),
             *(Trial(attention_step, samples.projected_heads, (tokens, group, cache, 64)) for tokens in (one, few)),
         ]
     forms = Tokens(1, "float32"), Tokens(8, "float32"), Tokens(200, "bfloat16"), Tokens(200, "float16")

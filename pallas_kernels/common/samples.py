@@ -124,10 +124,11 @@ def decode_queries(tokens: Tokens, group: int, cache: CacheFormat, masked: bool)
     ]
 
 
-def prefill_queries(tokens: Tokens, group: int, cache: CacheFormat) -> Calls:
+def prefill_queries(tokens: Tokens, group: int, cache: CacheFormat, causal: bool) -> Calls:
     draw, offsets, counts = _Draw(), _STARTS, _counts(tokens)
     q = draw.normal(2, tokens.number, group, cache.head_dim, dtype=tokens.dtype)
-    return [{"q": q, "kv": draw.cache(cache, offsets + counts), "offsets": offsets, "counts": counts, "layer": 1}]
+    kv = draw.cache(cache, offsets + counts)
+    return [{"q": q, "kv": kv, "offsets": offsets, "counts": counts, "layer": 1, "causal": causal}]
 
 
 def projected_heads(tokens: Tokens, group: int, cache: CacheFormat, rotated_dim: int) -> Calls:

@@ -14,6 +14,7 @@ from pallas_kernels.common.mixed import Mixed
 from pallas_kernels.common.samples import Tokens, WeightFormat
 from pallas_kernels.common.trials import Trial
 from pallas_kernels.gpu import limits
+from pallas_kernels.gpu.matmul.tiling import Cut
 from pallas_kernels.gpu.tiles import MOST_BLOCK_ROWS
 from pallas_kernels.matmul import mixed, reference
 from pallas_kernels.matmul.plan import BLOCK_FEATURES
@@ -21,6 +22,8 @@ from pallas_kernels.matmul.plan import BLOCK_FEATURES
 _MOST_RANK = 768
 _MOST_QUANTIZED_ROWS = 1024
 """More rows pay for a widened copy of the weights. cuBLAS is faster with that, and with plain weights from 129 rows."""
+_MANY_FEATURES, _SHORT_ROW_BYTES = 32768, 512
+"""The kernel for a single row takes half a microsecond for a band of features, however short they are."""
 
 
 def why_no_matvec(weights: Matrix, gate: Matrix | None, dtype: DTypeLike) -> str | None:
@@ -31,13 +34,22 @@ def why_no_matvec(weights: Matrix, gate: Matrix | None, dtype: DTypeLike) -> str
 
 def why_unsupported(batch: int, weights: Matrix, gate: Matrix | None, dtype: DTypeLike, rank: int = 0) -> str | None:
     """Why the kernel cannot multiply `batch` rows of this type by these weights and an adapter of this rank."""
-    features, channels = weights.shape[-2:]
     if reason := limits.unsupported_precision(weights, dtype) or limits.unsupported_pair(weights, gate):
         return reason
     if rank > _MOST_RANK:
         return f"the matmul kernel takes adapters up to a rank of {_MOST_RANK} for a matrix, got {rank}"
-    if batch == 1 and not rank and not limits.unsupported_bands(weights):
-        return None
+    return None if _is_matvec(batch, weights, gate, dtype, rank) else _why_no_blocks(batch, weights, gate, dtype)
+
+
+def _is_matvec(batch: int, weights: Matrix, gate: Matrix | None, dtype: DTypeLike, rank: int) -> bool:
+    if batch != 1 or rank or limits.unsupported_bands(weights):
+        return False
+    is_narrow = weights.shape[-2] >= _MANY_FEATURES and Cut.of(weights).row_bytes <= _SHORT_ROW_BYTES
+    return not is_narrow or _why_no_blocks(batch, weights, gate, dtype) is not None
+
+
+def _why_no_blocks(batch: int, weights: Matrix, gate: Matrix | None, dtype: DTypeLike) -> str | None:
+    features, channels = weights.shape[-2:]
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
         return f"the matmul kernel needs bfloat16 or float16 weights, got {jnp.dtype(dtype)}"
     if not weights.quantized and weights.dtype != dtype:
@@ -104,7 +116,7 @@ def project(
     operands.check_layer(layer, weights.shape[0])
 
     run: Callable[..., Array] = reference.project
-    is_matvec = len(x) == 1 and not rank and not limits.unsupported_bands(weights)
+    is_matvec = _is_matvec(len(x), weights, gate, operand_dtype, rank)
     tokens = Tokens.like(
         len(x), operand_dtype, forms=(1,) if is_matvec else (16, 32, MOST_BLOCK_ROWS, 2 * MOST_BLOCK_ROWS)
     )

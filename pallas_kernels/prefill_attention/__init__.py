@@ -46,11 +46,13 @@ def prefill_attention(
     layer: ArrayLike | None = None,
     window: ArrayLike | None = None,
     keep_first: int = 0,
+    causal: ArrayLike = True,
     implementation: Implementation = "xla",
 ) -> Float[Array, "batch time q_heads head_dim"]:
     """Token `t` of a row attends to slots `0..offsets + t`; tokens from `counts` on are padding and give zeros.
 
     With a `window`, it attends only to that many slots up to its own, and to the first `keep_first`.
+    Unless it is `causal`, it also attends to the chunk's later tokens, as far ahead as any window reaches back.
     What lies in the slots from `offsets + counts` on, NaN included, never reaches the output, which has q's type.
     """
     stack, layer = operands.as_stack(kv, layer)
@@ -61,16 +63,19 @@ def prefill_attention(
     batch, time, q_heads, head_dim = q.shape
     group = q_heads // stack.keys.shape[2]
     reason = why_unsupported(group, head_dim, q.dtype, stack.keys.dtype)
-    trial = Trial(
-        prefill_attention, samples.prefill_queries, (tokens_like(batch, time, q.dtype), group, CacheFormat.of(stack))
-    )
-    if uses_kernel(
-        "prefill_attention", implementation, reason if window is None else "the kernel has no window", trial
-    ):
+    why_no_split = limits.unsupported_new_token(group, head_dim)
+    if window is not None or not isinstance(causal, bool):
+        reason = "the kernel has no window" if isinstance(causal, bool) else "the kernel needs a bool for causal"
+    elif not causal:
+        reason = reason or why_no_split
+    traits = tokens_like(batch, time, q.dtype), group, CacheFormat.of(stack), causal is not False
+    trial = Trial(prefill_attention, samples.prefill_queries, traits)
+    if uses_kernel("prefill_attention", implementation, reason, trial):
         from pallas_kernels.prefill_attention import kernel, split
 
-        can_split = not limits.unsupported_new_token(group, head_dim)
         fits = head_dim in _LARGE_TILE_HEADS or card.current().has_wgmma
-        form = split if (_are_few(batch, time) and can_split) or not fits else kernel
-        return form.prefill_attention(q, stack, layer, offsets, counts)
-    return reference.prefill_attention(q, stack, layer, offsets, counts, window=window, keep_first=keep_first)
+        if (_are_few(batch, time) and not why_no_split) or not (fits and causal):
+            return split.prefill_attention(q, stack, layer, offsets, counts, causal=bool(causal))
+        return kernel.prefill_attention(q, stack, layer, offsets, counts)
+    masks: dict = {"window": window, "keep_first": keep_first, "causal": causal}
+    return reference.prefill_attention(q, stack, layer, offsets, counts, **masks)

@@ -18,26 +18,25 @@ def prefill_attention(
     *,
     window: ArrayLike | None = None,
     keep_first: int = 0,
+    causal: ArrayLike = True,
 ) -> Float[Array, "batch time q_heads head_dim"]:
-    """With a `window`, a token attends only to that many slots up to its own, and to the first `keep_first`."""
     batch, time, q_heads, head_dim = q.shape
-    kv_heads = stack.keys.shape[2]
+    kv_heads, counts = stack.keys.shape[2], jnp.minimum(counts, time)[:, None]
     tile = profile().prefill_tile
     block = min(tile, time)
     blocks = -(-time // block)
 
     def attend_block(first: Array, queries: Array) -> Array:
         tokens = first + jnp.tile(jnp.arange(block), q_heads // kv_heads)
-        real = tokens < jnp.minimum(counts, time)[:, None]
-        own_slots = jnp.where(real, offsets[:, None] + tokens, -1)[..., None]
+        real, own_slots = tokens < counts, (offsets[:, None] + tokens)[..., None]
+        last = jnp.where(real, offsets[:, None] + jnp.where(causal, tokens, counts - 1), -1)[..., None]
 
         def visible(slots: Array) -> Array:
-            causal = slots <= own_slots
-            return causal if window is None else causal & ((own_slots - slots < window) | (slots < keep_first))
+            return (slots <= last) & (window is None or (abs(own_slots - slots) < window) | (slots < keep_first))
 
         start = 0 if window is None or keep_first else offsets.min() + first + 1 - window
         groups = queries.reshape(batch, kv_heads, -1, head_dim)
-        out = attend_in_tiles(groups, stack, layer, visible, tile=tile, start=start, stop=own_slots.max() + 1)
+        out = attend_in_tiles(groups, stack, layer, visible, tile=tile, start=start, stop=last.max() + 1)
         return jnp.where(real[:, None, :, None], out, 0).astype(q.dtype).reshape(queries.shape)
 
     padded = jnp.pad(q, ((0, 0), (0, blocks * block - time), (0, 0), (0, 0)))

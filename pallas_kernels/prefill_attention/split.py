@@ -1,4 +1,4 @@
-"""Causal attention of a few tokens on the tensor cores, with the context split over the GPU.
+"""Attention of a few tokens on the tensor cores, with the context split over the GPU.
 
 A job is some tokens of all the query heads that share a KV head, so a tile of the cache is read once for all of them.
 Each tile passes through the registers on its way to the tensor cores, which widens int8 and clears unused slots.
@@ -79,6 +79,8 @@ def prefill_attention(
     layer: Int32[Array, ""],
     offsets: Int32[Array, " batch"],
     counts: Int32[Array, " batch"],
+    *,
+    causal: bool,
 ) -> Float[Array, "batch time q_heads head_dim"]:
     (batch, time, q_heads, head_dim), kv_heads = q.shape, stack.keys.shape[2]
     jobs = _Jobs(batch, time, kv_heads, q_heads // kv_heads)
@@ -94,9 +96,9 @@ def prefill_attention(
         )
 
     shapes = Partial.shapes(jobs.count, splits, _QUERIES, head_dim)
-    rows = jnp.pad(q.reshape(batch, time, -1), ((0, 0), (0, -time % ROW_GROUP), (0, 0)))
+    rows = jnp.pad(q.reshape(batch, time, -1), ((0, 0), (0, copies.missing_rows(time)), (0, 0)))
     [parts] = plgpu.kernel(
-        functools.partial(_attend, jobs, splits),
+        functools.partial(_attend, jobs, splits, causal),
         out_type=[[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]],
         scratch_types=[next(filter(layouts.fit, (buffers(*ring) for ring in _RINGS)))],
         grid=(jobs.count * splits,),
@@ -110,6 +112,7 @@ def prefill_attention(
 def _attend(
     jobs: _Jobs,
     splits: int,
+    causal: bool,
     q_gmem: Ref,
     stack_gmem: KeyValues,
     layer_gmem: Ref,
@@ -130,9 +133,9 @@ def _attend(
         )
 
     cached = CachedHead(stack_gmem, layer_gmem[0], row, head)
-    own_slot = offsets_gmem[row] + run * jobs.tokens
-    real = jnp.clip(jnp.minimum(counts_gmem[row], jobs.time) - run * jobs.tokens, 0, jobs.tokens)
-    length = jnp.clip(own_slot + real, 0, stack_gmem.capacity) * jnp.minimum(real, 1)
+    own_slot, left = offsets_gmem[row] + run * jobs.tokens, jnp.minimum(counts_gmem[row], jobs.time) - run * jobs.tokens
+    real = jnp.clip(left, 0, jobs.tokens)
+    length = jnp.clip(own_slot + (real if causal else left), 0, stack_gmem.capacity) * jnp.minimum(real, 1)
     turns = share(lax.div(length + slots - 1, slots), split, splits)
 
     def first_slot(turn: Array) -> Array:
@@ -145,7 +148,8 @@ def _attend(
 
     def hide_future(scores: Array, first: Array) -> Array:
         token, slot = lax.rem(iota(scores.shape, 0), jobs.tokens), first + iota(scores.shape, 1)
-        return jnp.where((slot <= own_slot + token) & (slot < length) & (token < real), scores, -jnp.inf)
+        seen = (slot < length) & (token < real)
+        return jnp.where(seen & (slot <= own_slot + token) if causal else seen, scores, -jnp.inf)
 
     def add_tile(turn: Array, sums: Partial) -> Partial:
         stage, first = lax.rem(turn, stages), first_slot(turn)

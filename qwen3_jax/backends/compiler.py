@@ -38,19 +38,23 @@ def beside_launches(backend: Backend, *, runs_user_code: bool = False) -> dict[s
 
     Autotuning takes most of the time to compile, and holds up every launch meanwhile; with kernels there is little for
     it to gain. Rematerialization takes the pool for three, warns that it does not fit, and recomputes in vain.
-
-    With its loops inside one CUDA graph, a launch does not hold the host, which can then prepare the next. That takes
-    milliseconds, since each node of the graph is given the addresses of the new buffers.
     """
     if profile().platform != "gpu":
         return {}
-    graphs = {} if runs_user_code else _LOOPS_IN_GRAPHS
-    tuning = {} if backend.name == "xla" else {"xla_gpu_autotune_level": 0, **graphs}
-    return {"xla_disable_hlo_passes": "rematerialization", **tuning}
+    tuning = {} if backend.name == "xla" else {"xla_gpu_autotune_level": 0}
+    return {"xla_disable_hlo_passes": "rematerialization", **tuning, **loops_in_graphs(backend, runs_user_code)}
+
+
+def loops_in_graphs(backend: Backend, runs_user_code: bool) -> dict[str, Any]:
+    """With its loops inside one CUDA graph, a program neither waits for the host at a branch nor holds it.
+
+    A launch then takes milliseconds to prepare, since each node of the graph is given the addresses of the new buffers.
+    """
+    return _LOOPS_IN_GRAPHS if profile().platform == "gpu" and backend.name != "xla" and not runs_user_code else {}
 
 
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The result takes one more argument, `token_count`: how many go through the model at a time, in all rows together.
+    """The result also takes `token_count`, how many go through the model at a time in all rows, and any more options.
 
     JAX takes XLA's options only on an outermost `jit`, so under a user's own this one goes without.
     """
@@ -61,8 +65,8 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
             return jax.jit(function, compiler_options=for_xla or None, **options)
 
         @functools.wraps(function)
-        def run(*args: Any, token_count: int) -> Any:
-            return jitted(**options_for(token_count) if is_outermost() else {})(*args)
+        def run(*args: Any, token_count: int, **further: Any) -> Any:
+            return jitted(**options_for(token_count) | further if is_outermost() else {})(*args)
 
         return run
 

@@ -20,6 +20,7 @@ from qwen3_jax.engine.sequence import Sequence
 from qwen3_jax.engine.served_model import RowState, ServedModel
 from qwen3_jax.engine.shapes import DecodeShape, Shape, can_run
 from qwen3_jax.generation.speculation.rounds import Masks
+from qwen3_jax.model.decoder import has_edits
 
 AnyShape = TypeVar("AnyShape", bound=Shape)
 
@@ -152,7 +153,7 @@ def _prepare_decode(served: ServedModel, shape: Any, sequences: list[Sequence]) 
 def _model_compiler(served: ServedModel, shape: Shape, token_count: int) -> Callable[..., Any]:
     """Its programs take the leaves of `served.constants` first. It holds no weights, as it may outlast a call."""
     leaves, structure, mesh = abstract(served.constants[0]), served.constants[1], served.model.mesh
-    runs_user_code = bool(served.has_edits or getattr(shape, "logits_fn", None))
+    runs_user_code = bool(has_edits((served.model, served.draft)) or getattr(shape, "logits_fn", None))
     options = compiler.options_for(token_count) | compiler.beside_launches(shape.backend, runs_user_code=runs_user_code)
 
     def compile_one(function: Callable[..., Any], *arguments: Any, donated: list[int]) -> Any:

@@ -114,12 +114,6 @@ class ServedModel:
         return self._remembered("burst", lambda: burst_length(self.model))
 
     @property
-    def has_edits(self) -> bool:
-        """The model, or a smaller one that drafts for it."""
-        models = jax.tree.leaves((self.model, self.draft), is_leaf=lambda node: isinstance(node, Decoder))
-        return any(isinstance(model, Decoder) and model.edits for model in models)
-
-    @property
     def edits_by_row(self) -> bool:
         return self._remembered("edits by row", lambda: edits_by_row(self.model))
 

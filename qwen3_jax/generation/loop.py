@@ -30,6 +30,7 @@ from qwen3_jax.generation.speculation.rounds import Speculation, draft_counts, r
 from qwen3_jax.generation.state import State, first_state, ids_in_prompt, require_output_memory
 from qwen3_jax.generation.step import FOR_DRAFT, Stepped, free_slots, step, token_limit
 from qwen3_jax.model import Decoder, vocab_size
+from qwen3_jax.model.decoder import has_edits
 from qwen3_jax.model.hooks import Activations, checked_sites
 from qwen3_jax.sampling import Sampling, is_greedy, may_need_no_branch
 from qwen3_jax.sampling.filters import MOST_RANKED_ROWS
@@ -124,8 +125,10 @@ def advance(model: Decoder, run: Run, steps: int = 2**31 - 1) -> Run:
     """
     arguments = run.params, run.state, run.cache, run.prompt_end, np.bool_(run.starts_there), np.int32(steps)
     tokens = run.cache.batch * (run.speculation.width + 1 if run.speculation else 1)
+    # Bursts spare plain steps most of their waits for the host, but each round would have three.
+    graphs = compiler.loops_in_graphs(run.backend, has_edits((model, run.speculation))) if run.speculation else {}
     state, cache, drafting = _advance(
-        model, run.backend, run.burst, *arguments, run.speculation, run.drafting, token_count=tokens
+        model, run.backend, run.burst, *arguments, run.speculation, run.drafting, token_count=tokens, **graphs
     )
     return dataclasses.replace(run, state=state, cache=cache, drafting=drafting, starts_there=False)
 

@@ -339,3 +339,9 @@ def _logprobs(
     # The last token stays in, with a target that is dropped, so that round sizes stay round.
     found = over_logits(lambda x: model.unembed(x) / temperature, token_logprob, x, jnp.roll(tokens, -1, axis=1))
     return jnp.where(sequences.predicted, found[:, :-1], 0)
+
+
+def has_edits(tree: Any) -> bool:
+    """Whether any model in it has, such as a smaller one that drafts."""
+    models = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Decoder))
+    return any(isinstance(model, Decoder) and model.edits for model in models)

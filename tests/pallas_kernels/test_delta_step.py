@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.delta_step import DeltaWeights, delta_step
+from pallas_kernels.delta_step import DeltaWeights, Recurrent, delta_step, replay
 from tests.pallas_kernels import cards, support
 
 
@@ -71,6 +71,23 @@ def test_several_tokens_are_as_many_single_steps(wrap, heads, group, counts):
         )
     assert support.same_bits(got[0], past)
     assert support.relative_error(got[1], state) < support.ROUNDING["float32"]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "heads", "group", "counts"),
+    [
+        pytest.param(support.interpreted, 1, 1, [1, 2], marks=support.needs_mosaic),
+        pytest.param(jax.jit, 16, 3, [3, 0, 1], marks=pytest.mark.gpu),
+    ],
+)
+def test_a_replay_is_a_step_of_each_layer(wrap, heads, group, counts):
+    inputs, past, state, _, counts, weights = prompts(heads, group, counts, 3)
+    run = functools.partial(replay, operand_dtype="bfloat16", implementation="pallas")
+    got = wrap(run)(by_layer := np.stack([inputs, -inputs]), Recurrent(past, state), counts, weights)
+    for layer, own in enumerate(by_layer):
+        _, past, state = jax.jit(step("xla"))(own, past, state, layer, counts, weights)
+    assert support.same_bits(got.conv, past)
+    assert support.relative_error(got.state, state) < support.ROUNDING["float32"]
 
 
 def interpreted_without_wgmma(function):

@@ -99,6 +99,7 @@ CASES = ADAPTED | {
     "SmolLM2 down, 3 rows": Case(3, 576, 1536, "residual"),
     "SmolLM2 out, 20 rows": Case(20, 576, 576, "gain residual"),
     "SmolLM2 head, 13 rows": Case(13, 49152, 576, "gain", stacked=False),
+    "DSpark's Markov head, one row": Case(1, 151936, 256, "residual", x_dtype="bfloat16", stacked=False),
     "Qwen3.5 inputs, part of a last block": Case(8, 8224, 1024, "gain"),
     "every term, less than a block": Case(3, 24, 256, "gain bias gate residual", out_dtype="bfloat16"),
     "every term, 128 rows": Case(128, 1536, 576, "gain bias gate residual"),

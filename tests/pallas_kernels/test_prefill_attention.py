@@ -29,6 +29,7 @@ class Case:
     dtype: str = "bfloat16"
     int8: bool = False
     page_size: int | None = None
+    causal: bool = True
 
     def operands(self):
         """Everything that must not be used is NaN: padding, slots past the lengths, and the other layer."""
@@ -64,6 +65,9 @@ CASES = {
     "few, int8, on pages": Case(9, 384, (120, 3), (9, 8), q_heads=10, int8=True, page_size=192),
     "few, in several runs": Case(120, 1000, (850,), (100,), q_heads=6, head_dim=192, dtype="float16"),
     "few, in a large group": Case(4, 256, (200,), (3,), q_heads=24),
+    "few, fewer than a group of rows": Case(4, 1100, (1024, 3), (4, 2), q_heads=32, kv_heads=8),
+    "a draft's block": Case(7, 640, (500, 0, 61), (7, 7, 4), q_heads=32, kv_heads=8, page_size=64, causal=False),
+    "a long block, in several runs": Case(200, 512, (250, 0), (200, 70), q_heads=8, causal=False),
     "many, wide heads": Case(300, 704, (400, 0), (300, 17), q_heads=8, head_dim=256),
     "many, wide heads, on pages": Case(1024, 1536, (500,), (1000,), q_heads=24, kv_heads=4, head_dim=256, page_size=64),
     "many, heads of 192": Case(200, 264, (60,), (200,), head_dim=192, dtype="float16"),
@@ -75,11 +79,11 @@ def on_pages(case, operands):
     return q, paged(kv, case.page_size) if case.page_size else kv, *rest
 
 
-def attend(q, kv, offsets, counts, layer):
-    return prefill_attention(q, kv, offsets, counts, layer=layer, implementation="pallas")
+def attend(q, kv, offsets, counts, layer, causal=True):
+    return prefill_attention(q, kv, offsets, counts, layer=layer, causal=causal, implementation="pallas")
 
 
-def assert_is_attention(got, q, kv, offsets, counts, layer):
+def assert_is_attention(got, q, kv, offsets, counts, layer, causal=True):
     """Against the formula in NumPy's float32, a row at a time."""
     assert (got.shape, got.dtype) == (q.shape, q.dtype)
     got = np.asarray(got, np.float32)
@@ -92,7 +96,7 @@ def assert_is_attention(got, q, kv, offsets, counts, layer):
             continue
         k, v = (x[row, :, : offset + count].repeat(q.shape[2] // x.shape[1], axis=0) for x in (keys, values))
         scores = q[row, :count].astype(np.float32).swapaxes(0, 1) @ k.swapaxes(1, 2) * q.shape[3] ** -0.5
-        scores = np.where(np.tri(count, offset + count, offset, dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(count, offset + count, offset, dtype=bool) | (not causal), scores, -np.inf)
         weights = np.exp(scores - scores.max(axis=2, keepdims=True))
         want = (weights / weights.sum(axis=2, keepdims=True) @ v).swapaxes(0, 1)
         error = np.abs(got[row, :count] - want).max(axis=2) / np.abs(want).max(axis=2)
@@ -102,10 +106,10 @@ def assert_is_attention(got, q, kv, offsets, counts, layer):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_kernel_computes_attention_with_the_same_bits_each_time(name):
-    operands = CASES[name].operands()
-    run = functools.partial(jax.jit(attend), *jax.device_put(on_pages(CASES[name], operands)))
+    operands, causal = CASES[name].operands(), CASES[name].causal
+    run = functools.partial(jax.jit(attend, static_argnums=5), *jax.device_put(on_pages(CASES[name], operands)), causal)
     got = run()
-    assert_is_attention(got, *operands)
+    assert_is_attention(got, *operands, causal)
     for _ in range(5):
         np.testing.assert_array_equal(run(), got)
 
@@ -185,12 +189,13 @@ def interpreter(monkeypatch):
     [
         Case(256, 512, (200, 0), (250, 100), q_heads=2, kv_heads=1, head_dim=64, page_size=64),
         Case(8, 192, (124,), (7,), q_heads=2, kv_heads=1, head_dim=64, page_size=64),
+        Case(16, 192, (120,), (13,), q_heads=8, kv_heads=1, head_dim=64, causal=False),
     ],
-    ids=["many", "few"],
+    ids=["many", "few", "a block in two runs"],
 )
 def test_interpreted_kernel_computes_attention(interpreter, case):
     operands = case.operands()
-    assert_is_attention(attend(*on_pages(case, operands)), *operands)
+    assert_is_attention(attend(*on_pages(case, operands), case.causal), *operands, case.causal)
 
 
 @pytest.mark.parametrize(

@@ -51,14 +51,16 @@ def test_decode_attention(dtype):
 @pytest.mark.parametrize(
     ("dtype", "window", "keep_first"), [("float32", None, 0), ("int8", None, 0), ("float32", 20, 0), ("float32", 20, 3)]
 )
-def test_prefill_attention(dtype, window, keep_first):
+@pytest.mark.parametrize("causal", [True, False])
+def test_prefill_attention(dtype, window, keep_first, causal):
     offsets, counts, q = np.array([150, 131, 170]), np.array([150, 7, 0]), queries(150)
     kv, keys, values = filled_cache(dtype, offsets + counts)
     run = jax.jit(prefill_reference.prefill_attention, static_argnames="keep_first")
-    found = np.asarray(run(q, kv, 1, offsets, counts, window=window, keep_first=keep_first))
+    found = np.asarray(run(q, kv, 1, offsets, counts, window=window, keep_first=keep_first, causal=causal))
     for row, token in np.ndindex(q.shape[:2]):
         own = offsets[row] + token
-        slots = [s for s in range(own + 1) if token < counts[row] and (own - s < (window or 999) or s < keep_first)]
+        filled = range(own + 1 if causal else offsets[row] + counts[row]) if token < counts[row] else ()
+        slots = [s for s in filled if abs(own - s) < (window or 999) or s < keep_first]
         np.testing.assert_allclose(found[row, token], attend(q[row, token], keys[row], values[row], slots), atol=1e-5)
 
 

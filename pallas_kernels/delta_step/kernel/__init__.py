@@ -24,7 +24,7 @@ def delta_step(
     inputs: Array,
     past: Array,
     state: Array,
-    layer: Array,
+    layers: Array,
     counts: Array,
     places: Array | None,
     weights: DeltaWeights,
@@ -37,7 +37,8 @@ def delta_step(
     (batch, time, heads, _), (group, _, value_dim) = inputs.shape, state.shape[3:]
     if chunks_dtype is not None:
         inputs = jnp.pad(inputs, ((0, 0), (0, -time % CHUNK), (0, 0), (0, 0)))
-    tokens, rows = inputs.reshape(-1, *inputs.shape[2:]), DeltaRows.of(layer, counts, places, inputs.shape[1])
+    tokens = inputs.reshape(-1, *inputs.shape[2:])
+    rows = DeltaRows.of(layers.reshape(-1), counts, places, inputs.shape[1])
 
     def run(refs: tuple[Ref, ...]) -> None:
         out_ref, past_ref, state_ref = refs

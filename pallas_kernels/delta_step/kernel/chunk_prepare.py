@@ -35,7 +35,7 @@ class PrepareBuffers(NamedTuple):
 
 
 def prepare(tokens: Array, rows: DeltaRows, weights: DeltaWeights, past_ref: Ref, dtype: jnp.dtype) -> Chunks:
-    strengths, log_decays = _gates(tokens, rows, of_layer(weights, rows.layer[0]))
+    strengths, log_decays = _gates(tokens, rows, of_layer(weights, rows.layers[0]))
     chunks, heads, value_heads = len(tokens) // CHUNK, tokens.shape[1], len(log_decays)
     shapes = (
         (chunks * heads, 2 * CHUNK, DELTA_HEAD_DIM),

@@ -44,7 +44,7 @@ def _finish(
     def _() -> None:
         row, earlier = layouts.unravel(job, (rows_gmem.batch, rows_gmem.time))
         gates = tokens_gmem.at[job, :, pl.ds((2 + group) * DELTA_HEAD_DIM, group * DELTA_HEAD_DIM)]
-        gain, is_real = gain_gmem.at[rows_gmem.layer[0]], earlier < rows_gmem.counts[row]
+        gain, is_real = gain_gmem.at[rows_gmem.state_of(row)[0]], earlier < rows_gmem.counts[row]
         _gated_norm(mixed_gmem.at[job], gates, gain, eps, is_real, out_gmem.at[job])
 
     @pl.when(job >= tokens)

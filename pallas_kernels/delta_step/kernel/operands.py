@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from pallas_kernels.gpu.layouts import Ref
+from pallas_kernels.gpu.layouts import Ref, unravel
 
 
 @jax.tree_util.register_dataclass
@@ -15,7 +15,8 @@ from pallas_kernels.gpu.layouts import Ref
 class DeltaRows:
     """Their tokens lie end to end, each row's with its padding."""
 
-    layer: Int32[Array, " 1"]
+    layers: Int32[Array, " layers"]
+    """Each has as many of the rows, in turn. The chunks take only one."""
     counts: Int32[Array, " batch"]
     places: Int32[Array, " batch"] | None
     spans: Int32[Array, " batch"]
@@ -23,12 +24,12 @@ class DeltaRows:
     time: int = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(layer: Array, counts: Array, places: Array | None, time: int) -> "DeltaRows":
+    def of(layers: Array, counts: Array, places: Array | None, time: int) -> "DeltaRows":
         if places is None or time == 1:
-            return DeltaRows(layer[None], counts, places, counts, time)
+            return DeltaRows(layers, counts, places, counts, time)
         together = (places[:, None] == places) & (counts > 0)
         opens = (counts > 0) & ~jnp.tril(together, -1).any(1)
-        return DeltaRows(layer[None], counts, places, jnp.where(opens, (together * counts).sum(1), 0), time)
+        return DeltaRows(layers, counts, places, jnp.where(opens, (together * counts).sum(1), 0), time)
 
     @property
     def batch(self) -> int:
@@ -36,7 +37,9 @@ class DeltaRows:
 
     def state_of(self, row: Array) -> tuple[Array, Array]:
         """Its index in the stacks."""
-        return self.layer[0], row if self.places is None else self.places[row]
+        layers = self.layers.shape[0]
+        turn, row = unravel(row, (layers, self.batch // layers)) if layers > 1 else (0, row)
+        return self.layers[turn], row if self.places is None else self.places[row]
 
 
 class Chunks(NamedTuple):

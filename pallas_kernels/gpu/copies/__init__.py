@@ -12,6 +12,7 @@ from pallas_kernels.gpu import card
 from pallas_kernels.gpu.copies import threads, tma
 from pallas_kernels.gpu.copies.copy import Copy
 from pallas_kernels.gpu.layouts import Ref
+from pallas_kernels.gpu.tiles import ROW_GROUP
 
 
 def fetch(copy: Copy, landed: Ref, *, zeros: bool = True) -> None:
@@ -41,6 +42,11 @@ def commit() -> None:
     """Follows stores to shared memory that the tensor cores read, or that a later copy overwrites."""
     if card.current().has_tma:
         plgpu.commit_smem()
+
+
+def missing_rows(rows: int) -> int:
+    """To pad an operand with. The copy engine fills up its only group of rows, but not the last of several."""
+    return -rows % ROW_GROUP if rows > ROW_GROUP else 0
 
 
 def padded(count: int, dtype: DTypeLike) -> int:

@@ -84,7 +84,8 @@ class Unwidened(NamedTuple):
         size = math.gcd(own, cut.group_size, _MOST_PIECE_CHANNELS)
         for start in range(0, own, size):
             scaling = _spread(tile.scaling(feature, part * own + start, by_feature), rows, self._sums)
-            sums = word.scaled(*self._dots(levels, x, start, size, cut), scaling, onto=sums)
+            products, x_sums = self._dots(levels, x, start, size, cut)
+            sums = word.scaled(products, x_sums, scaling, onto=sums)
         return sums
 
     def totals(self, sums: jax.Array, matrices: Sequence[pl.Slice], parts_smem: Ref) -> list[jax.Array]:
@@ -188,7 +189,7 @@ def add_widened(matrices: Sequence[pl.Slice], sums: Sequence[Sum], tile: Quantiz
 
 def _weights(tile: QuantizedTile, features: pl.Slice, start: int, channels: int, dtype: DTypeLike) -> jax.Array:
     size, stored = math.gcd(channels, tile.cut.group_size), functools.partial(tile.stored, features, start, channels)
-    each = features.start + plgpu.broadcasted_iota(jnp.int32, (features.size,), 0, layout=_BY_FEATURE)
+    each = features.start + plgpu.broadcasted_iota(jnp.int32, (int(features.size),), 0, layout=_BY_FEATURE)
     groups = [tile.scaling(each, first, _BY_FEATURE) for first in range(start, start + channels, size)]
     if tile.cut.packing == 2:
         weights = _of_nibbles(stored(_BY_QUAD), groups, tile.cut.fp4)

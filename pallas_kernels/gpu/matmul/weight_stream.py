@@ -115,7 +115,7 @@ class WeightStream(NamedTuple):
             unit = widened_unit(self._cut, self.x_smem.dtype)
             return [each.total() * (1 / unit) for each in self._each_tile(add, list(sums))]
 
-        return tensor_cores.accumulate(add_all, *[(each.size, rows) for each in features])
+        return tensor_cores.accumulate(add_all, *[(int(each.size), rows) for each in features])
 
     def _add_weights(self, sums: Sequence[Sum], tile: Ref, x_smem: Ref) -> list[Sum]:
         sums = [s.plus(tile.at[own], x_smem, transposed=True) for s, own in zip(sums, self._features, strict=True)]

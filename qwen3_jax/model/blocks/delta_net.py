@@ -3,13 +3,11 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.common.operands import of_layer
 from pallas_kernels.common.recurrent import DeltaWeights, Recurrent
-from pallas_kernels.delta_step import delta_step, reference
+from pallas_kernels.delta_step import delta_step, reference, replay
 from qwen3_jax.cache.recurrent import empty_recurrent
 from qwen3_jax.config import ModelConfig
 from qwen3_jax.model.blocks.block import BlockInputs, Residual
@@ -44,9 +42,20 @@ class GatedDeltaNet(nnx.Module):
             if layer is None:  # The operation has one index for the state and for these small weights.
                 layers = len(cache.state)
                 weights = jax.tree.map(lambda part: jnp.broadcast_to(part, (layers, *part.shape)), weights)
-            mixed, cache = self._step(
-                heads, cache, inputs.layer.cache, context.counts, weights, compute, self.out.input_dtype(context)
+            mixed, conv, state = delta_step(
+                heads,
+                cache.conv,
+                cache.state,
+                inputs.layer.cache,
+                context.counts,
+                weights,
+                eps=self.norm.eps,
+                places=cache.places,
+                operand_dtype=compute.dtype,
+                out_dtype=self.out.input_dtype(context),
+                implementation=compute.implementation,
             )
+            cache = Recurrent(conv, state, cache.places)
         return self.out(mixed.reshape(batch, time, -1), layer, compute, residual=inputs.residual), cache
 
     def replay(
@@ -57,12 +66,8 @@ class GatedDeltaNet(nnx.Module):
         compute: Compute,
     ) -> Recurrent:
         """The state after each row's first `counts` tokens of the step that recorded these. It reads no matrix."""
-        weights, compute = self.weights, compute.outside_shard_map()
-
-        def run_layer(layer: Array, cache: Recurrent) -> Recurrent:
-            return self._step(recorded[layer], cache, layer, counts, weights, compute)[1]
-
-        return lax.fori_loop(0, len(recorded), run_layer, before)
+        how: dict = {"operand_dtype": compute.dtype, "implementation": compute.outside_shard_map().implementation}
+        return replay(recorded, before, counts, self.weights, **how)
 
     @property
     def weights(self) -> DeltaWeights:
@@ -71,28 +76,3 @@ class GatedDeltaNet(nnx.Module):
         by_head = (*log_rate.shape[:-1], log_rate.shape[-1] // self.shape.group_size, -1)
         taps = conv.reshape(*by_head, self.shape.conv_width).mT
         return DeltaWeights(taps, jnp.exp(log_rate).reshape(by_head), step_bias.reshape(by_head), self.norm.scale)
-
-    def _step(
-        self,
-        heads: Array,
-        cache: Recurrent,
-        layer: Array,
-        counts: Array,
-        weights: DeltaWeights,
-        compute: Compute,
-        out_dtype: DTypeLike = jnp.float32,
-    ) -> tuple[Array, Recurrent]:
-        mixed, conv, state = delta_step(
-            heads,
-            cache.conv,
-            cache.state,
-            layer,
-            counts,
-            weights,
-            eps=self.norm.eps,
-            places=cache.places,
-            operand_dtype=compute.dtype,
-            out_dtype=out_dtype,
-            implementation=compute.implementation,
-        )
-        return mixed, Recurrent(conv, state, cache.places)

@@ -4,6 +4,7 @@ Their keys and values of the text so far come from the target's residual stream,
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -12,8 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int32
 
-from pallas_kernels import KeyValues, decode_attention, write_kv
-from pallas_kernels.common.online_softmax import attend_in_tiles
+from pallas_kernels import KeyValues, prefill_attention, write_kv
 from qwen3_jax.backends import Backend
 from qwen3_jax.cache import Cache
 from qwen3_jax.config import ModelConfig
@@ -27,8 +27,6 @@ from qwen3_jax.model.context import Compute, Context, Index
 from qwen3_jax.model.decoder import Decoder
 from qwen3_jax.model.layer import Layer
 from qwen3_jax.model.parameters.paths import Params, layer_shapes, nested
-
-_MASKED_TILE = 1024
 
 
 @jax.tree_util.register_dataclass
@@ -144,28 +142,14 @@ class BlockAttention(Attention):
         layer, context = inputs.layer.mixer, inputs.context
         assert kv is not None
         q, kv = self.write(qkv, kv, layer, context)
-        (batch, time, _, head_dim), group = q.shape, self.config.group_size
-        by_head = q.reshape(batch, time, -1, group, head_dim).swapaxes(1, 2)
-        ends, window = jnp.minimum(context.position.lengths, kv.capacity), self.sliding_window(layer)
-        is_causal = (jnp.int32(self.causal_layers) == layer).any()
+        options: dict = {"layer": layer, "implementation": context.compute.implementation}
+        attend = functools.partial(prefill_attention, q, kv, context.position.slots, context.counts, **options)
 
         def unmasked() -> Array:
-            """All see the same slots, as the heads of a single token do."""
-            options: dict = {"layer": layer, "implementation": context.compute.implementation}
-            return decode_attention(by_head.reshape(batch, -1, head_dim), kv, ends, **options).reshape(by_head.shape)
+            return attend(causal=False)
 
         def masked() -> Array:
-            own = jnp.repeat(context.token_positions, group, axis=1)[..., None]
-            behind = kv.capacity + time if window is None else window
-            ahead = jnp.where(is_causal, 1, behind)
-
-            def seen(slots: Array) -> Array:
-                return (slots < ends[:, None, None]) & (own - slots < behind) & (slots - own < ahead)
-
-            queries, first = by_head.reshape(batch, -1, time * group, head_dim), own.min() - behind
-            out = attend_in_tiles(queries, kv, layer, seen, tile=_MASKED_TILE, start=first, stop=ends.max())
-            return out.reshape(by_head.shape).astype(q.dtype)
+            return attend(window=self.sliding_window(layer), causal=(jnp.int32(self.causal_layers) == layer).any())
 
         has_mask = [bool(size) or index in self.causal_layers for index, size in enumerate(self.config.layer_windows)]
-        out = lax.cond(jnp.array(has_mask)[layer], masked, unmasked) if any(has_mask) else unmasked()
-        return out.swapaxes(1, 2).reshape(q.shape), kv
+        return lax.cond(jnp.array(has_mask)[layer], masked, unmasked) if any(has_mask) else unmasked(), kv
