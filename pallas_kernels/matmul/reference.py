@@ -13,7 +13,11 @@ from pallas_kernels.common.operands import of_layer
 def normalize(x: Float[Array, "*tokens in"], gain: Float[Array, " in"], eps: float) -> Float[Array, "*tokens in"]:
     """RMSNorm, in float32."""
     x = x.astype(jnp.float32)
-    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain.astype(jnp.float32)
+    return x * _inverse_rms(x, eps) * gain.astype(jnp.float32)
+
+
+def _inverse_rms(x: Float[Array, "*tokens in"], eps: float) -> Float[Array, "*tokens 1"]:
+    return lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
 def project(
@@ -31,8 +35,12 @@ def project(
     out_dtype: jnp.dtype,
 ) -> Float[Array, "batch out"]:
     weights, gain, bias, gate, (update, gate_update) = of_layer((weights, gain, bias, gate, updates), layer)
-    x = (x if gain is None else normalize(x, gain, eps)).astype(operand_dtype)
-    out, gated = _adapted(x, weights, update), None if gate is None else _adapted(x, gate, gate_update)
+    if gain is not None and gate is None and weights.shape[0] == 1:  # In this order, both sums share a launch.
+        x = x.astype(jnp.float32)
+        out, gated = _adapted(x * gain.astype(jnp.float32), weights, update) * _inverse_rms(x, eps), None
+    else:
+        x = (x if gain is None else normalize(x, gain, eps)).astype(operand_dtype)
+        out, gated = _adapted(x, weights, update), None if gate is None else _adapted(x, gate, gate_update)
     return finish(out, gated, bias=bias, residual=residual).astype(out_dtype)
 
 

@@ -27,6 +27,7 @@ _MOST_PASSED_OVER = 8
 _MOST_LOCKSTEPS = 8
 """At a time, as each may need a program of its own."""
 _LIKELY_NEW_TOKENS = 1024
+_HELD_TOKENS, _HELD_SHARE = 512, 0.4
 
 
 class Storage(Protocol):
@@ -122,8 +123,7 @@ class Scheduler:
         whole = 0 if sequence.served.window else min(hit.tokens // PAGE_SIZE, len(hit.pages))
         shared, copied = hit.pages[:whole], hit.pages[whole : pages_for(hit.tokens)]
         needed = sequence.served.pages_for(len(sequence.tokens)) - len(shared)
-        # A page to spare for each other row keeps a sequence from being preempted as soon as it has started.
-        spare = sum(not _together(sequence, other) for other in self.running)
+        spare = self._spare_pages([other for other in self.running if not _together(sequence, other)])
         self.pages.share(shared)
         if (room := self._find_room(sequence, needed + spare)) is not Room.FOUND:
             self.pages.free(shared)
@@ -220,6 +220,12 @@ class Scheduler:
         for lockstep in filter(None, (sequence.lockstep for sequence in gone)):
             lockstep.unfinished -= 1
         return list(gone)
+
+    def _spare_pages(self, running: list[Sequence]) -> int:
+        """That a sequence must leave them to grow into, or it would soon be preempted. They may end long before their
+        limits, so beyond a page for each, only a share of the pool is held for those."""
+        asked = sum(pages_for(min(each.remaining, _HELD_TOKENS)) for each in running if not each.limit_is_default)
+        return max(len(running), min(asked, int(_HELD_SHARE * self.pages.total)))
 
     def _shared_rows(self) -> collections.Counter[Hashable]:
         """By call. Sequences in lockstep have a batch of their own."""
