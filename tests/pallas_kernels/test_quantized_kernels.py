@@ -118,7 +118,7 @@ def test_one_token(name):
             CASES, [8, 16, 3, 128, 40, 2, 32, 24, 8, 64, 16, 8, 72, 8, 100, 5, 16, 8, 40, 8, 200, 3, 8, 16], strict=True
         ),
         *[("8B gate and up", 1024), ("8B down", 500), ("5 groups", 130), ("groups of 96", 24), ("int8 head", 256)],
-        *[("FP8", 192), *((name, 32) for name in EXTREMES)],
+        *[("9 groups of 64", 16), ("groups of 96", 8), ("FP8", 192), *((name, 32) for name in EXTREMES)],
     ],
 )
 def test_several_tokens(name, tokens):
