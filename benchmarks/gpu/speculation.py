@@ -27,7 +27,7 @@ from qwen3_jax.generation.speculation.draft import Text
 from qwen3_jax.generation.speculation.draft_length import Costs
 from qwen3_jax.generation.speculation.kinds.lookup import LookupDraft
 
-CONTEXT, LEAD_IN, ROUNDS, TOKENS = 1024, 8, 64, 1000
+CONTEXT, LEAD_IN, ROUNDS, TOKENS = 1024, 8, 128, 1000
 WIDTHS = {"plain": None, "lookup": 8, "small": 4, "dflash": 15, "dspark": 7, "mtp": 3}
 DSPARK_TOKENS_PER_ROUND = 3.7
 """As published for the 8B on MT-Bench."""
@@ -97,14 +97,20 @@ def _timer(model: qj.Decoder, draft: Any, width: int | None, never_right: bool) 
             speculation = dataclasses.replace(speculation, costs=_FREE if forced else speculation.costs, **changes)
         return dataclasses.replace(run, speculation=speculation)
 
-    def some_rounds() -> tuple[float, np.ndarray]:
+    def launch(steps: int) -> tuple[float, float, np.ndarray]:
+        """Its seconds and its rounds, and all tokens so far."""
         run = loop.advance(model, start(forced=True), LEAD_IN)
         before, started = jax.device_get(run.output), time.perf_counter()
-        after = jax.device_get(loop.advance(model, run, ROUNDS).output)
+        after = jax.device_get(loop.advance(model, run, steps).output)
         seconds = time.perf_counter() - started
-        count = (after.drafted_tokens - before.drafted_tokens)[0] / width if width else ROUNDS
-        assert count == int(count) > ROUNDS / 2
-        return 1e3 * seconds / count, after.tokens[:, : after.lengths[0]]
+        count = (after.drafted_tokens - before.drafted_tokens)[0] / width if width else steps
+        return seconds, count, after.tokens[:, : after.lengths[0]]
+
+    def some_rounds() -> tuple[float, np.ndarray]:
+        """What more rounds add to a launch, as for a step."""
+        (short, few, _), (long, many, tokens) = launch(LEAD_IN), launch(LEAD_IN + ROUNDS)
+        assert many - few == int(many - few) > ROUNDS / 2
+        return 1e3 * (long - short) / (many - few), tokens
 
     def many_tokens() -> Figures:
         """From the prompt on, since a draft has to read that too."""

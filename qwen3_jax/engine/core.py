@@ -39,14 +39,16 @@ class EngineCore:
         if self.runner.fault and not self._in_flight:
             self._recover([*self.scheduler.running], self.runner.fault)
         for sequence in [sequence for sequence in self.scheduler.running if sequence.must_leave]:
-            if not self._is_in_flight([sequence]):
+            if not any(sequence in launch.sequences for launch in self._in_flight):
                 self._finish(sequence)
         self._start_sequences()
         self._resume_paused()
         progressed = any(map(self._launch, self._groups()))
-        if len(self._in_flight) > (1 if progressed else 0):
+        if not progressed and self._in_flight:
             self._read_oldest()
             return True
+        while len(self._in_flight) > 1 and not self._awaits_next_batch:
+            self._read_oldest()
         return progressed
 
     def remove_waiting(self, cancelled: list[Sequence]) -> None:
@@ -59,6 +61,12 @@ class EngineCore:
         self._drain()
         self.runner = Runner(self.sizes)
         self.scheduler.reset(self.runner)
+
+    @property
+    def _awaits_next_batch(self) -> bool:
+        """Whether only some decoding and then a prefill are in flight. The prefill alone is often too short to cover
+        the time that the host takes to prepare the batch after it."""
+        return [bool(launch.steps) for launch in self._in_flight] == [True, False]
 
     def _start_sequences(self) -> None:
         if self.scheduler.fairness_victim():
@@ -160,22 +168,25 @@ class EngineCore:
             return False
         shape, sequences = found
 
+        ahead, giver = self._steps_in_flight(), None
         if not (batch and batch.can_go_on(shape, sequences)):
-            # A new batch is made from what the host knows.
-            if self._is_in_flight([*sequences, *(batch.sequences if batch else ())], decoding=True):
-                return False
+            if unread := ahead.keys() & {*sequences, *(batch.sequences if batch else ())}:
+                if not (batch and batch.can_hand_over(shape, unread)):
+                    return False
+                giver = batch
             batch = None
-        ahead = sum(launch.most_tokens for launch in self._in_flight if sequences[0] in launch.sequences)
-        if all(sequence.remaining <= ahead for sequence in sequences):
+        if all(sequence.remaining <= ahead[sequence] for sequence in sequences):
             return False
 
         steps = min(self._pacing.steps(shape, sequences, ahead, self.scheduler), shape.most_steps - shape.draft_width)
         if sequences[0].lockstep:  # No row may run on while another pauses.
-            steps = min([steps, *(each.pause_at - each.generated - ahead for each in sequences if each.pause_at)])
+            steps = min([steps, *(each.pause_at - each.generated - ahead[each] for each in sequences if each.pause_at)])
             if steps <= 0:
                 return False
         for sequence in sequences:
-            if (room := self.scheduler.reserve(sequence, ahead + steps + shape.draft_width)) is not Room.FOUND:
+            if (
+                room := self.scheduler.reserve(sequence, ahead[sequence] + steps + shape.draft_width)
+            ) is not Room.FOUND:
                 return room is Room.NONE and (self._drain() or self._make_room(sequence))
         if self.runner.pool_pages != shape.pool_pages:  # It has grown, and needs other programs.
             return True
@@ -183,7 +194,7 @@ class EngineCore:
         programs = program_for(served, shape, sequences).result()
         if batch is None:
             in_rows = _in_rows(shape, sequences, self.runner.batches.get(group))
-            batch = self.runner.new_batch(group, shape, programs, in_rows)
+            batch = self.runner.new_batch(group, shape, programs, in_rows, giver)
         self._queue(sequences[0], self.runner.decode(batch, shape, programs, steps))
         return True
 
@@ -221,9 +232,12 @@ class EngineCore:
         self._last_was_prefill.pop(member.group, None)
         self._last_was_prefill[member.group] = not launch.steps
 
-    def _is_in_flight(self, sequences: ByRow, *, decoding: bool = False) -> bool:
-        launches = (launch for launch in self._in_flight if launch.steps or not decoding)
-        return any({*launch.sequences} & {*sequences} - {None} for launch in launches)
+    def _steps_in_flight(self) -> collections.Counter[Sequence]:
+        """The most tokens that each sequence may have on the device, and the host has not read."""
+        ahead = collections.Counter[Sequence]()
+        for launch in self._in_flight:
+            ahead.update(dict.fromkeys(filter(None, launch.sequences) if launch.steps else (), launch.most_tokens))
+        return ahead
 
     def _drain(self) -> bool:
         """Says whether there was anything to read."""

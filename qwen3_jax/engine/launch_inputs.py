@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from pallas_kernels.common.device import Profile
 from qwen3_jax.cache.pool import PAGE_SIZE
 from qwen3_jax.engine import programs
 from qwen3_jax.engine.sequence import Sequence
@@ -24,6 +25,7 @@ from qwen3_jax.sampling.penalties import IN_OUTPUT, IN_PROMPT, has_penalty
 ByRow = list[Sequence | None]
 
 HISTORY_ENTRIES = 2**14
+_MOST_ROWS = Profile.batch_sizes[-1]
 _IDLE = SamplingParams(max_new_tokens=0)
 
 
@@ -59,13 +61,18 @@ def prompt_tokens(shape: PrefillShape, chunks: list[Chunk | None]) -> tuple[np.n
 
 
 def row_columns(shape: DecodeShape, sequences: ByRow) -> np.ndarray:
-    """The first four fields of `Rows`."""
-    idle = 0, 0, 0, FinishReason.LENGTH
-    rows = [
-        (each.tokens[-1], each.generated, each.computed, FinishReason.RUNNING) if each else idle
-        for each in _padded(shape, sequences)
-    ]
-    return np.array(rows, np.int32).T.copy()
+    columns = np.zeros((4, max(shape.rows, _MOST_ROWS)), np.int32)
+    columns[3] = FinishReason.LENGTH
+    for row, each in enumerate(sequences):
+        if each:
+            columns[:, row] = each.tokens[-1], each.generated, each.computed, FinishReason.RUNNING
+    return columns
+
+
+def next_rows(shape: DecodeShape, before: ByRow, after: ByRow) -> np.ndarray:
+    """The row that each of a batch's sequences has in the next, as `hand_over` takes them."""
+    rows = {sequence: row for row, sequence in enumerate(after) if sequence}
+    return np.int32([rows.get(each, _MOST_ROWS) if each else _MOST_ROWS for each in _padded(shape, before)])
 
 
 def texts(served: ServedModel, shape: DecodeShape, sequences: ByRow) -> np.ndarray | None:

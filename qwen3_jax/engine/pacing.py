@@ -1,6 +1,7 @@
 """How long a launch runs. A long one wastes less between launches, and a short one lets a new prompt start sooner."""
 
 import time
+from collections import Counter
 
 import jax
 
@@ -30,9 +31,11 @@ class Pacing:
         is_watched = any((each.streaming or self.serving) and each.generated for each in running)
         return sizes.chunks[: 2 if is_watched else None]
 
-    def steps(self, shape: DecodeShape, sequences: list[Sequence], ahead: int, scheduler: Scheduler) -> int:
-        """`ahead` are the steps of these sequences that are in flight."""
-        new = [sequence for sequence in sequences if not (sequence.generated or ahead)]
+    def steps(
+        self, shape: DecodeShape, sequences: list[Sequence], ahead: Counter[Sequence], scheduler: Scheduler
+    ) -> int:
+        """`ahead` are each sequence's steps that are in flight. Some sequence must have more to come."""
+        new = [sequence for sequence in sequences if not (sequence.generated or ahead[sequence])]
         if len(new) == len(sequences) or any(sequence.streaming for sequence in new):
             return 1
         if jax.process_count() > 1:  # Hosts must launch the same programs, so no clock may decide.
@@ -42,7 +45,7 @@ class Pacing:
             seconds = max(_SECONDS_WHEN_SHARED, _SECONDS_PER_STREAM * streams)
         steps = round(seconds / self._step_seconds.get(_kind(shape), seconds))
         if scheduler.waiting:
-            remaining = sorted(sequence.remaining - ahead for sequence in sequences)
+            remaining = sorted(left for sequence in sequences if (left := sequence.remaining - ahead[sequence]) > 0)
             steps = min(steps, remaining[int(len(remaining) * _FREED_SHARE)] + shape.burst - 1)
         return max(steps - steps % shape.burst or steps, 1)  # Whole bursts are the fastest.
 

@@ -33,6 +33,7 @@ class StatePrograms(NamedTuple):
 
 class DecodePrograms(NamedTuple):
     first_rows: Callable[..., Any]
+    hand_over: Callable[..., Any]
     count_tokens: Callable[..., Any]
     states: StatePrograms | None
     catch_up: Callable[..., Any] | None
@@ -108,8 +109,9 @@ def _prepare_decode(served: ServedModel, shape: Any, sequences: list[Sequence]) 
         launch_inputs.row_columns(shape, []),
         launch_inputs.texts(served, shape, []),
         launch_inputs.acceptance(shape, []),
+        launch_inputs.next_rows(shape, [], []),
     )
-    columns, texts, acceptance = abstract(served.place(by_row))
+    columns, texts, acceptance, places = abstract(served.place(by_row))
 
     def without_model(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         program = functools.partial(sharding.run_sharded, mesh, function)
@@ -137,15 +139,17 @@ def _prepare_decode(served: ServedModel, shape: Any, sequences: list[Sequence]) 
     def compile_all() -> DecodePrograms:
         states = for_states() if state else None
         arguments = columns, states.empty.out_info if states else RowState(None), texts, acceptance
-        first_rows = without_model(functools.partial(programs.first_rows, config, draft), *arguments, donate_argnums=1)
+        of_columns = functools.partial(programs.first_rows, config, draft, shape.rows)
+        first_rows = without_model(of_columns, *arguments, donate_argnums=1)
         rows = first_rows.out_info
+        hand_over = without_model(programs.hand_over, rows[:4], places, columns)
         if shape.grammar:
             step = with_grammars(rows)
         else:
             step = with_model(programs.decode, pool, rows, adapters, params, number, donated=[1, 2])
         count_tokens = without_model(programs.count_tokens, rows.history, entries, donate_argnums=0)
         catch_up = with_model(programs.catch_up, pool, rows, donated=[1, 2]) if pool.draft else None
-        return DecodePrograms(first_rows, count_tokens, states, catch_up, step)
+        return DecodePrograms(first_rows, hand_over, count_tokens, states, catch_up, step)
 
     return compile_all
 

@@ -29,6 +29,8 @@ from qwen3_jax.sampling.penalties import History
 
 Adapters = Bool[Array, "batch adapters"] | None
 """Which of the named adapters each row has."""
+Columns = Int32[Array, "4 most_rows"]
+"""The first four fields of `Rows`, as wide for any batch, so that one program can write them for all others."""
 
 
 class Rows(NamedTuple):
@@ -75,18 +77,25 @@ def prefill(
 def first_rows(
     config: ModelConfig,
     draft: Draft | None,
-    columns: Int32[Array, "4 batch"],
+    batch: int,
+    columns: Columns,
     state: RowState,
     texts: Int32[Array, "batch capacity"] | None,
     acceptance: Acceptance,
 ) -> Rows:
     """`draft` needs no weights."""
-    (token, _, lengths, _), drafting = columns, None
+    columns, drafting = columns[:, :batch], None
+    token, _, lengths, _ = columns
     if draft:
         text, draft_cache = Text(texts, lengths + 1, token), DraftCache(None, state.draft)
         drafting = Drafting.first(draft, config.hidden_size, text, acceptance, draft_cache)
     history = jnp.zeros((len(token), config.vocab_size), jnp.int32)
     return Rows(*columns, history, state.recurrent, drafting)  # type: ignore[call-arg]
+
+
+def hand_over(own: tuple[Array, ...], places: Int32[Array, " batch"], columns: Columns) -> Columns:
+    """Writes a batch's rows into the next one's `columns`, but for those whose places lie past the end."""
+    return columns.at[:, places].set(jnp.stack(own), mode="drop")
 
 
 def empty_states(state: RowState, rows: int) -> RowState:

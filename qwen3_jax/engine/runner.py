@@ -17,7 +17,7 @@ import numpy as np
 from pallas_kernels import KeyValues
 from qwen3_jax.cache import pool
 from qwen3_jax.engine import launch_inputs
-from qwen3_jax.engine.grammars.launch import GrammarLaunch, LastOutcome
+from qwen3_jax.engine.grammars.launch import GrammarLaunch, GrammarState
 from qwen3_jax.engine.launch_inputs import ByRow, Chunk
 from qwen3_jax.engine.program_cache import DecodePrograms, program_for
 from qwen3_jax.engine.programs import Rows
@@ -29,21 +29,22 @@ from qwen3_jax.engine.threads import Workers
 from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.sampling_params import SamplingBatch
 from qwen3_jax.generation.speculation.draft_length import Acceptance
+from qwen3_jax.sampling.penalties import has_penalty
 
 Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(eq=False)
 class Batch:
-    """Sequences that decode together. Their rows stay on the device until another joins, or fewer will do."""
+    """Sequences that decode together, until another joins or fewer rows will do. Their rows stay on the device."""
 
     shape: DecodeShape
     programs: DecodePrograms
     sequences: ByRow
     params: SamplingBatch
+    grammars: GrammarState
     rows: Rows = dataclasses.field(init=False)
-    """Only the device's thread touches it, and the next."""
-    last_outcome: LastOutcome = dataclasses.field(default_factory=LastOutcome)
+    """Only the device's thread touches it, and `grammars`."""
     catch_up: Callable[[], None] | None = None
     """Has the draft read what the last launch may have left of its backlog."""
 
@@ -55,6 +56,15 @@ class Batch:
         """A `logits_fn` is shown each row's whole text, which only the host has. A draft may hold rows of text."""
         fits = shape.rows == self.shape.rows and (not shape.draft or shape.row_pages == self.shape.row_pages)
         return fits and not shape.logits_fn and {*sequences} == {*self.members}
+
+    def can_hand_over(self, shape: DecodeShape, unread: Collection[Sequence]) -> bool:
+        """Whether a batch of this shape can take its rows, although the host has not read these sequences' last tokens.
+
+        Grammars, drafts and penalties start from the host's text, and sequences in lockstep may be about to pause.
+        """
+        if any(each.grammar or each.draft for each in (shape, self.shape)) or not {*unread} <= {*self.sequences}:
+            return False
+        return not any(sequence.lockstep or has_penalty(sequence.params.sampling) for sequence in unread)
 
 
 class Launch(NamedTuple):
@@ -106,16 +116,20 @@ class Runner:
 
         return Launch(shape, sequences, 0, self._submit(run), time.perf_counter())
 
-    def new_batch(self, group: Hashable, shape: DecodeShape, programs: DecodePrograms, sequences: ByRow) -> Batch:
-        """No launch of the group, or with any of these, may be in flight."""
+    def new_batch(
+        self, group: Hashable, shape: DecodeShape, programs: DecodePrograms, sequences: ByRow, giver: Batch | None
+    ) -> Batch:
+        """No launch of the group, or with any of these, may be in flight, unless the `giver` hands its rows over."""
         served, old = _served(sequences), self.batches.get(group)
+        places = giver and served.place(launch_inputs.next_rows(giver.shape, giver.sequences, sequences))
         if old and not (programs.states and old.shape.rows == shape.rows):
             old = None
         # The batch takes over the states of one of its size, in which those that stay in their rows are not moved.
         staying = {new for new, before in zip(sequences, old.sequences if old else (), strict=False) if new is before}
         for other in [key for key, batch in self.batches.items() if key == group or {*batch.members} & {*sequences}]:
             self.dissolve(other, staying)
-        batch = self.batches[group] = Batch(shape, programs, sequences, launch_inputs.params(served, shape, sequences))
+        params = launch_inputs.params(served, shape, sequences)
+        batch = self.batches[group] = Batch(shape, programs, sequences, params, GrammarState(served, shape))
         columns, texts = served.place(
             (launch_inputs.row_columns(shape, sequences), launch_inputs.texts(served, shape, sequences))
         )
@@ -129,12 +143,13 @@ class Runner:
             sequence.advance_matcher()  # The old batch's last outcome goes with it.
 
         def run() -> None:
+            first = giver.programs.hand_over(giver.rows[:4], places, columns) if giver else columns
             states = RowState(None)
             if programs.states:
                 states = old.rows.states if old else programs.states.empty(served.empty_state)
                 for row, state in zip(rows, _results(own_states), strict=True):
                     states = programs.states.with_row(states, row, state)
-            batch.rows = programs.first_rows(columns, states, texts, launch_inputs.acceptance(shape, members))
+            batch.rows = programs.first_rows(first, states, texts, launch_inputs.acceptance(shape, members))
             for some in entries:
                 batch.rows = batch.rows._replace(history=programs.count_tokens(batch.rows.history, some))
 
@@ -162,7 +177,7 @@ class Runner:
         def run_with_grammars() -> Output:
             assert empty
             constrained = {row: each for row, each in enumerate(sequences) if each and each.matcher}
-            carried = self._pool.with_table(table), batch.rows, empty, batch.last_outcome
+            carried = self._pool.with_table(table), batch.rows, empty, batch.grammars
             launch = GrammarLaunch(shape, programs.step, constants, adapters, batch.params, constrained, *carried)
             launch.run(steps)
             self._pool, batch.rows = launch.pool, launch.rows

@@ -145,6 +145,25 @@ def test_the_next_launch_is_queued_before_the_last_is_read_and_rows_stay_on_the_
     assert (in_flight, len(batches)) == ([2] * 9 + [1], 1)
 
 
+@pytest.mark.parametrize(("penalty", "is_handed_over"), [(1, True), (1.5, False)])
+def test_rows_go_on_decoding_while_others_join_and_leave(toy_folder, monkeypatch, penalty, is_handed_over):
+    new_batch, sizes = Runner.new_batch, set()
+
+    def noting(runner, group, shape, programs, sequences, giver):
+        sizes.update([(giver.shape.rows, shape.rows)] if giver else [])
+        return new_batch(runner, group, shape, programs, sequences, giver)
+
+    tune(monkeypatch, batch_sizes=(1, 4))
+    with_steps(monkeypatch, lambda: 3)
+    llm = qj.load(toy_folder, dtype="float32")
+    options = {"temperature": 1, "ignore_eos": True, "repetition_penalty": penalty}
+    requests = [qj.Request(f"p{n}", max_new_tokens=n, seed=n, **options) for n in (60, 5, 8, 11, 14, 17, 20)]
+    alone = [llm.generate([request])[0].tokens for request in requests]
+    monkeypatch.setattr(Runner, "new_batch", noting)
+    assert [result.tokens for result in llm.generate(requests)] == alone
+    assert sizes == ({(4, 4), (4, 1)} if is_handed_over else set())
+
+
 @pytest.mark.parametrize("in_lockstep", [False, True])
 def test_closing_from_another_thread_frees_the_row_and_leaves_what_was_read(llm, launches, in_lockstep):
     options = ENDLESS | {"logprobs": 1, "logits_fn": toy.saying_anything() if in_lockstep else None}

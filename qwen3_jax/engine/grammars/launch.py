@@ -1,6 +1,7 @@
 """The host's side of a launch. The model's pass needs no mask, so the device runs it while the host makes them."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -10,21 +11,35 @@ from qwen3_jax.cache.pool import Pool
 from qwen3_jax.engine.grammars.programs import GrammarPrograms, Outcome
 from qwen3_jax.engine.programs import Adapters, Rows
 from qwen3_jax.engine.sequence import Sequence
+from qwen3_jax.engine.served_model import ServedModel
 from qwen3_jax.engine.shapes import DecodeShape
 from qwen3_jax.generation.results import Output
 from qwen3_jax.generation.sampling_params import SamplingBatch
 from qwen3_jax.generation.speculation.rounds import Masks
 
 _ANY_ID = 2**32 - 1
+_KEPT_MASKS = 256
 
 
-@dataclasses.dataclass
-class LastOutcome:
-    """A batch keeps it, so that a launch need not wait for its own end before the next is queued."""
+class GrammarState:
+    """What a batch keeps from launch to launch."""
 
-    pending: Outcome | None = None
-    """Until the host has read it."""
-    round_is_due: bool = False
+    def __init__(self, served: ServedModel, shape: DecodeShape):
+        self.pending: Outcome | None = None
+        """The last outcome, until the host has read it. So a launch need not wait for its own end."""
+        self.round_is_due = False
+        self.words = words = -(-served.model.config.vocab_size // 32)
+
+        @functools.lru_cache(max(_KEPT_MASKS // shape.rows, 1))
+        def placed(by_row: tuple[tuple[int, bytes], ...]) -> jax.Array:
+            masks = np.full((shape.rows, words), _ANY_ID, np.uint32)
+            for row, bits in by_row:
+                masks[row] = np.frombuffer(bits, np.uint32)
+            return served.place(masks)
+
+        self.placed_masks = placed
+        """The same few recur, as within a string, and a copy to the device holds a launch up for longer than a mask
+        takes to make."""
 
 
 @dataclasses.dataclass
@@ -41,10 +56,10 @@ class GrammarLaunch:
     pool: Pool
     rows: Rows
     output: Output
-    last: LastOutcome
+    state: GrammarState
 
     def run(self, steps: int) -> None:
-        while steps > 0 and (made := self._round() if self.last.round_is_due else self._step()):
+        while steps > 0 and (made := self._round() if self.state.round_is_due else self._step()):
             steps -= made
 
     def _step(self) -> int:
@@ -52,12 +67,10 @@ class GrammarLaunch:
         self.pool, self.rows, forwarded = self.programs.forward(self.constants, self.pool, self.rows, self.adapters)
         if not self._read_outcome():
             return 0
-        masks = self._any_ids(self.shape.rows)
-        for row, matcher in self._matchers():
-            masks[row] = matcher.allowed()
+        masks = self.state.placed_masks(tuple((row, matcher.allowed().tobytes()) for row, matcher in self._matchers()))
         arguments = self.rows, self.output, self.params, forwarded, masks
         self.rows, self.output, outcome = self.programs.choose(self.constants, *arguments)
-        self.last.pending = jax.copy_to_host_async(outcome)
+        self.state.pending = jax.copy_to_host_async(outcome)
         return 1
 
     def _round(self) -> int:
@@ -67,7 +80,7 @@ class GrammarLaunch:
         jax.copy_to_host_async(proposal)
         self.pool, checked = self.programs.check(self.constants, self.pool, self.rows, self.adapters, proposal)
         drafted, counts = map(np.array, proposal)
-        masks = self._any_ids(self.shape.rows, self.shape.draft_width + 1)
+        masks = np.full((self.shape.rows, self.shape.draft_width + 1, self.state.words), _ANY_ID, np.uint32)
         for row, matcher in self._matchers():
             along = matcher.allowed_along(drafted[row, : counts[row]].tolist())
             masks[row, : len(along)], counts[row] = along, len(along) - 1
@@ -75,15 +88,15 @@ class GrammarLaunch:
         self.pool, self.rows, self.output, outcome = self.programs.conclude(
             self.constants, self.pool, self.rows, *arguments
         )
-        self.last.pending = outcome
+        self.state.pending = outcome
         return self._read_outcome() * int(np.asarray(outcome)[:, 2].max())
 
     def _read_outcome(self) -> bool:
         """Advances the matchers over the last outcome, and says whether any row goes on."""
-        if self.last.pending is None:
+        if self.state.pending is None:
             return True
-        outcome, self.last.pending = np.asarray(self.last.pending), None
-        self.last.round_is_due = bool(outcome[:, 1].any())
+        outcome, self.state.pending = np.asarray(self.state.pending), None
+        self.state.round_is_due = bool(outcome[:, 1].any())
         for row, sequence in self.constrained.items():
             goes_on, _, count, *tokens = outcome[row].tolist()
             sequence.advance_matcher(tokens[: count * goes_on])
@@ -91,7 +104,3 @@ class GrammarLaunch:
 
     def _matchers(self) -> list[tuple[int, Any]]:
         return [(row, sequence.matcher) for row, sequence in self.constrained.items()]
-
-    def _any_ids(self, *shape: int) -> np.ndarray:
-        assert self.params.allowed is not None
-        return np.full((*shape, self.params.allowed.shape[1]), _ANY_ID, np.uint32)
