@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.common.matrix import LowRank, Matrix
 from pallas_kernels.common.operands import of_layer
-from pallas_kernels.gpu import card, copies, layouts, tensor_cores
+from pallas_kernels.gpu import card, cluster, copies, layouts, tensor_cores
 from pallas_kernels.gpu.copies import Copy
 from pallas_kernels.gpu.layouts import Layout, Ref
 from pallas_kernels.gpu.matmul.projection import swiglu
@@ -201,11 +201,9 @@ def _kernel(plan: Tiling, eps: float, gmem: Operands, out_gmem: Ref, shared: Pro
 
     for i, product in enumerate(products):
         shared.products[i] = product
-    plgpu.barrier_arrive(shared.products_written)
-    plgpu.barrier_wait(shared.products_written)
+    cluster.share_stores(shared.products_written)
     pl.when(finishes)(lambda: store(*_add_parts(shared.products, plan.parts, own_rows)))
-    plgpu.barrier_arrive(shared.products_read)
-    plgpu.barrier_wait(shared.products_read)
+    cluster.meet(shared.products_read)
 
 
 def _normalize(shared: ProjectionBuffers, gain: Array, channels: pl.Slice, eps: float, by_row: Layout) -> None:

@@ -27,7 +27,7 @@ _MOST_PASSED_OVER = 8
 _MOST_LOCKSTEPS = 8
 """At a time, as each may need a program of its own."""
 _LIKELY_NEW_TOKENS = 1024
-_HELD_TOKENS, _HELD_SHARE = 512, 0.5
+_HELD_TOKENS, _HELD_SHARE = 512, 0.4
 
 
 class Storage(Protocol):

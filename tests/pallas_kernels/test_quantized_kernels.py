@@ -133,6 +133,32 @@ def test_several_tokens(name, tokens):
     assert support.same_bits(got, run(operands))
 
 
+@pytest.mark.gpu
+def test_blocks_that_crowd_a_multiprocessor_read_each_others_sums_whole(monkeypatch):
+    """With three on each, a read that no fence holds back goes wrong in one launch of ten on an H100."""
+    from pallas_kernels.matmul import kernel as blocks
+
+    if not card.current().has_tma:
+        pytest.skip("this card has no clusters")
+    plan, small = blocks.plan_projection, {"parts": 2, "tile_channels": 128, "stages": 2}
+    monkeypatch.setattr(
+        blocks, "plan_projection", lambda *args, **more: dataclasses.replace(plan(*args, **more), **small)
+    )
+    operands = Case("fp8", 12288, 4096, 32, "float32", "gate").operands(16, "bfloat16")
+
+    @jax.jit
+    def wrong_launches(operands):
+        xs = jnp.stack([operands["x"], operands["x"][::-1]])  # In turns, or what is stale would be right.
+
+        def run(turn):
+            return kernel("bfloat16")(operands | {"x": xs[turn % 2]})
+
+        first = jax.lax.map(run, jnp.arange(2))
+        return jax.lax.map(lambda turn: (run(turn) != first[turn % 2]).any(), jnp.arange(20_000)).sum()
+
+    assert wrong_launches(operands) == 0
+
+
 def expert_stacks(levels, hidden, width, group_size):
     shapes = [(width, hidden), (width, hidden), (hidden, width)]
     return [Case(levels, *shape, shape[1] // group_size).stack(6, seed=seed) for seed, shape in enumerate(shapes)]
