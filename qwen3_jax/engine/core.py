@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -107,14 +108,20 @@ class EngineCore:
         return [groups[key] for key in self._last_was_prefill]
 
     def _launch(self, group: list[Sequence]) -> bool:
-        """A call's prompts go before its own rows, which fills the batch soonest. Other rows decode between chunks."""
+        """A call's prompts go before its own rows, which fills the batch soonest. Other rows decode between chunks.
+
+        So do its own if they are streamed, or if the chunks are so small that the device would wait for the host.
+        """
         prompts, decoding = [each for each in group if each.pending], [each for each in group if not each.pending]
         if lockstep := group[0].lockstep:
             is_whole = len(group) == lockstep.unfinished
             decoding = decoding if is_whole and not prompts else []
             prompts = prompts if is_whole or not group[0].served.edits_by_row else []
         prefilling = {sequence.call for sequence in prompts}
-        is_due = any(each.call not in prefilling or (each.streaming and each.generated) for each in decoding)
+        are_few = 2 * sum(each.pending for each in prompts) < math.prod(self.sizes.chunks[:2][-1])
+        is_due = any(
+            each.call not in prefilling or (each.generated and (each.streaming or are_few)) for each in decoding
+        )
         if is_due and self._last_was_prefill.get(group[0].group) and self._try(self._decode, decoding):
             return True
         if prompts and self._try(functools.partial(self._prefill, group=group), prompts):
