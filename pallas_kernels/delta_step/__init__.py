@@ -78,11 +78,12 @@ def replay(
     implementation: Implementation,
 ) -> Recurrent:
     """`delta_step` of every layer, for its states alone. With a few tokens, all layers share the launches of one."""
-    (layers, _, tokens), stacks = inputs.shape[:3], (before.conv, before.state)
+    (layers, batch, tokens), stacks = inputs.shape[:3], (before.conv, before.state)
+    active = jnp.clip(operands.per_row("active", active, batch), 0, tokens)
     if tokens <= _FEW_IN_A_ROW and _uses_kernel(_few(tokens), before.state, weights, implementation):
         from pallas_kernels.delta_step import kernel
 
-        rows, counts = inputs.reshape(-1, *inputs.shape[2:]), jnp.tile(active.astype(jnp.int32), layers)
+        rows, counts = inputs.reshape(-1, *inputs.shape[2:]), jnp.tile(active, layers)
         _, *after = kernel.delta_step(
             rows, *stacks, jnp.arange(layers), counts, None, weights, eps=1, out_dtype=jnp.float32, chunks_dtype=None
         )

@@ -80,7 +80,7 @@ def project(
     """`residual + silu(h @ gate.T) * (h @ weights.T + bias)`, without the terms that are not given.
 
     `h` is `x`, RMS-normalised in float32 if there is a `gain`, and rounded to `operand_dtype`: by default the weights'
-    type, or bfloat16 if they are quantized. The kernel for a single row does not round it. Sums are float32.
+    type, or bfloat16 if they are quantized. For a single row or a single output it may go unrounded. Sums are float32.
     An adapter's `update` and `gate_update` count as added to the weights and to the gate.
     With `layer`, all those are stacks, as the gain and the bias are, of which that layer is read in place.
     """

@@ -79,8 +79,7 @@ def project(
         if gain is not None:
             x, gain = reference.normalize(x, gain[index], eps), None
         x = x.astype(operand_dtype)
-    if batch > ROW_GROUP:  # The copy engine fills up an operand's only group of rows, but not the last of several.
-        x = jnp.pad(x, ((0, plan.all_rows - batch), (0, 0)))
+    x = jnp.pad(x, ((0, copies.missing_rows(batch, plan.all_rows)), (0, 0)))
     operands = Operands(x, matrices, terms, None if layer is None else layer[None], gain, None, None)
 
     def launch(operands: Operands, out_shape: tuple[int, ...], out_dtype: DTypeLike) -> Array:

@@ -1,4 +1,4 @@
-"""Causal attention of a chunk of tokens to a cache that already holds them."""
+"""Attention of a chunk of tokens to a cache that already holds them."""
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike

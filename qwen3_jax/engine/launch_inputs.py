@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from pallas_kernels.common.device import Profile
+from pallas_kernels.common.device import PROFILES
 from qwen3_jax.cache.pool import PAGE_SIZE
 from qwen3_jax.engine import programs
 from qwen3_jax.engine.sequence import Sequence
@@ -25,7 +25,9 @@ from qwen3_jax.sampling.penalties import IN_OUTPUT, IN_PROMPT, has_penalty
 ByRow = list[Sequence | None]
 
 HISTORY_ENTRIES = 2**14
-_MOST_ROWS = Profile.batch_sizes[-1]
+_MOST_ROWS = max(each.batch_sizes[-1] for each in PROFILES.values())
+_DROPPED = 2**31 - 1
+"""An index past the end of any array."""
 _IDLE = SamplingParams(max_new_tokens=0)
 
 
@@ -61,6 +63,7 @@ def prompt_tokens(shape: PrefillShape, chunks: list[Chunk | None]) -> tuple[np.n
 
 
 def row_columns(shape: DecodeShape, sequences: ByRow) -> np.ndarray:
+    """A batch's `Columns`, as the host knows them."""
     columns = np.zeros((4, max(shape.rows, _MOST_ROWS)), np.int32)
     columns[3] = FinishReason.LENGTH
     for row, each in enumerate(sequences):
@@ -71,8 +74,8 @@ def row_columns(shape: DecodeShape, sequences: ByRow) -> np.ndarray:
 
 def next_rows(shape: DecodeShape, before: ByRow, after: ByRow) -> np.ndarray:
     """The row that each of a batch's sequences has in the next, as `hand_over` takes them."""
-    rows = {sequence: row for row, sequence in enumerate(after) if sequence}
-    return np.int32([rows.get(each, _MOST_ROWS) if each else _MOST_ROWS for each in _padded(shape, before)])
+    rows: dict[Sequence | None, int] = {sequence: row for row, sequence in enumerate(after) if sequence}
+    return np.int32([rows.get(each, _DROPPED) for each in _padded(shape, before)])
 
 
 def texts(served: ServedModel, shape: DecodeShape, sequences: ByRow) -> np.ndarray | None:
@@ -101,7 +104,7 @@ def history_entries(sequences: ByRow) -> Iterator[np.ndarray]:
             parts.append(np.broadcast_arrays(row, in_prompt, IN_PROMPT))
             parts.append(np.broadcast_arrays(row, generated, times * IN_OUTPUT))
     entries = np.concatenate([np.zeros((3, 0)), *parts], axis=1).astype(np.int32)
-    entries = np.pad(entries, ((0, 0), (0, -entries.shape[1] % HISTORY_ENTRIES)), constant_values=2**31 - 1)
+    entries = np.pad(entries, ((0, 0), (0, -entries.shape[1] % HISTORY_ENTRIES)), constant_values=_DROPPED)
     return (entries[:, first : first + HISTORY_ENTRIES] for first in range(0, entries.shape[1], HISTORY_ENTRIES))
 
 

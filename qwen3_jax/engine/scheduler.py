@@ -123,7 +123,11 @@ class Scheduler:
         whole = 0 if sequence.served.window else min(hit.tokens // PAGE_SIZE, len(hit.pages))
         shared, copied = hit.pages[:whole], hit.pages[whole : pages_for(hit.tokens)]
         needed = sequence.served.pages_for(len(sequence.tokens)) - len(shared)
-        spare = self._spare_pages([other for other in self.running if not _together(sequence, other)])
+        others = [other for other in self.running if not _together(sequence, other)]
+        if any(other.call == sequence.call for other in others) and self._would_crowd(others, needed):
+            return Room.NONE
+        # A page to spare for each other row keeps a sequence from being preempted as soon as it has started.
+        spare = len(others)
         self.pages.share(shared)
         if (room := self._find_room(sequence, needed + spare)) is not Room.FOUND:
             self.pages.free(shared)
@@ -221,11 +225,14 @@ class Scheduler:
             lockstep.unfinished -= 1
         return list(gone)
 
-    def _spare_pages(self, running: list[Sequence]) -> int:
-        """That a sequence must leave them to grow into, or it would soon be preempted. They may end long before their
-        limits, so beyond a page for each, only a share of the pool is held for those."""
-        asked = sum(pages_for(min(each.remaining, _HELD_TOKENS)) for each in running if not each.limit_is_default)
-        return max(len(running), min(asked, int(_HELD_SHARE * self.pages.total)))
+    def _would_crowd(self, running: list[Sequence], pages: int) -> bool:
+        """Whether taking these pages of a pool that cannot grow would leave too few for the tokens that the running
+        sequences have asked for. They may end long before their limits, so only a share of the pool is held."""
+        if self.pages.total < self._sizes.pools[-1]:
+            return False
+        asked = sum(_pages_to_come(each) for each in running if not each.limit_is_default)
+        held = min(asked, int(_HELD_SHARE * self.pages.total))
+        return pages + held > self.pages.available + sum(len(own) for _, own in self._chats)
 
     def _shared_rows(self) -> collections.Counter[Hashable]:
         """By call. Sequences in lockstep have a batch of their own."""
@@ -339,6 +346,11 @@ class Scheduler:
             prefix.snapshots = {}
         self.pages.free(pages)
         pages.clear()
+
+
+def _pages_to_come(sequence: Sequence) -> int:
+    tokens = len(sequence.tokens) + min(sequence.remaining, _HELD_TOKENS)
+    return max(sequence.served.pages_for(tokens) - len(sequence.pages), 0)
 
 
 def _together(sequence: Sequence, other: Sequence) -> bool:

@@ -76,6 +76,21 @@ def test_requests_that_are_preempted_lose_nothing(toy_folder, expected, monkeypa
     assert len(llm.generate("x" * 700, max_new_tokens=68, ignore_eos=True).tokens) == 68
 
 
+def test_room_to_grow_is_not_taken_from_idle_chats_nor_held_for_full_windows(toy_folder, monkeypatch):
+    with_few_pages(monkeypatch, 32)
+    tune(monkeypatch, batch_sizes=(16,), chunk_sizes=((4, 64),))
+    llm = qj.load(toy_folder, dtype="float32", prefix_cache=False)
+    chats = [llm.chat(max_new_tokens=4) for _ in range(4)]
+    for number, chat in enumerate(chats):
+        chat.send(str(number) * 300)
+    llm.generate(list("abc"), max_new_tokens=500, logit_bias={toy.END: 100})
+    assert all(chat.send("x").cached_tokens > 300 for chat in chats)
+
+    launches, llm = noting_launches(monkeypatch), qj.load(toy_folder, dtype="float32", window=100)
+    llm.generate([[number] * 120 for number in range(11)], max_new_tokens=500, logit_bias={toy.END: 100})
+    assert next(sum(map(bool, launch.sequences)) for launch in launches if launch.steps) == 11
+
+
 def test_equal_prompts_differ_under_a_calls_seed_and_agree_under_their_own(llm):
     options = {"max_new_tokens": 20, "temperature": 5.0}
     results = llm.generate(["a", "a"], n=2, seed=1, **options)

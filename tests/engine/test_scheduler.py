@@ -172,13 +172,16 @@ def test_neither_a_long_list_nor_a_flood_of_small_sequences_keeps_a_large_one_wa
 
 @pytest.mark.parametrize(("limit", "is_default", "started"), [(10, False, 5), (800, False, 4), (800, True, 5)])
 def test_a_sequence_leaves_the_others_room_for_the_tokens_that_they_asked_for(limit, is_default, started):
-    """Each prompt takes 3 of the 21 pages, of which 8 may be held."""
+    """Each prompt takes 3 of the 21 pages, of which 8 may be held, but not against a call that has no row."""
     simulation = Simulation(0)
     simulation.size = 21
     simulation.add([simulation.sequence([n] * 150, limit, limit_is_default=is_default) for n in range(ROWS)])
     while simulation.start_next():
         pass
     assert len(simulation.scheduler.running) == started
+    simulation.add([simulation.sequence([9] * 150, 5)])
+    simulation.start_next()
+    assert len(simulation.scheduler.running) == ROWS
 
 
 @pytest.mark.parametrize(("hybrid", "readings"), [(False, 1), (True, 2)])

@@ -76,7 +76,7 @@ def test_several_tokens_are_as_many_single_steps(wrap, heads, group, counts):
 @pytest.mark.parametrize(
     ("wrap", "heads", "group", "counts"),
     [
-        pytest.param(support.interpreted, 1, 1, [1, 2], marks=support.needs_mosaic),
+        pytest.param(support.interpreted, 1, 1, [1, 5], marks=support.needs_mosaic),
         pytest.param(jax.jit, 16, 3, [3, 0, 1], marks=pytest.mark.gpu),
     ],
 )

@@ -44,9 +44,9 @@ def commit() -> None:
         plgpu.commit_smem()
 
 
-def missing_rows(rows: int) -> int:
+def missing_rows(rows: int, multiple: int = ROW_GROUP) -> int:
     """To pad an operand with. The copy engine fills up its only group of rows, but not the last of several."""
-    return -rows % ROW_GROUP if rows > ROW_GROUP else 0
+    return -rows % multiple if rows > ROW_GROUP else 0
 
 
 def padded(count: int, dtype: DTypeLike) -> int:

@@ -25,7 +25,7 @@ from pallas_kernels.gpu.matmul.unpack import PRODUCT_UNIT, PackedWord
 from pallas_kernels.gpu.tensor_cores import PRODUCT, Sum
 from pallas_kernels.gpu.tiles import CHUNK_BYTES, ROW_GROUP
 
-PARTS_ROWS = 64 * WARPS
+WARPS_FEATURES = 64 * WARPS
 """The most features that the warps have together. More would not fit their registers."""
 
 _MOST_PIECE_CHANNELS = 128
@@ -89,7 +89,7 @@ class Unwidened(NamedTuple):
         return sums
 
     def totals(self, sums: jax.Array, matrices: Sequence[pl.Slice], parts_smem: Ref) -> list[jax.Array]:
-        """A `PRODUCT` for each of these runs of features. The parts meet in `[PARTS_ROWS, ROW_GROUP]`."""
+        """A `PRODUCT` for each of these runs of features. The parts meet in `[WARPS_FEATURES, ROW_GROUP]`."""
 
         def added(features: pl.Slice) -> jax.Array:
             starts = range(features.start, len(sums), self.features)
@@ -130,7 +130,7 @@ class Unwidened(NamedTuple):
 
     @property
     def _parts(self) -> int:
-        return min(PARTS_ROWS // self.features, self.stored // CHUNK_BYTES)
+        return min(WARPS_FEATURES // self.features, self.stored // CHUNK_BYTES)
 
     @property
     def _warp_features(self) -> int:

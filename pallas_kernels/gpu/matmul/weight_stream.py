@@ -18,7 +18,13 @@ from jax.typing import DTypeLike
 from pallas_kernels.gpu import card, copies, layouts, tensor_cores
 from pallas_kernels.gpu.copies import Copy
 from pallas_kernels.gpu.layouts import Layout, Ref
-from pallas_kernels.gpu.matmul.quantized_products import PARTS_ROWS, QuantizedTile, Unwidened, add_widened, widened_unit
+from pallas_kernels.gpu.matmul.quantized_products import (
+    WARPS_FEATURES,
+    QuantizedTile,
+    Unwidened,
+    add_widened,
+    widened_unit,
+)
 from pallas_kernels.gpu.matmul.row_bands import Bands
 from pallas_kernels.gpu.matmul.tiling import Cut
 from pallas_kernels.gpu.tensor_cores import BY_ROW, SWIZZLE, Sum, operand_buffer
@@ -70,7 +76,7 @@ class StreamBuffers(NamedTuple):
         bands = matrices, features // TILE_ROWS, TILE_ROWS * cut.groups
         scaling = [plgpu.SMEM(bands, dtype) for dtype in cut.scaling]
         return StreamBuffers(
-            ring=plgpu.RefUnion(tiles, plgpu.SMEM((PARTS_ROWS, ROW_GROUP), jnp.float32)) if scaling else [tiles],
+            ring=plgpu.RefUnion(tiles, plgpu.SMEM((WARPS_FEATURES, ROW_GROUP), jnp.float32)) if scaling else [tiles],
             landed=plgpu.Barrier(num_barriers=stages, num_arrivals=matrices + with_tokens),
             scaling=scaling,
             scaling_landed=plgpu.Barrier(num_arrivals=matrices * len(scaling)) if scaling else None,
