@@ -77,7 +77,10 @@ def replay(
     operand_dtype: DTypeLike,
     implementation: Implementation,
 ) -> Recurrent:
-    """`delta_step` of every layer, for its states alone. With a few tokens, all layers share the launches of one."""
+    """`delta_step` of every layer, for its states alone, on which `eps` has no effect.
+
+    With a few tokens, all layers share the launches of one.
+    """
     (layers, batch, tokens), stacks = inputs.shape[:3], (before.conv, before.state)
     active = jnp.clip(operands.per_row("active", active, batch), 0, tokens)
     if tokens <= _FEW_IN_A_ROW and _uses_kernel(_few(tokens), before.state, weights, implementation):
