@@ -64,8 +64,10 @@ def prefill_attention(
     group = q_heads // stack.keys.shape[2]
     reason = why_unsupported(group, head_dim, q.dtype, stack.keys.dtype)
     why_no_split = limits.unsupported_new_token(group, head_dim)
-    if window is not None or not isinstance(causal, bool):
-        reason = "the kernel has no window" if isinstance(causal, bool) else "the kernel needs a bool for causal"
+    if not isinstance(causal, bool):
+        reason = "the kernel needs a bool for causal"
+    elif window is not None:
+        reason = "the kernel has no window"
     elif not causal:
         reason = reason or why_no_split
     traits = tokens_like(batch, time, q.dtype), group, CacheFormat.of(stack), causal is not False

@@ -191,9 +191,8 @@ class EngineCore:
             if steps <= 0:
                 return False
         for sequence in sequences:
-            if (
-                room := self.scheduler.reserve(sequence, ahead[sequence] + steps + shape.draft_width)
-            ) is not Room.FOUND:
+            room = self.scheduler.reserve(sequence, ahead[sequence] + steps + shape.draft_width)
+            if room is not Room.FOUND:
                 return room is Room.NONE and (self._drain() or self._make_room(sequence))
         if self.runner.pool_pages != shape.pool_pages:  # It has grown, and needs other programs.
             return True

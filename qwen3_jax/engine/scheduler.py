@@ -230,9 +230,9 @@ class Scheduler:
         sequences have asked for. They may end long before their limits, so only a share of the pool is held."""
         if self.pages.total < self._sizes.pools[-1]:
             return False
-        asked = sum(_pages_to_come(each) for each in running if not each.limit_is_default)
-        held = min(asked, int(_HELD_SHARE * self.pages.total))
-        return pages + held > self.pages.available + sum(len(own) for _, own in self._chats)
+        left = self.pages.available + sum(len(own) for _, own in self._chats) - pages
+        asked = (_pages_to_come(each) for each in running if not each.limit_is_default)
+        return left < int(_HELD_SHARE * self.pages.total) and left < sum(asked)
 
     def _shared_rows(self) -> collections.Counter[Hashable]:
         """By call. Sequences in lockstep have a batch of their own."""

@@ -28,16 +28,8 @@ class GrammarState:
         self.pending: Outcome | None = None
         """The last outcome, until the host has read it. So a launch need not wait for its own end."""
         self.round_is_due = False
-        self.words = words = -(-served.model.config.vocab_size // 32)
-
-        @functools.lru_cache(max(_KEPT_MASKS // shape.rows, 1))
-        def placed(by_row: tuple[tuple[int, bytes], ...]) -> jax.Array:
-            masks = np.full((shape.rows, words), _ANY_ID, np.uint32)
-            for row, bits in by_row:
-                masks[row] = np.frombuffer(bits, np.uint32)
-            return served.place(masks)
-
-        self.placed_masks = placed
+        remembering = functools.lru_cache(max(_KEPT_MASKS // shape.rows, 1))
+        self.placed_masks = remembering(functools.partial(_placed_masks, served))
         """The same few recur, as within a string, and a copy to the device holds a launch up for longer than a mask
         takes to make."""
 
@@ -67,7 +59,8 @@ class GrammarLaunch:
         self.pool, self.rows, forwarded = self.programs.forward(self.constants, self.pool, self.rows, self.adapters)
         if not self._read_outcome():
             return 0
-        masks = self.state.placed_masks(tuple((row, matcher.allowed().tobytes()) for row, matcher in self._matchers()))
+        by_row = tuple((row, matcher.allowed().tobytes()) for row, matcher in self._matchers())
+        masks = self.state.placed_masks(self._mask_shape(), by_row)
         arguments = self.rows, self.output, self.params, forwarded, masks
         self.rows, self.output, outcome = self.programs.choose(self.constants, *arguments)
         self.state.pending = jax.copy_to_host_async(outcome)
@@ -80,7 +73,7 @@ class GrammarLaunch:
         jax.copy_to_host_async(proposal)
         self.pool, checked = self.programs.check(self.constants, self.pool, self.rows, self.adapters, proposal)
         drafted, counts = map(np.array, proposal)
-        masks = np.full((self.shape.rows, self.shape.draft_width + 1, self.state.words), _ANY_ID, np.uint32)
+        masks = np.full(self._mask_shape(self.shape.draft_width + 1), _ANY_ID, np.uint32)
         for row, matcher in self._matchers():
             along = matcher.allowed_along(drafted[row, : counts[row]].tolist())
             masks[row, : len(along)], counts[row] = along, len(along) - 1
@@ -104,3 +97,14 @@ class GrammarLaunch:
 
     def _matchers(self) -> list[tuple[int, Any]]:
         return [(row, sequence.matcher) for row, sequence in self.constrained.items()]
+
+    def _mask_shape(self, *places: int) -> tuple[int, ...]:
+        assert self.params.allowed is not None
+        return self.shape.rows, *places, self.params.allowed.shape[1]
+
+
+def _placed_masks(served: ServedModel, shape: tuple[int, ...], by_row: tuple[tuple[int, bytes], ...]) -> jax.Array:
+    masks = np.full(shape, _ANY_ID, np.uint32)
+    for row, bits in by_row:
+        masks[row] = np.frombuffer(bits, np.uint32)
+    return served.place(masks)
