@@ -26,7 +26,7 @@ from qwen3_jax.generation.speculation.choosing import AnyDraft, as_draft, check_
 from qwen3_jax.generation.speculation.draft import Text
 from qwen3_jax.generation.speculation.drafting import Drafting
 from qwen3_jax.generation.speculation.prompt import first_drafting, prefill_with_draft
-from qwen3_jax.generation.speculation.rounds import Speculation, draft_counts, run_round, steps_to_wait
+from qwen3_jax.generation.speculation.rounds import Speculation, draft_counts, paused, run_round
 from qwen3_jax.generation.state import State, first_state, ids_in_prompt, require_output_memory
 from qwen3_jax.generation.step import FOR_DRAFT, Stepped, free_slots, step, token_limit
 from qwen3_jax.model import Decoder, vocab_size
@@ -207,12 +207,13 @@ def run_steps(
         return _Carry(state, cache, drafting, before.steps - (state.generated - before.state.generated).max())
 
     def rounds_then_pause(carry: _Carry) -> _Carry:
-        needed = drafts(carry) | (carry.drafting.room < burst)
+        needed = drafts(carry) | (carry.drafting.room < 1)
         carry = carry._replace(drafting=carry.drafting.caught_up(speculation.draft, model, backend, needed))
         pause = carry.steps
         if speculation.width:
             carry = lax.while_loop(drafts, next_round, carry)
-            pause = jnp.minimum(jnp.maximum(steps_to_wait(carry.state, carry.drafting), burst), carry.steps)
+            drafting, pause = paused(carry.state, carry.drafting, jnp.where(carry.steps > 0, burst, 0))
+            carry, pause = carry._replace(drafting=drafting), jnp.minimum(pause, carry.steps)
         pause = jnp.minimum(pause, carry.drafting.room)
         after = _plain_steps(model, backend, burst, params, carry._replace(steps=pause), speculation.draft.layers)
         return after._replace(steps=carry.steps - pause)

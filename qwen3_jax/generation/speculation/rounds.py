@@ -60,9 +60,15 @@ def draft_counts(
     return counts * (is_due.any() & (gains.sum(where=state.running) >= 0))
 
 
-def steps_to_wait(state: State, drafting: Drafting) -> Int32[Array, ""]:
-    """Until a row's pause ends."""
-    return (drafting.acceptance.resumes_at - state.generated).min(where=state.running, initial=jnp.iinfo(jnp.int32).max)
+def paused(state: State, drafting: Drafting, steps: Int32[Array, ""]) -> tuple[Drafting, Int32[Array, ""]]:
+    """Where no round pays, rows that are due pause for these `steps`. Also says when the first row's pause ends.
+
+    The rows carry their pauses, so that rounds, and with them the rounding, do not depend on where a launch ends.
+    """
+    waits = drafting.acceptance.resumes_at - state.generated
+    waits = jnp.where((state.running & (waits <= 0)).any(), jnp.maximum(waits, steps), waits)
+    acceptance = drafting.acceptance._replace(resumes_at=state.generated + waits)
+    return drafting._replace(acceptance=acceptance), waits.min(where=state.running, initial=jnp.iinfo(jnp.int32).max)
 
 
 def run_round(

@@ -146,3 +146,22 @@ def test_launches_of_a_few_steps_give_the_same():
         before, run = np.asarray(run.output.lengths), loop.advance(model, run, 3)
         assert 0 < (np.asarray(run.output.lengths) - before).max() <= 3 + WIDTH
     support.assert_same_run(run, loop.advance(model, start("dense")))
+
+
+@pytest.mark.parametrize("kind", ["model", pytest.param("lookup", marks=pytest.mark.slow)])
+def test_rounds_do_not_depend_on_where_launches_end(kind):
+    """A clock decides that, and in 16 bits a round rounds otherwise than plain steps do."""
+    model, costs = model_of("dense"), Costs(np.float32(1.8), np.float32(0.2))
+    script = support.script_of(TOKENS, LENGTHS, plain_answer("dense"), 0.5, 320)
+
+    def drafted(steps):
+        run = support.prompted(start("dense", support.draft_of(kind, model)), script, costs)
+        run = dataclasses.replace(run, burst=4)
+        while run.state.running.any():
+            run = loop.advance(model, run, steps)
+        return np.stack([run.output.drafted_tokens, run.output.accepted_tokens])
+
+    unbroken = drafted(CAPACITY)
+    assert unbroken.all()
+    for steps in (1, 2, 3, 5, 7):
+        np.testing.assert_array_equal(drafted(steps), unbroken)
