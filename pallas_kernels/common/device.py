@@ -25,7 +25,7 @@ class Profile:
     """Scoring gives the head this many tokens in each launch."""
     packed_width: int = 4096
     """Texts that are scored or embedded lie side by side in rows this wide. Wider ones waste more attention."""
-    prefill_widths: tuple[int, ...] = (16, 64, 256, 1024, 2048, 4096)
+    prefill_widths: tuple[int, ...] = (16, 64, 256, 512, 1024, 2048, 4096)
     prefill_tokens: int = 16384
     """The most in one chunk of `prefill`, over all rows."""
     batch_sizes: tuple[int, ...] = (1, 8, 32, 64, 128, 192, 256)
