@@ -98,8 +98,10 @@ def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, norme
     is_small = rows <= _MOST_FUSED_NORM_ROWS and rows * channels <= _MOST_FUSED_NORM_ELEMENTS
     fused_norm = normed and one_wave and is_small and norm_bytes <= spare - finish_bytes * fused_finish
 
-    # Two blocks share an SM if there are more blocks than SMs, so that one streams while the other starts or ends.
-    shares = not one_wave and gpu.shared_memory // 2 >= _LEAST_BYTES_OF_A_SHARING_BLOCK
+    # Two blocks share an SM if there are more blocks than places, so that one streams while the other starts or ends.
+    # With many rows, a wide cluster's parts take too much memory for that.
+    is_placed = one_wave and (rows > _MANY_ROWS or clusters * parts <= _places(parts))
+    shares = not is_placed and gpu.shared_memory // 2 >= _LEAST_BYTES_OF_A_SHARING_BLOCK
     ring_bytes = gpu.shared_memory // 2 - 2048 if shares else gpu.room
     ring_bytes -= scaling_bytes + finish_bytes * fused_finish + norm_bytes * fused_norm
     weight_bytes = matrices * BLOCK_FEATURES * cut.row_bytes // channels
@@ -119,6 +121,11 @@ def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, norme
     return Tiling(rows, row_blocks, channels, parts, tile_channels, stages, fused_norm, fused_finish)
 
 
+def _places(parts: int) -> float:
+    """How many blocks can have an SM each."""
+    return card.multiprocessors() * (_SHARE_FOR_WIDE_CLUSTERS if card.current().has_tma and parts > 2 else 1)
+
+
 def _parts_for_many_rows(clusters: int, channels: int) -> int:
     """The fewest with which most SMs have two blocks, or 0 if the matrix is too small for that."""
     fitting = [1] + [n for n in (2, 4) if channels % (128 * n) == 0 and channels // n >= _LEAST_CHANNELS_FOR_MANY_ROWS]
@@ -133,12 +140,6 @@ def _parts_of_levels(clusters: int, cut: Cut) -> int:
 
 def _parts(clusters: int, channels: int, x_per_weight: float) -> int:
     """The fewest that saturate the memory, or else the most that fit. Reading x takes up an SM's bandwidth too."""
-    multiprocessors, has_tma = card.multiprocessors(), card.current().has_tma
-    fitting = [1] + [
-        parts
-        for parts in range(2, _MOST_PARTS + 1)
-        if channels % (64 * parts) == 0
-        and clusters * parts <= multiprocessors * (_SHARE_FOR_WIDE_CLUSTERS if has_tma and parts > 2 else 1)
-    ]
-    enough = multiprocessors * (_SATURATING_SHARE * (1 + x_per_weight) if has_tma else _SHARE_WITHOUT_CLUSTERS)
-    return next((parts for parts in fitting if clusters * parts >= enough), fitting[-1])
+    fitting = [1] + [n for n in range(2, _MOST_PARTS + 1) if channels % (64 * n) == 0 and clusters * n <= _places(n)]
+    share = _SATURATING_SHARE * (1 + x_per_weight) if card.current().has_tma else _SHARE_WITHOUT_CLUSTERS
+    return next((parts for parts in fitting if clusters * parts >= card.multiprocessors() * share), fitting[-1])

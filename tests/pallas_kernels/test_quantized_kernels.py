@@ -92,6 +92,7 @@ CASES = {
     "groups of 48": Case("int4", 64, 576, 12),
     "Q4_K, with a last tile of fewer groups": Case("int4", 72, 7680, 240, terms="residual"),
     "Q6_K": Case("int8", 136, 4096, 256, terms="gain gate", offsets=False),
+    "35B out, in clusters of four": Case("int4", 2048, 4096, 32, terms="residual"),
 }
 EXTREMES = {f"x of {size}": Case("int4", 64, 256, 2, x_scale=size) for size in (1e-12, 1e11)}
 MANY_GROUPS = ("NVFP4 gate and up", "NVFP4 down", "Q4_K, with a last tile of fewer groups", "Q6_K")
@@ -115,8 +116,11 @@ def test_one_token(name):
     ("name", "tokens"),
     [
         *zip(
-            CASES, [8, 16, 3, 128, 40, 2, 32, 24, 8, 64, 16, 8, 72, 8, 100, 5, 16, 8, 40, 8, 200, 3, 8, 16], strict=True
+            CASES,
+            [8, 16, 3, 128, 40, 2, 32, 24, 8, 64, 16, 8, 72, 8, 100, 5, 16, 8, 40, 8, 200, 3, 8, 16, 32],
+            strict=True,
         ),
+        ("35B out, in clusters of four", 4),
         *[("8B gate and up", 1024), ("8B down", 500), ("5 groups", 130), ("groups of 96", 24), ("int8 head", 256)],
         *[("9 groups of 64", 16), ("groups of 96", 8), ("FP8", 192), *((name, 32) for name in EXTREMES)],
     ],
