@@ -154,7 +154,9 @@ class EngineCore:
         wanted = shapes.prefill_shape(served, free, rows, width, self.runner.pool_pages)
         if not program_for(served, wanted).done():  # What decodes them may as well compile meanwhile.
             program_for(served, self._decode_shape(group), group)
-        if (found := ready_shape(wanted, free, sizes if self._is_shared and not group[0].lockstep else ())) is None:
+        # A prompt that joins rows under way does so when the clock decides, so its rounding may vary anyway.
+        takes_any = self._is_shared or any(each.generated for each in group)
+        if (found := ready_shape(wanted, free, sizes if takes_any and not group[0].lockstep else ())) is None:
             return False
         shape, free = found
         by_row = self._chunks_by_row(shape, free)

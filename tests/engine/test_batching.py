@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import random
+import threading
 import weakref
 
 import jax
@@ -11,8 +12,9 @@ import pytest
 
 import qwen3_jax as qj
 from qwen3_jax.cache import pool
-from qwen3_jax.engine import compiling, scheduler, sizes
+from qwen3_jax.engine import compiling, program_cache, scheduler, sizes
 from qwen3_jax.engine.scheduler import Scheduler
+from qwen3_jax.engine.threads import Workers
 from qwen3_jax.generation import loop
 from qwen3_jax.generation.sampling_params import TableWidths, sampling_batch
 from qwen3_jax.text.batching import padded
@@ -203,6 +205,26 @@ def test_a_second_pass_over_lists_of_many_sizes_compiles_nothing(llm, compilatio
         for size in (70, 1, 2, 5, 17, 33):  # The first brings the pool to its size, which has programs of its own.
             llm.generate([f"{index} of {size}" * (1 + index % 9) for index in range(size)], max_new_tokens=3)
     assert compilations == []
+
+
+def test_a_list_that_has_begun_to_decode_does_not_wait_for_a_smaller_chunks_program(toy_folder, monkeypatch):
+    with_few_pages(monkeypatch, 32)
+    tune(monkeypatch, batch_sizes=(4,), chunk_sizes=((1, 24), (4, 24)))
+    prepare, has_ended, waited = program_cache._prepare_prefill, threading.Event(), []
+
+    def slow_if_small(served, shape, sequences):
+        compile_it = prepare(served, shape, sequences)
+        return compile_it if shape.rows > 1 else lambda: (waited.append(not has_ended.wait(20)), compile_it())[1]
+
+    monkeypatch.setattr(program_cache, "_prepare_prefill", slow_if_small)
+    monkeypatch.setattr(compiling, "_workers", Workers("compiler", 3))
+    llm = qj.load(toy_folder, dtype="float32")
+    requests = [qj.Request([number] * 20, max_new_tokens=3 + 4 * number, ignore_eos=True) for number in range(5)]
+    results = llm.generate(requests)
+    has_ended.set()
+    wait_for_the_compiler()
+    assert waited == [False]
+    assert tokens_of(results) == tokens_of(llm.generate(requests))
 
 
 def test_the_rows_of_a_logits_fn_share_the_pool_for_their_default_limits(toy_folder, monkeypatch):
