@@ -222,7 +222,7 @@ class EngineCore:
 
     @property
     def _is_shared(self) -> bool:
-        """If not, a call waits for the programs that fit it, so that its rounding does not depend on the compiler."""
+        """If not, a call waits for the programs that fit it, so that a lone request's rounding repeats."""
         running = self.scheduler.running
         return self._pacing.serving or any(sequence.call is not running[0].call for sequence in running)
 

@@ -14,7 +14,7 @@ from qwen3_jax.engine.sizes import Sizes
 _SECONDS, _SECONDS_WHEN_SHARED = 0.05, 0.01
 _SECONDS_PER_STREAM = 0.0004
 """Each launch gives each stream a piece, for which its reader needs Python's lock."""
-_TIMES_WITH_GRAMMARS = 3
+_MORE_SECONDS_WITH_GRAMMARS = 0.02
 """The host then needs that lock for each step too, and the device idles while it waits for the readers."""
 _FREED_SHARE = 1 / 16
 """While sequences wait, a launch ends once this share of its rows have reached their limits."""
@@ -45,7 +45,8 @@ class Pacing:
         streams, seconds = sum(sequence.streaming for sequence in scheduler.running), _SECONDS
         if self.serving or (streams and len(scheduler.running) > 1):
             seconds = max(_SECONDS_WHEN_SHARED, _SECONDS_PER_STREAM * streams)
-            seconds *= _TIMES_WITH_GRAMMARS if shape.grammar else 1
+            takes_turns = any(each.group != sequences[0].group for each in scheduler.running)
+            seconds += _MORE_SECONDS_WITH_GRAMMARS if shape.grammar and not takes_turns else 0
         steps = round(seconds / self._step_seconds.get(_kind(shape), seconds))
         if scheduler.waiting:
             remaining = sorted(left for sequence in sequences if (left := sequence.remaining - ahead[sequence]) > 0)

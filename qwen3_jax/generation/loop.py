@@ -207,7 +207,8 @@ def run_steps(
         return _Carry(state, cache, drafting, before.steps - (state.generated - before.state.generated).max())
 
     def rounds_then_pause(carry: _Carry) -> _Carry:
-        needed = drafts(carry) | (carry.drafting.room < 1)
+        # For exact repeats, a lone row's draft reads the same pieces wherever launches end. A batch keeps its bursts.
+        needed = drafts(carry) | (carry.drafting.room < (1 if cache.batch == 1 else burst))
         carry = carry._replace(drafting=carry.drafting.caught_up(speculation.draft, model, backend, needed))
         pause = carry.steps
         if speculation.width:
