@@ -25,7 +25,7 @@ _MANY_ROWS, _SHARE_FOR_MANY_ROWS, _LEAST_CHANNELS_FOR_MANY_ROWS = 64, 1.4, 2048
 _MOST_PARTS = 4
 _SHARE_FOR_WIDE_CLUSTERS = 0.73
 """Clusters of more than two blocks cannot be placed on every SM, and a second wave costs half as much again."""
-_MOST_CROWDED_ROWS = 32
+_MOST_SHARING_ROWS = 32
 """With more, or with a norm, two blocks of such clusters leave each other too little memory for tiles."""
 
 _MOST_BYTES_BESIDE_THE_RING = 170 * 1024
@@ -101,9 +101,8 @@ def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, norme
     fused_norm = normed and one_wave and is_small and norm_bytes <= spare - finish_bytes * fused_finish
 
     # Two blocks share an SM if there are more blocks than places, so that one streams while the other starts or ends.
-    is_light = rows <= _MOST_CROWDED_ROWS and not fused_norm
-    is_placed = one_wave and (clusters * parts <= _places(parts) or not is_light)
-    shares = not is_placed and gpu.shared_memory // 2 >= _LEAST_BYTES_OF_A_SHARING_BLOCK
+    places = card.multiprocessors() if rows > _MOST_SHARING_ROWS or fused_norm else _places(parts)
+    shares = clusters * parts > places and gpu.shared_memory // 2 >= _LEAST_BYTES_OF_A_SHARING_BLOCK
     ring_bytes = gpu.shared_memory // 2 - 2048 if shares else gpu.room
     ring_bytes -= scaling_bytes + finish_bytes * fused_finish + norm_bytes * fused_norm
     weight_bytes = matrices * BLOCK_FEATURES * cut.row_bytes // channels

@@ -45,8 +45,8 @@ class Pacing:
         streams, seconds = sum(sequence.streaming for sequence in scheduler.running), _SECONDS
         if self.serving or (streams and len(scheduler.running) > 1):
             seconds = max(_SECONDS_WHEN_SHARED, _SECONDS_PER_STREAM * streams)
-            takes_turns = any(each.group != sequences[0].group for each in scheduler.running)
-            seconds += _MORE_SECONDS_WITH_GRAMMARS if shape.grammar and not takes_turns else 0
+            if shape.grammar and len({each.group for each in scheduler.running}) == 1:  # No other batch waits.
+                seconds += _MORE_SECONDS_WITH_GRAMMARS
         steps = round(seconds / self._step_seconds.get(_kind(shape), seconds))
         if scheduler.waiting:
             remaining = sorted(left for sequence in sequences if (left := sequence.remaining - ahead[sequence]) > 0)

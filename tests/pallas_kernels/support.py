@@ -10,6 +10,7 @@ import pytest
 
 from pallas_kernels import KeyValues
 from pallas_kernels.common.matrix import unpack
+from pallas_kernels.gpu import card
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2 or later")
 
@@ -19,6 +20,11 @@ ROUNDING = {"float32": 2e-6, "float16": 4e-4, "bfloat16": 3e-3}
 STEP_BOUNDS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2, "int8": 2e-2}
 """Of a whole decode step, by the cache's type. Only the new key and value are rounded; later layers add to that,
 up to 1.7e-2 with int8 over the 0.6B's 28 layers."""
+
+
+def on_a_small_card():
+    """One with 99 KB of shared memory."""
+    return card.current().shared_memory < 128 * 1024
 
 
 def relative_error(got, want):

@@ -166,7 +166,7 @@ def check_on_gpu(config, dtype, cache_dtype, capacity=1096):
 def test_qwen3_shapes_match_float32(size, layers, dtype, cache_dtype):
     config = named_config(f"qwen3-{size}")
     config = dataclasses.replace(config, num_layers=layers or config.num_layers)
-    if size in ("14b", "32b") and card.current().shared_memory < 128 * 1024:  # Their MLPs' rows are too long.
+    if size in ("14b", "32b") and support.on_a_small_card():  # Their MLPs' rows are too long.
         with pytest.raises(ValueError, match="too little shared memory, for down"):
             jax.eval_shape(decode_token, *abstract_arguments(config, dtype, cache_dtype))
         return

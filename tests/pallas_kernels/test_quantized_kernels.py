@@ -105,7 +105,7 @@ def test_one_token(name):
     operands = (CASES | EXTREMES)[name].operands(1)
     got = support.with_poisoned_outputs(kernel("bfloat16"))(operands)
     # A row that is too long for the card's shared memory is rounded, and goes the way of several tokens.
-    is_rounded = name == "32B down" and card.current().shared_memory < 128 * 1024
+    is_rounded = name == "32B down" and support.on_a_small_card()
     assert support.relative_error(got, in_float64(**operands)) < (
         support.ROUNDING["bfloat16"] if is_rounded else ONE_TOKEN
     )
@@ -128,7 +128,7 @@ def test_one_token(name):
 def test_several_tokens(name, tokens):
     dtype = "float16" if tokens in (2, 40) else "bfloat16"
     operands, run = (CASES | EXTREMES)[name].operands(tokens, dtype), support.with_poisoned_outputs(kernel(dtype))
-    if name in MANY_GROUPS and card.current().shared_memory < 128 * 1024:
+    if name in MANY_GROUPS and support.on_a_small_card():
         with pytest.raises(ValueError, match="too many for shared memory"):
             run(operands)
         return
