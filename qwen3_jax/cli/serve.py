@@ -1,7 +1,6 @@
 """`qwen3-jax serve`"""
 
 import os
-import sys
 from typing import Annotated
 
 import typer
@@ -9,10 +8,6 @@ import typer
 from qwen3_jax.cli import terminal
 from qwen3_jax.cli.flags import ModelFlags, with_flag_groups
 from qwen3_jax.errors import Qwen3Error
-
-_SWITCH_SECONDS = 0.00005
-"""How long a thread may keep Python's lock from another. The device would stand idle for the usual 5 ms, and the event
-loop waits that long again for each connection that has news."""
 
 
 @with_flag_groups
@@ -44,6 +39,7 @@ def serve(
 ) -> None:
     """Answer OpenAI's and Anthropic's APIs over HTTP."""
     try:
+        from qwen3_jax.engine.threads import short_turns
         from qwen3_jax.serve.app import new_app
         from qwen3_jax.serve.http import access, connections, running
         from qwen3_jax.serve.service.service import Service
@@ -76,5 +72,5 @@ def serve(
         connections.allow_enough_files()
         bound.listen()
         terminal.show_message(f"Serving {service.name} at {running.url_of(bound)}/v1")
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        running.new_server(app).run([bound])
+        with short_turns():  # The event loop, too, takes Python's lock back for each connection that has news.
+            running.new_server(app).run([bound])

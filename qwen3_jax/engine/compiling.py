@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from qwen3_jax.engine.threads import Workers
+from qwen3_jax.engine.threads import Workers, short_turns
 
 MOST_PROGRAMS = 64
 """In a process; the least recently used then go. Each takes memory, and on a CPU hundreds of memory mappings."""
@@ -48,7 +48,8 @@ def ready_keys() -> list[Any]:
 
 def compiled(function: Callable[..., Any], *arguments: Any, **options: Any) -> jax.stages.Compiled:
     """JAX's caches hold a program for as long as its function lives, so each gets a function of its own."""
-    with _tracing:  # It holds Python's lock anyway, and so the first that was asked for is ready first.
+    # Tracing holds Python's lock anyway, and one at a time the first that was asked for is ready first.
+    with _tracing, short_turns():
         lowered = jax.jit(functools.partial(function), **options).lower(*arguments)
     return lowered.compile()
 

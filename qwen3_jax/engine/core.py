@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import math
 import time
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -21,6 +20,8 @@ from qwen3_jax.engine.shapes import DecodeShape, PrefillShape
 from qwen3_jax.engine.sizes import Sizes
 from qwen3_jax.errors import CacheMemoryError
 from qwen3_jax.generation.results import SCORE_FIELDS, FinishReason
+
+_FEW_PROMPTS_SHARE = 1 / 4
 
 
 class EngineCore:
@@ -110,7 +111,8 @@ class EngineCore:
     def _launch(self, group: list[Sequence]) -> bool:
         """A call's prompts go before its own rows, which fills the batch soonest. Other rows decode between chunks.
 
-        So do its own if they are streamed, or if the chunks are so small that the device would wait for the host.
+        So do its own if they are streamed or the batch is nearly full: the host prepares a batch while a launch of
+        the last one runs, and a chunk is often too short for that.
         """
         prompts, decoding = [each for each in group if each.pending], [each for each in group if not each.pending]
         if lockstep := group[0].lockstep:
@@ -118,7 +120,7 @@ class EngineCore:
             decoding = decoding if is_whole and not prompts else []
             prompts = prompts if is_whole or not group[0].served.edits_by_row else []
         prefilling = {sequence.call for sequence in prompts}
-        are_few = 2 * sum(each.pending for each in prompts) < math.prod(self.sizes.chunks[:2][-1])
+        are_few = len(prompts) <= _FEW_PROMPTS_SHARE * len(decoding)
         is_due = any(
             each.call not in prefilling or (each.generated and (each.streaming or are_few)) for each in decoding
         )

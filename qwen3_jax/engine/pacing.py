@@ -48,6 +48,7 @@ class Pacing:
             if shape.grammar and len({each.group for each in scheduler.running}) == 1:  # No other batch waits.
                 seconds += _MORE_SECONDS_WITH_GRAMMARS
         steps = round(seconds / self._step_seconds.get(_kind(shape), seconds))
+        steps = round(steps / shape.burst) * shape.burst or steps
         if scheduler.waiting:
             remaining = sorted(left for sequence in sequences if (left := sequence.remaining - ahead[sequence]) > 0)
             steps = min(steps, remaining[int(len(remaining) * _FREED_SHARE)] + shape.burst - 1)

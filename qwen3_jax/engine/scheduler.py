@@ -198,9 +198,10 @@ class Scheduler:
         elif all(_together(sequence, other) for other in self.running):
             raise _out_of_memory(sequence)
         else:
-            last = self.running[-1]
-            for other in [other for other in reversed(self.running) if _together(last, other)]:
-                self.preempt(other)
+            self._preempt_last()
+            # The device waits while a batch is made anew, so each row that stays gets room for another page.
+            while self.pages.available < self._growing_beside_the_oldest():
+                self._preempt_last()
 
     def preempt(self, sequence: Sequence) -> None:
         """It will prefill its tokens again, but for those whose pages are still there by then."""
@@ -224,6 +225,15 @@ class Scheduler:
         for lockstep in filter(None, (sequence.lockstep for sequence in gone)):
             lockstep.unfinished -= 1
         return list(gone)
+
+    def _preempt_last(self) -> None:
+        last = self.running[-1]
+        for other in [other for other in reversed(self.running) if _together(last, other)]:
+            self.preempt(other)
+
+    def _growing_beside_the_oldest(self) -> int:
+        """The oldest is left out, since one sequence must go on however few pages there are."""
+        return sum(_pages_to_come(each) > 0 for each in self.running if not _together(self.running[0], each))
 
     def _would_crowd(self, running: list[Sequence], pages: int) -> bool:
         """Whether taking these pages of a pool that cannot grow would leave too few for the tokens that the running

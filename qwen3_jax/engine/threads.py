@@ -2,9 +2,11 @@
 
 import atexit
 import collections
+import contextlib
+import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -12,6 +14,24 @@ Result = TypeVar("Result")
 
 EXITING = threading.Event()
 _THREADS: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_TURN_SECONDS = 0.00005
+_earlier_turns: list[float] = []
+"""One for each thread in `short_turns`, so that the last to leave restores what the first found."""
+_turns_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def short_turns() -> Iterator[None]:
+    """Meanwhile a busy thread soon yields Python's lock. A launch takes it back some twenty times, and the device would
+    stand idle for the usual 5 ms at each."""
+    with _turns_lock:
+        _earlier_turns.append(sys.getswitchinterval())
+        sys.setswitchinterval(_TURN_SECONDS)
+    try:
+        yield
+    finally:
+        with _turns_lock:
+            sys.setswitchinterval(_earlier_turns.pop())
 
 
 def start_thread(name: str, target: Callable[[], object]) -> None:

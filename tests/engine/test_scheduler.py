@@ -170,6 +170,22 @@ def test_neither_a_long_list_nor_a_flood_of_small_sequences_keeps_a_large_one_wa
     assert simulation.scheduler.waiting
 
 
+@pytest.mark.parametrize(("limit", "staying"), [(300, 3), (20, 4)])
+def test_one_preemption_leaves_a_page_for_each_row_that_will_need_one(limit, staying):
+    """Each row has one page, which also holds 20 new tokens, and no page is free."""
+    simulation = Simulation(0, shares=False)
+    scheduler, simulation.size = simulation.scheduler, 14
+    simulation.add([first := simulation.sequence([0] * 60, 300)])
+    simulation.add([simulation.sequence([n], limit) for n in range(1, ROWS)])
+    while simulation.start_next():
+        pass
+    assert len(scheduler.running) == ROWS
+    scheduler.pages.allocate(scheduler.pages.available)
+    scheduler.make_room(first)
+    assert len(scheduler.running) == staying
+    assert scheduler.running[0] is first
+
+
 @pytest.mark.parametrize(("limit", "is_default", "started"), [(10, False, 5), (800, False, 4), (800, True, 5)])
 def test_a_sequence_leaves_the_others_room_for_the_tokens_that_they_asked_for(limit, is_default, started):
     """Each prompt takes 3 of the 21 pages, of which 8 may be held, but not against a call that has no row."""
