@@ -1,5 +1,6 @@
 """The projections of a step: rows times one layer's weights, with the steps around them fused."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -17,11 +18,11 @@ from pallas_kernels.gpu import limits
 from pallas_kernels.gpu.matmul.tiling import Cut
 from pallas_kernels.gpu.tiles import MOST_BLOCK_ROWS
 from pallas_kernels.matmul import mixed, reference
-from pallas_kernels.matmul.plan import BLOCK_FEATURES
+from pallas_kernels.matmul.plan import BLOCK_FEATURES, SMALL_MATRIX
 
 _MOST_RANK = 768
 _MOST_QUANTIZED_ROWS = 1024
-"""More rows pay for a widened copy of the weights. cuBLAS is faster with that, and with plain weights from 129 rows."""
+"""More rows pay for a widened copy of the weights, with which cuBLAS is faster."""
 _MANY_FEATURES, _SHORT_ROW_BYTES = 32768, 512
 """The kernel for a single row takes half a microsecond for a band of features, however short they are."""
 
@@ -54,11 +55,18 @@ def _why_no_blocks(batch: int, weights: Matrix, gate: Matrix | None, dtype: DTyp
         return f"the matmul kernel needs bfloat16 or float16 weights, got {jnp.dtype(dtype)}"
     if not weights.quantized and weights.dtype != dtype:
         return f"the matmul kernel needs weights of the activations' type, {jnp.dtype(dtype)}, got {weights.dtype}"
-    if not 1 <= batch <= (most := _MOST_QUANTIZED_ROWS if weights.quantized else MOST_BLOCK_ROWS):
+    if not 1 <= batch <= (most := _most_rows(weights)):
         return f"the matmul kernel needs a batch of 1 to {most:,} for these weights, got {batch:,}"
     if features % 8 or channels % 64:
         return f"the matmul kernel needs a multiple of 8 rows and of 64 columns, got {features} by {channels}"
     return limits.unsupported_block(weights, BLOCK_FEATURES * (1 if gate is None else 2))
+
+
+def _most_rows(weights: Matrix) -> int:
+    """With more, cuBLAS is faster. A small matrix's product is short beside the launches that the kernel saves."""
+    if weights.quantized:
+        return _MOST_QUANTIZED_ROWS
+    return MOST_BLOCK_ROWS * (2 if math.prod(weights.shape[-2:]) <= SMALL_MATRIX else 1)
 
 
 def project(

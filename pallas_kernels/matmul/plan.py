@@ -10,6 +10,9 @@ from pallas_kernels.gpu.tiles import MOST_BLOCK_ROWS, ROW_GROUP, round_up
 BLOCK_FEATURES = 64
 """The rows of a tensor-core operand."""
 
+SMALL_MATRIX = 12 * 2**20
+"""Weights, as many as in the 1.7B's largest."""
+
 _SATURATING_SHARE = 1 / 3
 """Blocks that read only weights keep the memory busy from this share of the SMs. More just take longer to start."""
 
@@ -81,7 +84,7 @@ class Tiling:
 
 
 def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, normed: bool) -> Tiling:
-    row_blocks, channels = -(-batch // MOST_BLOCK_ROWS), cut.columns
+    row_blocks, channels = _row_blocks(batch, features, cut), cut.columns
     rows, clusters = round_up(-(-batch // row_blocks), ROW_GROUP), row_blocks * -(-features // BLOCK_FEATURES)
     scaling_bytes = cut.scaling_bytes_of(matrices * BLOCK_FEATURES)
     if paired_parts := _parts_for_many_rows(clusters, channels) if rows > _MANY_ROWS else 0:
@@ -120,6 +123,13 @@ def plan_projection(batch: int, features: int, cut: Cut, *, matrices: int, norme
         _MOST_STAGES,
     )
     return Tiling(rows, row_blocks, channels, parts, tile_channels, stages, fused_norm, fused_finish)
+
+
+def _row_blocks(batch: int, features: int, cut: Cut) -> int:
+    """A block of many rows reads more of x than of the weights, so SMs that a small matrix leaves idle take half."""
+    is_small = not cut.scaling and features * cut.columns <= SMALL_MATRIX
+    leaves_half = 2 * features <= BLOCK_FEATURES * card.multiprocessors()
+    return max(-(-batch // MOST_BLOCK_ROWS), 2 if batch > _MANY_ROWS and is_small and leaves_half else 1)
 
 
 def _places(parts: int) -> float:

@@ -11,8 +11,13 @@ from pallas_kernels.common.multiply import GPU_FEW_TOKENS
 from qwen3_jax.backends.choose import Backend
 from qwen3_jax.inputs import is_outermost
 
-_GPU_OPTIONS = {"xla_gpu_enable_dynamic_slice_fusion": True, "xla_gpu_enable_triton_gemm": False}
-"""A layer's matrix is then not copied: cuBLAS's products can be given a slice of a stack, and Triton's cannot."""
+_GPU_OPTIONS = {
+    "xla_gpu_enable_dynamic_slice_fusion": True,
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
+"""A layer's matrix is then not copied: cuBLAS's products can be given a slice of a stack, Triton's cannot, and to merge
+two products XLA would join their weights at every step."""
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 """Widening one token's weights takes nearly as long as reading them. A processor without such vectors ignores it."""
 _LOOPS_IN_GRAPHS = {

@@ -93,6 +93,9 @@ CASES = ADAPTED | {
     "0.6B out": Case(8, 1024, 2048, "residual", x_dtype="bfloat16"),
     "0.6B gate and up": Case(16, 3072, 1024, "gain gate", out_dtype="bfloat16"),
     "0.6B down, 64 rows": Case(64, 1024, 3072, "bias residual", x_dtype="bfloat16"),
+    "0.6B down, 81 rows": Case(81, 1024, 3072, "bias residual update", x_dtype="bfloat16"),
+    "0.6B out, 256 rows": Case(256, 1024, 2048, "residual", x_dtype="bfloat16"),
+    "1.7B gate and up, 130 rows": Case(130, 6144, 2048, "gain gate gate_update", out_dtype="bfloat16"),
     "8B out, 64 rows": Case(64, 4096, 4096, "residual", x_dtype="bfloat16"),
     "4B down, 24 rows": Case(24, 2560, 9728, "residual"),
     "SmolLM2 qkv, 2 rows": Case(2, 960, 576, "gain", x_dtype="bfloat16"),
@@ -140,7 +143,7 @@ def test_kernel_lowers_for_cuda(name):
 
 @needs_mosaic
 @pytest.mark.parametrize(
-    "batch", [8, 32, 128, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 16, 24, 40, 64, 120, 130, 1024))]
+    "batch", [8, 32, 128, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 16, 24, 40, 64, 120, 130, 256, 1024))]
 )
 @pytest.mark.parametrize(("levels", "group_size"), [(None, None), ("uint8", 128), ("uint8", 32), ("int8", 64)])
 @pytest.mark.parametrize(
@@ -188,7 +191,8 @@ def test_interpreted_kernel_computes_the_formula(terms):
     ("case", "complaint"),
     [
         (Case(2, 64, 64, dtype="float32"), "weights, got float32"),
-        (Case(129, 64, 64), "batch .* got 129"),
+        (Case(257, 64, 64), "batch of 1 to 256 .* got 257"),
+        (Case(129, 4096, 4096, stacked=False), "batch of 1 to 128 .* got 129"),
         (Case(2, 68, 64), "68 by 64"),
         (Case(2, 64, 96), "64 by 96"),
     ],
