@@ -31,6 +31,7 @@ class EngineCore:
         self._in_flight: collections.deque[Launch] = collections.deque()
         self._last_was_prefill: dict[Hashable, bool] = {}
         """By group, in the order of their last launches."""
+        self._has_just_made_room = False
 
     @property
     def has_work(self) -> bool:
@@ -43,7 +44,9 @@ class EngineCore:
         for sequence in [sequence for sequence in self.scheduler.running if sequence.must_leave]:
             if not any(sequence in launch.sequences for launch in self._in_flight):
                 self._finish(sequence)
-        self._start_sequences()
+        if not self._has_just_made_room:  # Or a preempted sequence could take its pages back, for ever.
+            self._start_sequences()
+        self._has_just_made_room = False
         self._resume_paused()
         progressed = any(map(self._launch, self._groups()))
         if not progressed and self._in_flight:
@@ -235,6 +238,7 @@ class EngineCore:
             self.scheduler.make_room(sequence)
         except CacheMemoryError as error:
             sequence.error = error
+        self._has_just_made_room = True
         return True
 
     def _queue(self, member: Sequence, launch: Launch) -> None:

@@ -55,7 +55,7 @@ class _Hit(NamedTuple):
 
 
 class Scheduler:
-    """When pages run out, the sequence that started last is preempted. The first thus ends, and each gets there."""
+    """When pages run out, the sequences that started last are preempted. The first thus ends, and each gets there."""
 
     def __init__(self, storage: Storage, sizes: Sizes, *, prefix_cache: bool):
         self._sizes, self._prefix_cache = sizes, prefix_cache

@@ -19,7 +19,14 @@ from qwen3_jax.generation import loop
 from qwen3_jax.generation.sampling_params import TableWidths, sampling_batch
 from qwen3_jax.text.batching import padded
 from qwen3_jax.text.running.call import Call
-from tests.engine.support import mixed_requests, noting_launches, wait_for_the_compiler, wait_until_idle, with_few_pages
+from tests.engine.support import (
+    mixed_requests,
+    noting_launches,
+    wait_for_the_compiler,
+    wait_until_idle,
+    with_few_pages,
+    with_steps,
+)
 from tests.support import tune
 from tests.text import toy
 
@@ -76,6 +83,18 @@ def test_requests_that_are_preempted_lose_nothing(toy_folder, expected, monkeypa
     with pytest.raises(qj.Qwen3Error, match=r"700 tokens plus max_new_tokens=69 could never fit.*768"):
         llm.generate(["a", "x" * 700], max_new_tokens=69)
     assert len(llm.generate("x" * 700, max_new_tokens=68, ignore_eos=True).tokens) == 68
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_sequence_that_preempts_itself_lets_the_older_one_go_on(toy_folder, monkeypatch, preempted, prefix_cache):
+    """The second has room to start, again and again, but not for a whole launch."""
+    with_few_pages(monkeypatch, 7)
+    tune(monkeypatch, batch_sizes=(4,), chunk_sizes=((4, 64),))
+    with_steps(monkeypatch, lambda: 200 if len(preempted) < 20 else pytest.fail("nothing goes on"))
+    llm = qj.load(toy_folder, dtype="float32", prefix_cache=prefix_cache)
+    requests = [qj.Request([number] * 30, max_new_tokens=250, ignore_eos=True) for number in (1, 2)]
+    assert tokens_of(llm.generate(requests)) == alone(llm, requests)
+    assert preempted
 
 
 def test_room_to_grow_is_not_taken_from_idle_chats_nor_held_for_full_windows(toy_folder, monkeypatch):
