@@ -30,7 +30,7 @@ def trials() -> list[Trial]:
         Trial(route, samples.scores, (256, 8, True)),
     ]
     for weights in (_BFLOAT16, _FLOAT16, _INT4, _INT8, _FP8, _NVFP4):
-        dtype, counts = ("bfloat16", (1, 16, 32, 256)) if weights.scaling else (weights.values, (1, 32, 128))
+        dtype, counts = ("bfloat16", (1, 16, 32, 256)) if weights.scaling else (weights.values, (1, 32, 64, 256))
         found += [Trial(project, samples.projection, (Tokens(count, dtype), weights, 0)) for count in counts]
     for weights in (_BFLOAT16, _INT4):
         found += [

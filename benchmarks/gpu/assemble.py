@@ -32,6 +32,7 @@ STEPS = [
     ("int4", None, 1, 16),
     (None, "int8", 64, 1),
     ("fp8", None, 128, 1),
+    (None, None, 128, 1),
     (None, "int8", 1, 4096),
 ]
 

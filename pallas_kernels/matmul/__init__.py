@@ -125,9 +125,7 @@ def project(
 
     run: Callable[..., Array] = reference.project
     is_matvec = _is_matvec(len(x), weights, gate, operand_dtype, rank)
-    tokens = Tokens.like(
-        len(x), operand_dtype, forms=(1,) if is_matvec else (16, 32, MOST_BLOCK_ROWS, 2 * MOST_BLOCK_ROWS)
-    )
+    tokens = Tokens.like(len(x), operand_dtype, forms=(1,) if is_matvec else (16, 32, 64, 2 * MOST_BLOCK_ROWS))
     trial = Trial(project, samples.projection, (tokens, WeightFormat.of(weights), 16 * bool(rank)))
     if uses_kernel("project", implementation, why_unsupported(len(x), weights, gate, operand_dtype, rank), trial):
         from pallas_kernels.matmul import kernel, matvec

@@ -133,7 +133,7 @@ def test_the_explanation_names_each_operation_and_reason(make_model, pretend):
         "kernels for project, write_kv, decode_attention; "
         "no kernel for attention_step, as the fused attention kernel has no sliding window"
     )
-    assert "no kernel for project, as the matmul kernel needs a batch of 1 to 128" in explained["a prompt of 1,024"]
+    assert "no kernel for project, as the matmul kernel needs a batch of 1 to 256" in explained["a prompt of 1,024"]
 
 
 def test_a_head_that_no_kernel_takes(make_model, pretend):
